@@ -1,0 +1,5 @@
+workspace(name = "fusecomm")
+
+load("//third_party:repositories.bzl", "fusecomm_repositories")
+
+fusecomm_repositories()

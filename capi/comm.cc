@@ -1,0 +1,176 @@
+#include "capi/boundary.h"
+#include "comm/bootstrap/rendezvous.h"
+#include "comm/bootstrap/store.h"
+#include "comm/groups.h"
+
+using namespace fusecomm;
+using namespace fusecomm::capi;
+
+namespace {
+
+class CallbackStore final : public Store {
+ public:
+  explicit CallbackStore(const fusecomm_store& store) : store_(store) {}
+
+  absl::Status Set(const std::string& key, std::string_view value) override {
+    if (store_.set(store_.context, key.c_str(), value.data(), value.size()) == 0) return absl::OkStatus();
+    return SystemFailure("the store failed to set '", key, "'");
+  }
+
+  absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
+    for (std::string value(4096, '\0');;) {
+      const size_t capacity = value.size();
+      const int64_t length = store_.get(store_.context, key.c_str(), value.data(), capacity);
+      if (length == FUSECOMM_STORE_MISSING) return std::nullopt;
+      if (length < 0) return SystemFailure("the store failed to get '", key, "'");
+      value.resize(length);
+      if (value.size() <= capacity) return value;
+    }
+  }
+
+ private:
+  fusecomm_store store_;
+};
+
+absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options& options) {
+  FUSECOMM_ASSIGN_OR_RETURN(const Duration timeout, TimeoutOf(options.timeout_seconds));
+  if (timeout > Duration::zero()) settings.timeout = timeout;
+  if (options.backend < FUSECOMM_BACKEND_DEFAULT || options.backend > FUSECOMM_BACKEND_UCX) {
+    return Invalid("backend ", options.backend, " is not one of the FUSECOMM_BACKEND_* values");
+  }
+  if (options.backend != FUSECOMM_BACKEND_DEFAULT) {
+    settings.backend = static_cast<BackendChoice>(options.backend - FUSECOMM_BACKEND_AUTO);
+  }
+  if (options.no_progress_thread != 0) settings.progress_thread = false;
+  if (options.host_name != nullptr) settings.host_name = options.host_name;
+  return settings;
+}
+
+absl::StatusOr<Seat> SeatOf(const fusecomm_comm_options& options) {
+  Seat seat;
+  if (options.world_size == 0) {
+    if (options.rank != 0) return Invalid("a rank needs a world_size");
+    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> launched, SeatFromEnvironment());
+    seat = launched.value_or(Seat());
+  } else {
+    seat = {.rank = options.rank,
+            .size = options.world_size,
+            .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or("")};
+  }
+  if (options.rendezvous != nullptr) seat.rendezvous = options.rendezvous;
+  FUSECOMM_RETURN_IF_ERROR(Validate(seat));
+  return seat;
+}
+
+absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fusecomm_comm** comm) {
+  if (created.ok() && *created != nullptr) *comm = new fusecomm_comm{*std::move(created)};
+  return created.status();
+}
+
+// Checks what the two ways of making a group share.
+absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent, const fusecomm_comm_options* given,
+                                       fusecomm_comm** group) {
+  FUSECOMM_REQUIRE(group);
+  *group = nullptr;
+  FUSECOMM_REQUIRE(parent);
+  FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options options, ReadSized(given));
+  if (options.rank != 0 || options.world_size != 0 || options.rendezvous != nullptr || options.store != nullptr) {
+    return Invalid("a group takes its ranks from its parent, not from the options");
+  }
+  return Override(parent->comm->settings(), options);
+}
+
+}  // namespace
+
+fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusecomm_comm** comm) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    *comm = nullptr;
+    FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options known, ReadSized(options));
+    FUSECOMM_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
+    FUSECOMM_ASSIGN_OR_RETURN(settings, Override(settings, known));
+    FUSECOMM_ASSIGN_OR_RETURN(const Seat seat, SeatOf(known));
+    FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_store store, ReadSized(known.store));
+    CallbackStore callbacks(store);
+    std::unique_ptr<Bootstrap> bootstrap;
+    if (known.store != nullptr) {
+      FUSECOMM_REQUIRE(store.set);
+      FUSECOMM_REQUIRE(store.get);
+      bootstrap = MakeStoreBootstrap(callbacks, seat.rank, seat.size);
+    } else {
+      FUSECOMM_ASSIGN_OR_RETURN(bootstrap, MakeRendezvous(seat));
+    }
+    FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime, Runtime::OfThisProcess());
+    return HandOut(Communicator::Create(std::move(runtime), *bootstrap, settings), comm);
+  });
+}
+
+fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm) {
+  return DestroyHandle(comm, comm != nullptr && comm->comm->inherited(), [&] { return comm->comm->Close(); });
+}
+
+fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    comm->comm->Abort(reason == nullptr ? "" : reason);
+    return absl::OkStatus();
+  });
+}
+
+int fusecomm_comm_rank(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->rank(); }
+
+int fusecomm_comm_size(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->size(); }
+
+fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_info* info) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    const Topology& topology = comm->comm->topology();
+    const int rank = comm->comm->rank();
+    const int host = topology.HostOf(rank);
+    return WriteSized({.backend = comm->comm->backend_name(),
+                       .hosts = topology.host_count(),
+                       .host = host,
+                       .local_rank = topology.LocalRankOf(rank),
+                       .local_size = static_cast<int32_t>(topology.RanksOn(host).size()),
+                       .connections = comm->comm->connections()},
+                      info);
+  });
+}
+
+fusecomm_status fusecomm_comm_split(fusecomm_comm* parent, int colour, int key,
+                                    const fusecomm_comm_options* options, fusecomm_comm** group) {
+  return Guarded([&] {
+    FUSECOMM_ASSIGN_OR_RETURN(const Settings settings, GroupSettings(parent, options, group));
+    return HandOut(Split(*parent->comm, colour, key, settings), group);
+  });
+}
+
+fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ranks, size_t count,
+                                           const fusecomm_comm_options* options, fusecomm_comm** group) {
+  return Guarded([&] {
+    FUSECOMM_ASSIGN_OR_RETURN(const Settings settings, GroupSettings(parent, options, group));
+    FUSECOMM_REQUIRE(ranks);
+    return HandOut(CreateGroup(*parent->comm, {ranks, count}, settings), group);
+  });
+}
+
+fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes, const fusecomm_alloc_options* options, void** data) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(data);
+    *data = nullptr;
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_alloc_options known, ReadSized(options));
+    FUSECOMM_ASSIGN_OR_RETURN(const Site site, SiteOf(known.memory, nullptr));
+    FUSECOMM_ASSIGN_OR_RETURN(*data, comm->comm->Allocate(bytes, site.memory));
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    return data == nullptr ? absl::OkStatus() : comm->comm->Free(data);
+  });
+}

@@ -1,0 +1,4 @@
+{
+  global: fusecomm_*;
+  local: *;
+};

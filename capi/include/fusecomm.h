@@ -1,0 +1,24 @@
+/* fusecomm: fast, reproducible communication for distributed training. C99.
+ *
+ * Conventions of every topic below:
+ *  - A function that can fail returns a fusecomm_status; fusecomm_last_error() has the message.
+ *    A call refused with FUSECOMM_INVALID_ARGUMENT has had no effect.
+ *  - An options struct begins with `struct_size`. Zero it, set that to its sizeof, and fill in what
+ *    you need: zero always means the default, and so does a NULL struct. Later releases only append.
+ *  - "Collective" means that every rank of the communicator must make the call, in the same order
+ *    as its other collectives, and from one thread at a time.
+ *  - The library never exits, aborts or prints unasked.
+ */
+#ifndef FUSECOMM_H_
+#define FUSECOMM_H_
+
+#include "fusecomm/batch.h"
+#include "fusecomm/collectives.h"
+#include "fusecomm/comm.h"
+#include "fusecomm/grid.h"
+#include "fusecomm/queue.h"
+#include "fusecomm/request.h"
+#include "fusecomm/sync.h"
+#include "fusecomm/types.h"
+
+#endif

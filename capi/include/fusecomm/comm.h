@@ -1,0 +1,111 @@
+/* Communicators: groups of ranks, and the memory that they share.
+ *
+ * A dead peer, a mismatch, a timeout or an abort fails a communicator on every rank: all its pending
+ * and later operations end with the same message, which names the rank at fault, and their outputs
+ * are undefined. Other communicators are not affected.
+ */
+#ifndef FUSECOMM_COMM_H_
+#define FUSECOMM_COMM_H_
+
+#include "fusecomm/types.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct fusecomm_comm fusecomm_comm;
+
+typedef int32_t fusecomm_backend;
+enum {
+  FUSECOMM_BACKEND_DEFAULT = 0, /* FUSECOMM_BACKEND, or else auto. */
+  FUSECOMM_BACKEND_AUTO = 1,    /* Shared memory inside a host, UCX between hosts. */
+  FUSECOMM_BACKEND_SHM = 2,
+  FUSECOMM_BACKEND_UCX = 3 /* Inside a host too. */
+};
+
+/* A host framework's key-value store, used only during fusecomm_comm_create(). The same ranks may
+ * use it again for another communicator; other groups need keys of their own, as under a prefix. */
+typedef struct fusecomm_store {
+  size_t struct_size;
+  void* context;
+  /* Returns 0 on success. Replaces an earlier value. */
+  int (*set)(void* context, const char* key, const void* value, size_t bytes);
+  /* Must not wait for the key. Returns the value's length, having copied the value if it fits in
+   * `capacity`; or FUSECOMM_STORE_MISSING; or FUSECOMM_STORE_FAILED. */
+  int64_t (*get)(void* context, const char* key, void* value, size_t capacity);
+} fusecomm_store;
+enum { FUSECOMM_STORE_MISSING = -1, FUSECOMM_STORE_FAILED = -2 };
+
+typedef struct fusecomm_comm_options {
+  size_t struct_size;
+  int32_t rank;       /* Counts only with `world_size`. */
+  int32_t world_size; /* 0: both from the launcher's variables; without any, a single rank. */
+  const char* rendezvous;      /* host:port of rank 0. Default: FUSECOMM_RENDEZVOUS. */
+  const fusecomm_store* store; /* Instead of the rendezvous. */
+  double timeout_seconds;      /* For start-up and each call. Default: FUSECOMM_TIMEOUT, or 1800. */
+  fusecomm_backend backend;
+  int32_t no_progress_thread; /* Operations then advance only inside the library's calls. */
+  const char* host_name;      /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
+} fusecomm_comm_options;
+
+/* Collective. */
+fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusecomm_comm** comm);
+
+/* Local; peers lose only the operations that still need this rank. Frees the communicator's memory.
+ * Pending requests get a second to complete; after that they are aborted, and the status is
+ * FUSECOMM_ABORTED. The handle is gone either way. NULL is fine. */
+fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
+
+/* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */
+fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
+
+/* -1 for NULL. */
+int fusecomm_comm_rank(const fusecomm_comm* comm);
+int fusecomm_comm_size(const fusecomm_comm* comm);
+
+typedef struct fusecomm_comm_info {
+  size_t struct_size;
+  const char* backend; /* "shm", "ucx" or "shm+ucx". */
+  int32_t hosts;
+  int32_t host; /* This rank's, counted in the order of the hosts' first ranks. */
+  int32_t local_rank;
+  int32_t local_size;
+  int64_t connections; /* Ranks that this one has connected to over UCX so far. */
+} fusecomm_comm_info;
+
+/* Set `info->struct_size` first, here and for every other struct that the library fills in. */
+fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_info* info);
+
+/* A group is a communicator of its own. It has its parent's settings except where `options` differ;
+ * their rank, world_size, rendezvous and store must be zero. */
+
+/* Collective. Ranks of one colour form a group, ordered by key and then by rank. A negative colour
+ * gives NULL. */
+fusecomm_status fusecomm_comm_split(fusecomm_comm* parent, int colour, int key,
+                                    const fusecomm_comm_options* options, fusecomm_comm** group);
+
+/* Only the listed ranks call this, all with the same list; a rank's position in it is its rank in
+ * the group. Different groups may be created from different threads at once. */
+fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ranks, size_t count,
+                                           const fusecomm_comm_options* options, fusecomm_comm** group);
+
+typedef struct fusecomm_alloc_options {
+  size_t struct_size;
+  fusecomm_memory memory;
+  int32_t reserved;
+} fusecomm_alloc_options;
+
+/* Collective, with the same `bytes` on every rank. Returns zeroed "bucket memory", aligned to at
+ * least 256 bytes. When all ranks pass buffers inside one allocation to a collective of this
+ * communicator, it works on them in place, which is several times faster. */
+fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
+                               const fusecomm_alloc_options* options, void** data);
+
+/* Local. Refused while a request of this communicator uses the memory. NULL is fine. */
+fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

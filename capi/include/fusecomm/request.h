@@ -1,0 +1,58 @@
+/* Requests: the handles of operations in flight.
+ *
+ * Every operation that takes a `fusecomm_request** request` blocks if that is NULL, and otherwise
+ * starts and returns. Its buffers belong to the library until the request is complete, whether in
+ * success or in failure; its other arguments are copied. Any number may be in flight, and any
+ * thread may wait for them, in any order. A request outlives its communicator.
+ */
+#ifndef FUSECOMM_REQUEST_H_
+#define FUSECOMM_REQUEST_H_
+
+#include "fusecomm/types.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct fusecomm_request fusecomm_request;
+
+/* Waits, releases the request, and returns the operation's status. */
+fusecomm_status fusecomm_wait(fusecomm_request* request);
+
+/* Never blocks, but makes progress, so polling alone completes a request. Sets `*done`, and returns
+ * the operation's status once that is 1. Does not release the request. */
+fusecomm_status fusecomm_test(fusecomm_request* request, int* done);
+
+/* Returns FUSECOMM_PENDING if the operation is still running after `seconds`, which harms nothing,
+ * and otherwise its status. Does not release the request. */
+fusecomm_status fusecomm_wait_for(fusecomm_request* request, double seconds);
+
+/* Waits for every request that is not NULL, releases it and sets it to NULL. Returns the first
+ * failure in the array. */
+fusecomm_status fusecomm_wait_all(fusecomm_request** requests, size_t count);
+
+/* Waits for one request that is not NULL, releases it, sets it to NULL and returns its status, with
+ * its position in `*index`. If all are NULL, that is `count`. */
+fusecomm_status fusecomm_wait_any(fusecomm_request** requests, size_t count, size_t* index);
+
+/* `message` is empty on success, and lasts for the call. */
+typedef void (*fusecomm_callback)(fusecomm_status status, const char* message, void* context);
+
+/* Calls `callback` once when the operation completes: at once if it has, and otherwise on whichever
+ * thread completes it, before any wait for it returns. No lock is held, so it may call the library;
+ * but the progress thread does nothing else meanwhile. Does not release the request. */
+fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callback callback,
+                                       void* context);
+
+/* For an operation on device memory: makes later work on `stream`, a cudaStream_t, wait for it.
+ * Never blocks the host. Does not release the request. */
+fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream);
+
+/* Gives up the handle. The operation still completes, and its callbacks still run. NULL is fine. */
+void fusecomm_request_release(fusecomm_request* request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,84 @@
+#include <vector>
+
+#include "capi/boundary.h"
+
+using namespace fusecomm;
+using namespace fusecomm::capi;
+
+fusecomm_status fusecomm_wait(fusecomm_request* request) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    const std::unique_ptr<fusecomm_request> owned(request);
+    return owned->request->Wait();
+  });
+}
+
+fusecomm_status fusecomm_test(fusecomm_request* request, int* done) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    FUSECOMM_REQUIRE(done);
+    const RequestPtr held = request->request;  // A callback may release the handle.
+    *done = held->Test() ? 1 : 0;
+    return *done != 0 ? held->status() : absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_wait_for(fusecomm_request* request, double seconds) {
+  bool done = true;
+  const fusecomm_status status = Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    FUSECOMM_ASSIGN_OR_RETURN(const Duration timeout, TimeoutOf(seconds));
+    const RequestPtr held = request->request;
+    done = held->WaitUntil(Now() + timeout);
+    return done ? held->status() : absl::OkStatus();
+  });
+  return done ? status : FUSECOMM_PENDING;
+}
+
+fusecomm_status fusecomm_wait_all(fusecomm_request** requests, size_t count) {
+  return Guarded([&] {
+    if (count > 0) FUSECOMM_REQUIRE(requests);
+    absl::Status first_failure;
+    for (fusecomm_request*& request : std::span(requests, count)) {
+      const std::unique_ptr<fusecomm_request> owned(std::exchange(request, nullptr));
+      if (owned != nullptr) first_failure.Update(owned->request->Wait());
+    }
+    return first_failure;
+  });
+}
+
+fusecomm_status fusecomm_wait_any(fusecomm_request** requests, size_t count, size_t* index) {
+  return Guarded([&] {
+    if (count > 0) FUSECOMM_REQUIRE(requests);
+    FUSECOMM_REQUIRE(index);
+    std::vector<Request*> pending;
+    for (const fusecomm_request* request : std::span(requests, count)) {
+      pending.push_back(request == nullptr ? nullptr : request->request.get());
+    }
+    *index = std::ranges::any_of(pending, std::identity()) ? WaitAny(pending).value_or(count) : count;
+    if (*index == count) return absl::OkStatus();
+    const std::unique_ptr<fusecomm_request> owned(std::exchange(requests[*index], nullptr));
+    return owned->request->status();
+  });
+}
+
+fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callback callback, void* context) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    FUSECOMM_REQUIRE(callback);
+    const RequestPtr held = request->request;
+    held->OnCompletion([callback, context](const absl::Status& status) {
+      callback(CodeOf(status), std::string(status.message()).c_str(), context);
+    });
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    return request->request->OrderStream(stream);
+  });
+}
+
+void fusecomm_request_release(fusecomm_request* request) { delete request; }

@@ -1,0 +1,157 @@
+#include "comm/assembly.h"
+
+#include <set>
+
+#include "comm/core/wire.h"
+#include "comm/shm/backend.h"
+#include "comm/ucx/backend.h"
+
+namespace fusecomm {
+namespace {
+
+// How a rank introduces itself.
+struct Card {
+  uint64_t runtime_id;
+  uint64_t token;
+  BackendChoice backend;
+  std::string host;
+  std::string kernel;
+  std::string cores;  // One bit each.
+  uint64_t quota_millicores;
+
+  std::string Encode() const {
+    WireWriter writer;
+    writer.Number(runtime_id).Number(token).Number(static_cast<uint64_t>(backend));
+    return writer.Text(host).Text(kernel).Text(cores).Number(quota_millicores).bytes();
+  }
+  static Card Decode(std::string_view bytes) {
+    WireReader reader(bytes);
+    return {reader.Number(),
+            reader.Number(),
+            static_cast<BackendChoice>(reader.Number() % 3),
+            std::string(reader.Text()),
+            std::string(reader.Text()),
+            std::string(reader.Text()),
+            reader.Number()};
+  }
+};
+
+Card OwnCard(const Runtime& runtime, const Settings& settings, int rank) {
+  Card card{.runtime_id = runtime.id(),
+            .token = RandomIdentity(),
+            .backend = settings.backend,
+            .host = settings.backend == BackendChoice::kUcx
+                        ? absl::StrCat(rank)
+                        : absl::StrCat(SharingIdentity(), "/", settings.host_name),
+            .kernel = KernelIdentity(),
+            .quota_millicores = static_cast<uint64_t>(CoreQuota().value_or(1e9) * 1000)};
+  for (const int core : AllowedCores()) {
+    card.cores.resize(core / 8 + 1);
+    card.cores.back() = static_cast<char>(card.cores.back() | 1 << core % 8);
+  }
+  return card;
+}
+
+// Whether the ranks under `kernel` outnumber the cores that they have between them.
+bool IsCrowded(std::span<const Card> cards, std::string_view kernel) {
+  std::set<size_t> cores;
+  size_t ranks = 0;
+  uint64_t quota_millicores = 0;
+  for (const Card& card : cards) {
+    if (card.kernel != kernel) continue;
+    ++ranks;
+    quota_millicores = std::max(quota_millicores, card.quota_millicores);
+    for (size_t core = 0; core < card.cores.size() * 8; ++core) {
+      if ((card.cores[core / 8] >> core % 8 & 1) != 0) cores.insert(core);
+    }
+  }
+  return ranks > std::min(cores.size(), quota_millicores / 1000);
+}
+
+absl::StatusOr<Topology> TopologyOf(std::span<const Card> cards) {
+  std::vector<std::string> hosts;
+  for (const Card& card : cards) {
+    if (card.backend != cards[0].backend) {
+      return Mismatch("ranks disagree on the back end: rank ", hosts.size(), " has ",
+                      Name(card.backend), "; rank 0 has ", Name(cards[0].backend));
+    }
+    hosts.push_back(card.host);
+  }
+  Topology topology(hosts);
+  if (cards[0].backend == BackendChoice::kShm && topology.host_count() > 1) {
+    return Invalid("the back end is shm, but rank ", topology.RanksOn(1)[0],
+                   " cannot share memory with rank 0: it is on another host, in another network "
+                   "namespace or of another user; use auto");
+  }
+  if (topology.most_on_a_host() > shm::kMaxLocalRanks) {
+    return Invalid(topology.most_on_a_host(), " ranks share a host; the limit is ", shm::kMaxLocalRanks);
+  }
+  return topology;
+}
+
+absl::StatusOr<std::unique_ptr<ucx::Worker>> OpenWorker(Runtime& runtime) {
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<const ucx::Context> context, runtime.UcxContext());
+  return ucx::Worker::Create(std::move(context));
+}
+
+absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Handshake& handshake,
+                                                    std::span<const Card> cards,
+                                                    const std::vector<int>& ranks, int local_rank,
+                                                    HostQueue& queue, Time deadline) {
+  FUSECOMM_ASSIGN_OR_RETURN(shm::Neighbourhood neighbourhood,
+                            handshake.Complete(local_rank, ranks, deadline));
+  std::vector<std::shared_ptr<const Contact>> contacts;
+  contacts.reserve(ranks.size());
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    contacts.push_back(runtime.contacts().Share(cards[ranks[i]].runtime_id,
+                                                std::move(neighbourhood.contacts[i])));
+  }
+  const bool crowded = IsCrowded(cards, cards[ranks[0]].kernel);
+  if (crowded) runtime.engine().NoteCrowded();
+  FUSECOMM_ASSIGN_OR_RETURN(shm::Segment segment,
+                            shm::Segment::Open(std::move(neighbourhood.file), local_rank,
+                                               static_cast<int>(ranks.size()), crowded));
+  return std::make_unique<shm::Host>(std::move(segment), ranks, std::move(contacts),
+                                     queue.listener(), queue.health());
+}
+
+}  // namespace
+
+absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const Settings& settings,
+                                  HostQueue& queue) {
+  const Time deadline = Now() + settings.timeout;
+  const int rank = bootstrap.rank();
+  const Card own = OwnCard(runtime, settings, rank);
+  shm::Handshake handshake;
+  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<std::string> encoded,
+                            bootstrap.Share(handshake.Open(own.token), own.Encode(), deadline));
+  std::vector<Card> cards;
+  std::ranges::transform(encoded, std::back_inserter(cards), Card::Decode);
+  FUSECOMM_ASSIGN_OR_RETURN(Topology topology, TopologyOf(cards));
+  const std::vector<int> local_ranks = topology.RanksOn(topology.HostOf(rank));
+  const int local_rank = topology.LocalRankOf(rank);
+
+  absl::StatusOr<std::unique_ptr<ucx::Worker>> worker = nullptr;
+  if (topology.host_count() > 1) worker = OpenWorker(runtime);
+  absl::Status status = worker.status();
+  status.Update(handshake.Offer(cards[local_ranks[0]].token, local_rank, runtime.engine().contact(), deadline));
+  FUSECOMM_ASSIGN_OR_RETURN(
+      std::vector<std::string> addresses,
+      bootstrap.Share(status, worker.ok() && *worker ? (*worker)->address() : "", deadline));
+
+  absl::StatusOr<std::unique_ptr<shm::Host>> local =
+      OpenHost(runtime, handshake, cards, local_ranks, local_rank, queue, deadline);
+  FUSECOMM_RETURN_IF_ERROR(bootstrap.Share(local.status(), "", deadline).status());
+
+  Assembly assembly{.topology = std::move(topology), .local = *std::move(local)};
+  if (*worker == nullptr) {
+    assembly.backend = shm::MakeBackend(*assembly.local);
+  } else {
+    (*worker)->Introduce(rank, std::move(addresses));
+    assembly.backend = ucx::MakeBackend(rank, assembly.topology, *assembly.local, *std::move(worker),
+                                        queue.listener(), queue.health());
+  }
+  return assembly;
+}
+
+}  // namespace fusecomm

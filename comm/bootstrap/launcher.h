@@ -1,0 +1,26 @@
+// Finds this rank's place in the job from the variables that its launcher set.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+struct Seat {
+  int rank = 0;
+  int size = 1;
+  int local_rank = -1;     // Negative if the launcher does not say.
+  bool all_local = false;  // The launcher says that every rank is on this host.
+  std::string rendezvous;  // host:port. May be empty if all ranks are local.
+  std::string job;         // Tells this job from others on the same machine.
+};
+
+// Tries FUSECOMM_*, torchrun, Open MPI, MPICH and Slurm, in that order. Slurm is last because the
+// others run inside it. Without any of them, nothing.
+absl::StatusOr<std::optional<Seat>> SeatFromEnvironment();
+
+absl::Status Validate(const Seat& seat);
+
+}  // namespace fusecomm

@@ -1,0 +1,67 @@
+// One rank's arguments to a collective.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "comm/core/dtype.h"
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+enum class Collective : uint8_t {
+  kAllReduce,
+  kReduceScatter,
+  kReduce,
+  kAllGather,
+  kBroadcast,
+  kGather,
+  kScatter,
+  kAllToAll,
+  kUnevenAllToAll,
+  kBarrier,
+  kAlloc,  // A barrier that also compares `count`.
+};
+
+std::string_view Name(Collective collective);
+
+constexpr bool Reduces(Collective collective) { return collective <= Collective::kReduce; }
+constexpr bool MovesData(Collective collective) { return collective < Collective::kBarrier; }
+
+struct Call {
+  Collective collective = Collective::kBarrier;
+  DType dtype = DType::kUint8;
+  Op op = Op::kSum;
+  int root = 0;
+  const void* in = nullptr;
+  void* out = nullptr;
+  // Elements in the buffer; where a buffer has a part for each rank, elements in one part.
+  size_t count = 0;
+  // Replaces `count` when parts are uneven. In an uneven all-to-all, what this rank sends.
+  std::span<const size_t> counts;
+  // What this rank receives in an uneven all-to-all.
+  std::span<const size_t> recv_counts;
+  double scale = 1;
+  std::string_view label;
+
+  const std::byte* in_bytes() const { return static_cast<const std::byte*>(in); }
+  std::byte* out_bytes() const { return static_cast<std::byte*>(out); }
+  size_t bytes() const { return count * ElementBytes(dtype); }
+};
+
+// Whether `op` and `scale` apply to `dtype`.
+absl::Status ValidateReduction(DType dtype, Op op, double scale);
+
+// Whether `count` elements of `dtype` can lie at `data`. `role` names the buffer.
+absl::Status ValidateBuffer(std::string_view role, const void* data, size_t count, DType dtype);
+
+// Everything that `rank` of `size` can check alone.
+absl::Status Validate(const Call& call, int rank, int size);
+
+// "all_reduce (call 7, "loss")", where `sequence` counts a communicator's collectives from 1.
+std::string Describe(const Call& call, uint64_t sequence);
+
+}  // namespace fusecomm

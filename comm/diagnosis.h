@@ -1,0 +1,21 @@
+// What this machine offers each back end, found by trying.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+struct Finding {
+  std::string backend;
+  absl::Status status;  // Why it is missing, and what to do.
+  std::string version;
+  std::string library;
+  std::vector<std::string> transports;
+};
+
+std::vector<Finding> DiagnoseBackends();
+
+}  // namespace fusecomm

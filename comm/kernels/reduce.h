@@ -1,0 +1,36 @@
+// Element-wise reduction in the fixed order, on the best vector unit of this processor.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "comm/core/copy_list.h"
+
+namespace fusecomm::kernels {
+
+struct Reduction {
+  DType dtype;
+  Op op;  // Never kAvg, which is a sum and one of the next two.
+  double multiplier = 1;
+  int divisor = 1;
+
+  // `op` over `ranks` ranks, times `scale`.
+  static Reduction Of(DType dtype, Op op, double scale, int ranks);
+
+  // For a level of the tree that leaves scaling to another.
+  Reduction Unscaled() const { return {dtype, op}; }
+};
+
+// Combines `count` elements of every source and writes the result to every target. Adjacent
+// sources pair up, and an odd one is carried upward. 16-bit floats are combined and scaled in
+// float32, and rounded once; integers wrap. Any alignment works, and a target may be a source.
+void Reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
+            std::span<std::byte* const> targets, size_t count);
+
+// Between float32 and a 16-bit float, in either direction. Rounds to nearest even.
+void Convert(DType from, const std::byte* source, DType to, std::byte* target, size_t count);
+
+// Of floats, accumulated in float64.
+double SumOfSquares(const Elements& elements);
+
+}  // namespace fusecomm::kernels

@@ -1,0 +1,115 @@
+#include "comm/mailbox.h"
+
+#include <algorithm>
+
+#include "comm/kernels/copy.h"
+
+namespace fusecomm {
+namespace {
+
+bool Accepts(const Message& recv, int peer, const Envelope& envelope) {
+  return recv.tag == envelope.tag && (recv.peer == peer || recv.peer == kAnySource);
+}
+
+auto FindOffer(std::deque<Operation::Transfer*>& transfers, int peer, uint32_t id) {
+  return std::ranges::find_if(transfers, [&](const Operation::Transfer* transfer) {
+    return transfer->id == id && transfer->message.peer == peer;
+  });
+}
+
+template <typename Position>
+Operation::Transfer& Take(std::deque<Operation::Transfer*>& transfers, Position position) {
+  Operation::Transfer& taken = **position;
+  transfers.erase(position);
+  return taken;
+}
+
+}  // namespace
+
+void Mailbox::Post(Operation& batch) {
+  batch.unfinished_transfers = batch.transfers.size();
+  if (batch.transfers.empty()) finished_.push_back(&batch);
+  for (Transfer& transfer : batch.transfers) {
+    transfer.owner = &batch;
+    if (transfer.message.is_send) {
+      PostSend(transfer);
+    } else {
+      PostRecv(transfer);
+    }
+  }
+}
+
+void Mailbox::PostSend(Transfer& send) {
+  const Message& message = send.message;
+  Link& link = backend_->LinkTo(message.peer);
+  if (message.bytes() <= kEagerMessageBytes) {
+    return link.Post(message.peer, {Envelope::Kind::kEager, 0, message.tag, message.bytes()},
+                     static_cast<const std::byte*>(message.data), &send);
+  }
+  send.id = next_id_++;
+  offered_.push_back(&send);
+  link.Post(message.peer, {Envelope::Kind::kOffer, send.id, message.tag, message.bytes()}, nullptr,
+            nullptr);
+}
+
+void Mailbox::PostRecv(Transfer& recv) {
+  const auto early = std::ranges::find_if(early_, [&](const Early& message) {
+    return Accepts(recv.message, message.peer, message.envelope);
+  });
+  if (early == early_.end()) return unmatched_.push_back(&recv);
+  Match(recv, early->peer, early->envelope, early->payload.data());
+  early_.erase(early);
+}
+
+void Mailbox::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
+  if (envelope.kind == Envelope::Kind::kAccept) {
+    Transfer& send = Take(offered_, FindOffer(offered_, peer, envelope.id));
+    return backend_->LinkTo(peer).Post(
+        peer, {Envelope::Kind::kBody, send.id, send.message.tag, send.message.bytes()},
+        static_cast<const std::byte*>(send.message.data), &send);
+  }
+  const auto recv = std::ranges::find_if(
+      unmatched_, [&](const Transfer* posted) { return Accepts(posted->message, peer, envelope); });
+  if (recv != unmatched_.end()) return Match(Take(unmatched_, recv), peer, envelope, payload);
+  early_.push_back({peer, envelope, {payload, payload + envelope.payload_bytes()}});
+}
+
+void Mailbox::Match(Transfer& recv, int peer, const Envelope& envelope, const std::byte* payload) {
+  Message& message = recv.message;
+  message.peer = peer;
+  if (envelope.bytes > message.bytes()) {
+    return health_.Fail(Mismatch("rank ", peer, " sends ", envelope.bytes, " bytes to rank ", rank_,
+                                 ", whose ", Describe(message), " has room for ", message.bytes()));
+  }
+  if (message.receipt != nullptr) *message.receipt = {.bytes = envelope.bytes, .source = peer};
+  if (envelope.kind == Envelope::Kind::kEager) {
+    kernels::Copy(static_cast<std::byte*>(message.data), payload, envelope.bytes);
+    return Complete(recv);
+  }
+  recv.id = envelope.id;
+  accepted_.push_back(&recv);
+  backend_->LinkTo(peer).Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr, nullptr);
+}
+
+std::byte* Mailbox::BodyTarget(int peer, uint32_t id) {
+  return static_cast<std::byte*>((*FindOffer(accepted_, peer, id))->message.data);
+}
+
+void Mailbox::BodyLanded(int peer, uint32_t id) {
+  Complete(Take(accepted_, FindOffer(accepted_, peer, id)));
+}
+
+void Mailbox::Complete(Transfer& transfer) {
+  transfer.done = true;
+  if (--transfer.owner->unfinished_transfers == 0) finished_.push_back(transfer.owner);
+}
+
+void Mailbox::Clear() {
+  unmatched_.clear();
+  early_.clear();
+  offered_.clear();
+  accepted_.clear();
+  finished_.clear();
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,56 @@
+// Non-blocking stream sockets, over TCP or inside one host.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/os/clock.h"
+#include "comm/os/descriptor.h"
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+struct SocketAddress {
+  sockaddr_storage storage{};
+  socklen_t length = 0;
+  std::string text;  // For messages.
+};
+
+// An address in the abstract namespace: it has no file, and is private to a network namespace.
+SocketAddress LocalAddress(std::string_view name);
+
+// IPv4 addresses come first. An empty `host` means every interface.
+absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& host, int port);
+
+absl::StatusOr<Descriptor> Listen(const SocketAddress& address);
+
+// The next waiting connection, or an invalid descriptor if none waits. Local connections from
+// other users are dropped.
+absl::StatusOr<Descriptor> Accept(const Descriptor& listener);
+
+// Fails with PeerLost if nobody listens at `address`, or if another user does at a local one.
+absl::StatusOr<Descriptor> Connect(const SocketAddress& address, Time deadline);
+
+// These three fail with PeerLost if the other side has closed, and with TimedOut at `deadline`.
+absl::Status SendAll(const Descriptor& socket, std::string_view bytes, Time deadline);
+absl::Status SendDescriptors(const Descriptor& socket, int label, std::span<const int> fds,
+                             Time deadline);
+struct ReceivedDescriptors {
+  int label = 0;
+  std::vector<Descriptor> descriptors;
+};
+absl::StatusOr<ReceivedDescriptors> ReceiveDescriptors(const Descriptor& socket, size_t count,
+                                                       Time deadline);
+
+// Keeps a free loopback port from other programs, while Listen() can still take it.
+struct ReservedPort {
+  Descriptor holder;
+  int port = 0;
+};
+absl::StatusOr<ReservedPort> ReserveLoopbackPort();
+
+}  // namespace fusecomm

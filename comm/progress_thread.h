@@ -1,0 +1,45 @@
+// A thread that does a stint of work when woken, and now and then unasked.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+
+namespace fusecomm {
+
+class ProgressThread {
+ public:
+  // The stint itself may cause this.
+  ~ProgressThread();
+
+  bool running() const { return running_; }
+  // Only the first call counts.
+  void Launch(std::function<void()> stint);
+
+  // Waking costs microseconds, so after a stint the thread naps for a millisecond, in which only
+  // urgent calls disturb it.
+  void Wake(bool urgent);
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::atomic<bool> wanted = false;
+    std::atomic<bool> parked = false;
+    bool urgent ABSL_GUARDED_BY(mutex) = false;
+    bool stopping ABSL_GUARDED_BY(mutex) = false;
+  };
+
+  static void Loop(Shared& shared, const std::function<void()>& stint);
+
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  std::atomic<bool> running_ = false;
+  std::thread thread_;
+};
+
+}  // namespace fusecomm

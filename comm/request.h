@@ -1,0 +1,98 @@
+// The handle of an operation in flight. Every operation has this one contract.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "comm/os/clock.h"
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+class Engine;
+
+// Any thread may use a request. It may outlive its communicator, and completes even if dropped.
+class Request {
+ public:
+  using Callback = std::function<void(const absl::Status&)>;
+
+  Request() = default;
+  Request(const Request&) = delete;
+  virtual ~Request() = default;
+
+  // The operation has let go of its buffers, and status() is its outcome.
+  bool finished() const { return stage_.load(std::memory_order_acquire) != Stage::kPending; }
+  // Its callbacks have returned too, unless the caller is inside one of them.
+  bool done() const;
+  const absl::Status& status() const { return status_; }
+
+  // Advances all operations a little. Calling only this is enough to complete one.
+  bool Test();
+  bool WaitUntil(Time deadline);
+  absl::Status Wait();
+
+  // Runs `callback` once the operation has finished, outside all locks: at once if it has, and
+  // otherwise on the thread that finishes it.
+  void OnCompletion(Callback callback);
+
+  // Makes later work on a CUDA stream follow this device operation, without blocking the host.
+  virtual absl::Status OrderStream(void* stream);
+
+ protected:
+  // Someone is about to test or wait.
+  virtual void Prod() {}
+
+ private:
+  friend class Engine;
+  friend class Promise;
+  friend std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline);
+  enum class Stage : uint8_t { kPending, kCallingBack, kDone };
+
+  // Returns whether there are callbacks, which RunCallbacks() must then run.
+  bool Finish(const absl::Status& status);
+  void RunCallbacks();
+
+  std::atomic<Stage> stage_ = Stage::kPending;  // Its release publishes `status_`.
+  absl::Status status_;
+  std::shared_ptr<Engine> engine_;  // Null in a blocking call's request, which nobody else sees.
+  std::shared_ptr<Request> self_;   // While pending.
+  std::atomic<std::thread::id> calling_back_;
+  std::mutex mutex_;
+  std::vector<Callback> callbacks_ ABSL_GUARDED_BY(mutex_);
+};
+
+using RequestPtr = std::shared_ptr<Request>;
+
+// A request that a higher layer completes, for work that it has yet to start or to finish.
+class Promise : public Request, public std::enable_shared_from_this<Promise> {
+ public:
+  explicit Promise(Engine& engine);
+  // For work that turns out not to be needed.
+  static RequestPtr Kept(Engine& engine);
+
+  // Call one of these once, outside the engine's lock.
+  void Resolve(const absl::Status& status);
+  void Follow(const RequestPtr& work);
+
+  absl::Status OrderStream(void* stream) override;
+
+ private:
+  std::mutex work_mutex_;
+  std::weak_ptr<Request> work_ ABSL_GUARDED_BY(work_mutex_);  // Pending work keeps itself alive.
+};
+
+// The index of a request that is done, or nothing at `deadline`. Null entries are passed over; at
+// least one must not be null.
+std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline = Time::max());
+
+// Waits for all, even after one has failed, and returns the first failure.
+absl::Status WaitAll(std::span<const RequestPtr> requests);
+
+}  // namespace fusecomm

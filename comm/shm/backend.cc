@@ -1,0 +1,53 @@
+#include "comm/shm/backend.h"
+
+namespace fusecomm::shm {
+namespace {
+
+class SharedMemoryBackend final : public Backend {
+ public:
+  explicit SharedMemoryBackend(Host& host) : host_(host) {}
+
+  const char* name() const override { return "shm"; }
+  int connections() const override { return 0; }
+
+  Task Run(const Call& call, uint64_t sequence) override {
+    return host_.collectives.Run(call, sequence);
+  }
+  void Finished(uint64_t sequence) override { host_.neighbours.NoteFinished(sequence); }
+
+  Link& LinkTo(int /*peer*/) override { return host_.pipes; }
+  void Watch(int /*peer*/) override {}
+
+  bool Progress(bool messages) override { return messages && host_.pipes.Progress(); }
+  void Settle() override { host_.neighbours.Settle(); }
+
+  void Patrol(uint64_t started, const Call* running, uint64_t sequence) override {
+    host_.Patrol(started, running, sequence);
+  }
+  Departure DepartureOf(int peer) const override { return host_.neighbours.DepartureOf(peer); }
+
+  void StartRollCall() override { host_.neighbours.StartRollCall(); }
+  Presence PresenceOf(int peer) const override { return host_.neighbours.PresenceOf(peer); }
+
+  Task Leave(absl::Status reason) override {
+    host_.neighbours.Leave(reason);
+    return {};
+  }
+
+  bool PrepareToSleep(std::vector<pollfd>& descriptors) override {
+    host_.neighbours.PrepareToSleep(descriptors);
+    return true;
+  }
+  void Awaken() override { host_.neighbours.Awaken(); }
+
+ private:
+  Host& host_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeBackend(Host& host) {
+  return std::make_unique<SharedMemoryBackend>(host);
+}
+
+}  // namespace fusecomm::shm

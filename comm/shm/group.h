@@ -1,0 +1,89 @@
+// The two ways in which local ranks synchronise.
+//
+// A meeting opens every collective: each rank fills its slot with the call's key and a small
+// payload, and waits for all the others. Two slots alternate. That is enough, because nobody
+// arrives at the next meeting before it is done with this one's payloads.
+//
+// Rounds carry what is too large for a slot. All ranks count them alike; each has a ring of stages,
+// and raises its `staged` and `reduced` flags to the number of the round.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "comm/core/health.h"
+#include "comm/core/task.h"
+#include "comm/shm/neighbours.h"
+#include "comm/shm/segment.h"
+
+namespace fusecomm::shm {
+
+class Group {
+ public:
+  Group(const Segment& segment, Neighbours& neighbours, Health& health)
+      : segment_(segment), neighbours_(neighbours), health_(health) {}
+
+  int rank() const { return segment_.rank(); }
+  int size() const { return segment_.size(); }
+  const Segment& segment() const { return segment_; }
+
+  // Where this rank's payload for the next meeting goes. `bytes` is at most kSlotBytes.
+  std::byte* NextPayload(size_t bytes) const { return PayloadIn(SlotOf(rank(), meeting_ + 1), bytes); }
+
+  // Await this. It ends once every rank has come with the same call; a difference fails `health`.
+  auto Meet(const Call& call, uint64_t sequence) {
+    Arrive(call, sequence);
+    return Until([this] { return AllAgree(); });
+  }
+
+  // What `peer` brought to the last meeting.
+  const std::byte* Payload(int peer, size_t bytes) const {
+    return PayloadIn(SlotOf(peer, meeting_), bytes);
+  }
+
+  // The number of the first of `count` new rounds.
+  uint64_t TakeRounds(size_t count) { return std::exchange(next_round_, next_round_ + count); }
+
+  void Raise(Flag RankState::* flag, uint64_t round) {
+    (segment_.StateOf(rank()).*flag).Raise(round);
+    neighbours_.NoteNews();
+  }
+
+  // Await this.
+  auto AllReach(Flag RankState::* flag, uint64_t round) const {
+    return Until([this, flag, round] {
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer != rank() && (segment_.StateOf(peer).*flag).Read() < round) return false;
+      }
+      return true;
+    });
+  }
+
+  // Await this after touching peers' buffers: nobody may reuse its own until all are done.
+  auto AllLetGo() {
+    Raise(&RankState::released, ++releases_);
+    return AllReach(&RankState::released, releases_);
+  }
+
+ private:
+  Slot& SlotOf(int peer, uint64_t meeting) const { return segment_.StateOf(peer).slots[meeting % 2]; }
+  static std::byte* PayloadIn(Slot& slot, size_t bytes) {
+    return bytes <= slot.small_payload.size() ? slot.small_payload.data() : slot.payload.data();
+  }
+
+  void Arrive(const Call& call, uint64_t sequence);
+  bool AllAgree();
+  void FailOnMismatch();
+
+  const Segment& segment_;
+  Neighbours& neighbours_;
+  Health& health_;
+  uint64_t meeting_ = 0;
+  uint64_t sequence_ = 0;
+  CallKey key_{};
+  int agreeing_ = 0;  // Ranks below this have arrived with the same key.
+  uint64_t next_round_ = 1;
+  uint64_t releases_ = 0;
+};
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,59 @@
+// Looks after the other ranks of this host: wakes them, notices their end, and shares failures.
+#pragma once
+
+#include <poll.h>
+
+#include <memory>
+#include <vector>
+
+#include "comm/core/backend.h"
+#include "comm/core/health.h"
+#include "comm/os/contact.h"
+#include "comm/shm/segment.h"
+
+namespace fusecomm::shm {
+
+// Peers are given by local rank. The methods are those of Backend.
+class Neighbours {
+ public:
+  Neighbours(const Segment& segment, std::vector<int> ranks,
+             std::vector<std::shared_ptr<const Contact>> contacts, Health& health);
+
+  // The communicator's numbers of the local ranks.
+  const std::vector<int>& ranks() const { return ranks_; }
+
+  // This rank has raised a flag that a sleeper may be waiting for.
+  void NoteNews() { has_news_ = true; }
+  void NoteFinished(uint64_t sequence) { own_.finished.Raise(sequence); }
+
+  void Settle() {
+    if (has_news_) WakeSleepers();
+    if (reporter_.Read() != 0) [[unlikely]] AdoptFailure();
+  }
+  void Patrol(uint64_t started, const Call* running, uint64_t sequence);
+  Departure DepartureOf(int peer) const { return departures_[peer]; }
+  void StartRollCall();
+  Presence PresenceOf(int peer) const;
+  void Leave(const absl::Status& reason);
+  void PrepareToSleep(std::vector<pollfd>& descriptors);
+  void Awaken();
+
+ private:
+  void WakeSleepers();
+  void AdoptFailure();
+  void FindDepartures();
+
+  const Segment& segment_;
+  RankState& own_;
+  Flag& reporter_;
+  Health& health_;
+  std::vector<int> ranks_;
+  std::vector<std::shared_ptr<const Contact>> contacts_;
+  std::vector<pollfd> liveness_;  // Negative for this rank and for those that have gone.
+  std::vector<Departure> departures_;
+  std::vector<uint64_t> naps_ended_;
+  std::vector<uint64_t> heartbeats_at_roll_call_;
+  bool has_news_ = false;
+};
+
+}  // namespace fusecomm::shm

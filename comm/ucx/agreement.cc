@@ -1,0 +1,102 @@
+#include "comm/ucx/agreement.h"
+
+#include <array>
+#include <cstring>
+
+#include "comm/core/signature.h"
+#include "comm/kernels/copy.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+// Two lone ranks move no more bytes this way than any other, so it pays for longer.
+constexpr size_t kPairCapacity = 192 * kKiB;
+
+}  // namespace
+
+Agreement::Agreement(Fabric& fabric)
+    : fabric_(fabric),
+      capacity_(fabric.size() == 2 ? kPairCapacity : shm::kSlotBytes),
+      own_(sizeof(Signature) + 2 * capacity_),  // Room for 16-bit floats as float32.
+      theirs_(own_.size()) {}
+
+Task Agreement::Reach(const Call& call, uint64_t sequence, Levels levels, const std::byte* in,
+                      std::byte* out, size_t count) {
+  return fabric_.topology.flat() ? AmongLeaders(call, sequence, levels.across, in, out, count)
+                                 : InLevels(call, sequence, levels, in, out, count);
+}
+
+Task Agreement::Reach(const Call& call, uint64_t sequence) {
+  constexpr kernels::Reduction kUnused{DType::kUint8, Op::kOr};
+  return Reach(call, sequence, {kUnused, kUnused}, nullptr, nullptr, 0);
+}
+
+// Local ranks meet; the first, their leader, reduces with the other leaders; they meet again.
+Task Agreement::InLevels(const Call& call, uint64_t sequence, Levels levels, const std::byte* in,
+                         std::byte* out, size_t count) {
+  shm::Group& group = fabric_.local.group;
+  const size_t bytes = count * ElementBytes(levels.inside.dtype);
+  kernels::Copy(group.NextPayload(bytes), in, bytes);
+  co_await group.Meet(call, sequence);
+  if (group.rank() == 0) {
+    std::byte* const result = group.NextPayload(bytes);
+    fabric_.local.collectives.all_reduce().ReducePayloads(levels.inside, in, result, count);
+    co_await AmongLeaders(call, sequence, levels.across, result, result, count);
+  }
+  co_await group.Meet(call, sequence);
+  kernels::Copy(out, group.Payload(0, bytes), bytes);
+}
+
+// Recursive doubling along the fixed tree. At each step, all hosts of a block of `width` hold the
+// block's partial result, and get that of the sibling block. The last block may be short, so that
+// its hosts serve several siblings each, or missing, so that the partial is carried upward.
+Task Agreement::AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduction reduction,
+                             const std::byte* in, std::byte* out, size_t count) {
+  const int hosts = fabric_.topology.host_count();
+  const int host = fabric_.host();
+  const auto leader = [this](int of) { return fabric_.topology.RanksOn(of)[0]; };
+  const Signature signature{KeyOf(call, sequence), DetailsOf(call)};
+  std::memcpy(own_.data(), &signature, sizeof(signature));
+  std::byte* const partial = own_.data() + sizeof(Signature);
+
+  // Partials of 16-bit floats travel as float32, so that they are rounded only at the end.
+  const DType dtype = reduction.dtype;
+  const bool widened = IsHalf(dtype) && hosts > 2;
+  if (widened) {
+    reduction.dtype = DType::kFloat32;
+    kernels::Convert(dtype, in, reduction.dtype, partial, count);
+  } else {
+    kernels::Copy(partial, in, count * ElementBytes(dtype));
+  }
+  const size_t message_bytes = sizeof(Signature) + count * ElementBytes(reduction.dtype);
+
+  for (int width = 1; width < hosts; width *= 2) {
+    const int block = host / width * width;
+    const int sibling = block ^ width;
+    if (sibling >= hosts) continue;
+    const int block_size = std::min(width, hosts - block);
+    const int sibling_size = std::min(width, hosts - sibling);
+    const int source = leader(sibling + (host - block) % sibling_size);
+    for (int i = host - block; i < sibling_size; i += block_size) {
+      fabric_.worker.Send(leader(sibling + i), kAgreementChannel, own_.data(), message_bytes,
+                          outstanding_);
+    }
+    fabric_.worker.Recv(source, kAgreementChannel, theirs_.data(), theirs_.size(), outstanding_);
+    co_await outstanding_.Done();
+
+    if (std::memcmp(theirs_.data(), &signature.key, sizeof(CallKey)) != 0) {
+      std::array<Signature, 2> both = {signature, signature};
+      std::memcpy(&both[1], theirs_.data(), sizeof(Signature));
+      const std::array<int, 2> ranks = {fabric_.rank, source};
+      co_await fabric_.health.Halt(DescribeMismatch(sequence, ranks, both));
+    }
+    std::array<const std::byte*, 2> sources = {partial, theirs_.data() + sizeof(Signature)};
+    if (sibling < block) std::swap(sources[0], sources[1]);
+    const bool last = 2 * width >= hosts;
+    std::byte* const target = last && !widened ? out : partial;
+    kernels::Reduce(last ? reduction : reduction.Unscaled(), sources, {&target, 1}, count);
+  }
+  if (widened) kernels::Convert(reduction.dtype, partial, dtype, out, count);
+}
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,37 @@
+// The exchange that opens every collective across hosts: it compares the call's signature, and
+// all-reduces a small payload on the way, in a number of steps that is logarithmic in the hosts.
+#pragma once
+
+#include <vector>
+
+#include "comm/ucx/fabric.h"
+
+namespace fusecomm::ucx {
+
+class Agreement {
+ public:
+  explicit Agreement(Fabric& fabric);
+
+  // The largest payload.
+  size_t capacity() const { return capacity_; }
+
+  // Ends once all ranks have come with the same call; a difference fails the communicator.
+  Task Reach(const Call& call, uint64_t sequence, Levels levels, const std::byte* in, std::byte* out,
+             size_t count);
+  Task Reach(const Call& call, uint64_t sequence);
+
+ private:
+  Task InLevels(const Call& call, uint64_t sequence, Levels levels, const std::byte* in,
+                std::byte* out, size_t count);
+  Task AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduction reduction,
+                    const std::byte* in, std::byte* out, size_t count);
+
+  Fabric& fabric_;
+  size_t capacity_;
+  // Each a Signature and then a partial result.
+  std::vector<std::byte> own_;
+  std::vector<std::byte> theirs_;
+  Outstanding outstanding_;
+};
+
+}  // namespace fusecomm::ucx

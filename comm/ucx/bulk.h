@@ -1,0 +1,37 @@
+// The large collectives across hosts. The ranks must have agreed on the call.
+#pragma once
+
+#include "comm/core/layout.h"
+#include "comm/ucx/conveyor.h"
+#include "comm/ucx/fabric.h"
+
+namespace fusecomm::ucx {
+
+// What one of these algorithms has to itself while it runs.
+struct Workspace {
+  Fabric& fabric;
+  Conveyor conveyor;
+  Layout layout;        // Of the call, over all ranks.
+  Layout local_layout;  // Of one step inside the host.
+  std::vector<const std::byte*> sources;
+
+  // Runs `local_layout`.
+  Task InsideHost(const std::byte* in, std::byte* out,
+                  std::optional<kernels::Reduction> reduction = std::nullopt) {
+    return fabric.local.collectives.exchange().Stream({&local_layout, in, out, reduction});
+  }
+};
+
+// The most that travels as one message.
+inline constexpr size_t kMessageBytes = 512 * kKiB;
+
+Task BulkAllReduce(Workspace& workspace, const Call& call);
+
+// These take their pieces from `workspace.layout`.
+Task BulkReduceParts(Workspace& workspace, const Call& call);  // Reduce-scatter and reduce.
+Task BulkAllGather(Workspace& workspace, const Call& call);
+Task BulkBroadcast(Workspace& workspace, const Call& call);
+// Every piece straight from its sender to its receiver.
+Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out, Outstanding& outstanding);
+
+}  // namespace fusecomm::ucx

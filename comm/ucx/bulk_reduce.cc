@@ -1,0 +1,190 @@
+#include "comm/ucx/bulk.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+// A chunk has one slice for each lane, and local rank l of every host carries lane l. Inside the
+// host, each slice is reduced to its carrier. The carriers of a lane then own a share of the slice
+// each: they send every share to its owner, who reduces all hosts at once, in the fixed order, and
+// sends the sum back. Last, the carriers hand their slices to the other local ranks.
+class AllReduceSteps {
+ public:
+  AllReduceSteps(Workspace& workspace, const Call& call)
+      : workspace_(workspace),
+        fabric_(workspace.fabric),
+        call_(call),
+        levels_(fabric_.LevelsOf(call)),
+        hosts_(fabric_.topology.host_count()),
+        lanes_(fabric_.topology.fewest_on_a_host()),
+        chunk_bytes_(lanes_ * hosts_ *
+                     RoundDown(std::min(kMessageBytes, kBeltScratchBytes / hosts_), kCacheLineBytes)) {}
+
+  size_t chunks() const { return CeilDiv(call_.bytes(), chunk_bytes_); }
+
+  Task Before(size_t chunk, Belt& /*belt*/) {
+    if (fabric_.topology.flat()) return {};
+    Layout& layout = workspace_.local_layout;
+    layout.Reset(fabric_.local_size(), /*is_personal=*/true, SliceOf(chunk, 0).bytes);
+    for (int lane = 0; lane < lanes_; ++lane) layout.sends[lane] = SliceOf(chunk, lane);
+    return workspace_.InsideHost(
+        call_.in_bytes(), call_.out_bytes() + layout.sends[fabric_.local_rank()].offset,
+        levels_.inside);
+  }
+
+  Task Across(size_t chunk, Belt& belt) {
+    if (fabric_.local_rank() >= lanes_) co_return;
+    Worker& worker = fabric_.worker;
+    const int me = fabric_.host();
+    const std::byte* const in = fabric_.topology.flat() ? call_.in_bytes() : call_.out_bytes();
+    std::byte* const out = call_.out_bytes();
+    const Piece slice = SliceOf(chunk, fabric_.local_rank());
+    const Piece owned = slice.Share(me, hosts_);
+    // Starting from the next host spreads the first messages over all receivers.
+    for (int step = 1; step < hosts_; ++step) {
+      const int host = (me + step) % hosts_;
+      const Piece share = slice.Share(host, hosts_);
+      worker.Recv(CarrierOn(host), belt.first_channel, belt.scratch + host * owned.bytes,
+                  owned.bytes, belt.first);
+      worker.Send(CarrierOn(host), belt.first_channel, in + share.offset, share.bytes, belt.first);
+    }
+    co_await belt.first.Done();
+
+    std::vector<const std::byte*>& sources = workspace_.sources;
+    sources.resize(hosts_);
+    for (int host = 0; host < hosts_; ++host) sources[host] = belt.scratch + host * owned.bytes;
+    sources[me] = in + owned.offset;
+    std::byte* const sum = out + owned.offset;
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned.bytes / ElementBytes(call_.dtype));
+
+    for (int step = 1; step < hosts_; ++step) {
+      const int host = (me + step) % hosts_;
+      const Piece share = slice.Share(host, hosts_);
+      worker.Recv(CarrierOn(host), belt.second_channel, out + share.offset, share.bytes, belt.second);
+      worker.Send(CarrierOn(host), belt.second_channel, sum, owned.bytes, belt.second);
+    }
+    co_await belt.second.Done();
+  }
+
+  Task After(size_t chunk, Belt& /*belt*/) {
+    if (fabric_.local_size() == 1) return {};
+    Layout& layout = workspace_.local_layout;
+    layout.Reset(fabric_.local_size(), /*is_personal=*/false, SliceOf(chunk, 0).bytes);
+    for (int lane = 0; lane < lanes_; ++lane) layout.recvs[lane] = SliceOf(chunk, lane);
+    std::ranges::fill(layout.sends, layout.recvs[fabric_.local_rank()]);
+    return workspace_.InsideHost(call_.out_bytes(), call_.out_bytes());
+  }
+
+ private:
+  Piece SliceOf(size_t chunk, int lane) const {
+    return Piece{0, call_.bytes()}.Slice(chunk * chunk_bytes_, chunk_bytes_).Share(lane, lanes_);
+  }
+  int CarrierOn(int host) const { return fabric_.topology.CarrierOn(host, fabric_.rank); }
+
+  Workspace& workspace_;
+  Fabric& fabric_;
+  const Call& call_;
+  Levels levels_;
+  int hosts_;
+  int lanes_;
+  size_t chunk_bytes_;
+};
+
+// A chunk is one window of every rank's part. Each host reduces a part to the local rank that
+// carries it, which sends that partial to the part's owner, who reduces all hosts at once.
+//
+// Scratch holds one cell for each host's incoming partial, and then the partials that this rank
+// carries: for each host, one for each wave of as many of its ranks as there are ranks here.
+class ReducePartsSteps {
+ public:
+  ReducePartsSteps(Workspace& workspace, const Call& call)
+      : workspace_(workspace),
+        fabric_(workspace.fabric),
+        topology_(fabric_.topology),
+        call_(call),
+        levels_(fabric_.LevelsOf(call)),
+        waves_(CeilDiv(topology_.most_on_a_host(), topology_.fewest_on_a_host())),
+        window_(RoundDown(
+            std::min(kMessageBytes, kBeltScratchBytes / (topology_.host_count() * (waves_ + 1))),
+            kCacheLineBytes)) {}
+
+  size_t chunks() const { return CeilDiv(workspace_.layout.longest, window_); }
+
+  Task Before(size_t chunk, Belt& belt) {
+    if (topology_.flat()) co_return;
+    Layout& layout = workspace_.local_layout;
+    const size_t carriers = fabric_.local_size();
+    for (int host = 0; host < topology_.host_count(); ++host) {
+      const std::vector<int>& owners = topology_.RanksOn(host);
+      for (size_t first = 0; first < owners.size(); first += carriers) {
+        layout.Reset(fabric_.local_size(), /*is_personal=*/true, 0);
+        for (size_t i = 0; i < carriers && first + i < owners.size(); ++i) {
+          layout.sends[i] = WindowOf(owners[first + i], chunk);
+          layout.longest = std::max(layout.longest, layout.sends[i].bytes);
+        }
+        co_await workspace_.InsideHost(call_.in_bytes(), CarriedCell(owners[first], belt),
+                                       levels_.inside);
+      }
+    }
+  }
+
+  Task Across(size_t chunk, Belt& belt) {
+    const int me = fabric_.rank;
+    const size_t owned = WindowOf(me, chunk).bytes;
+    for (int host = 0; host < topology_.host_count(); ++host) {
+      if (host == fabric_.host()) continue;
+      fabric_.worker.Recv(topology_.CarrierOn(host, me), belt.first_channel,
+                          belt.scratch + host * window_, owned, belt.first);
+      for (const int owner : topology_.RanksOn(host)) {
+        if (topology_.CarrierOn(fabric_.host(), owner) != me) continue;
+        fabric_.worker.Send(owner, belt.first_channel, PartialFor(owner, chunk, belt),
+                            WindowOf(owner, chunk).bytes, belt.first);
+      }
+    }
+    co_await belt.first.Done();
+    if (owned == 0) co_return;
+
+    std::vector<const std::byte*>& sources = workspace_.sources;
+    sources.resize(topology_.host_count());
+    for (size_t host = 0; host < sources.size(); ++host) sources[host] = belt.scratch + host * window_;
+    sources[fabric_.host()] = PartialFor(me, chunk, belt);
+    std::byte* const sum = call_.out_bytes() + chunk * window_;
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned / ElementBytes(call_.dtype));
+  }
+
+  static Task After(size_t /*chunk*/, Belt& /*belt*/) { return {}; }
+
+ private:
+  Piece WindowOf(int owner, size_t chunk) const {
+    return workspace_.layout.sends[owner].Slice(chunk * window_, window_);
+  }
+  std::byte* CarriedCell(int owner, Belt& belt) const {
+    const size_t wave = topology_.LocalRankOf(owner) / fabric_.local_size();
+    return belt.scratch + (topology_.host_count() + topology_.HostOf(owner) * waves_ + wave) * window_;
+  }
+  const std::byte* PartialFor(int owner, size_t chunk, Belt& belt) const {
+    return topology_.flat() ? call_.in_bytes() + WindowOf(owner, chunk).offset
+                            : CarriedCell(owner, belt);
+  }
+
+  Workspace& workspace_;
+  Fabric& fabric_;
+  const Topology& topology_;
+  const Call& call_;
+  Levels levels_;
+  size_t waves_;
+  size_t window_;
+};
+
+}  // namespace
+
+Task BulkAllReduce(Workspace& workspace, const Call& call) {
+  const AllReduceSteps steps(workspace, call);
+  return workspace.conveyor.Run(steps, steps.chunks());
+}
+
+Task BulkReduceParts(Workspace& workspace, const Call& call) {
+  const ReducePartsSteps steps(workspace, call);
+  return workspace.conveyor.Run(steps, steps.chunks());
+}
+
+}  // namespace fusecomm::ucx

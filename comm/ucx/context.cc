@@ -1,0 +1,73 @@
+#include "comm/ucx/context.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
+#include "comm/os/machine.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+struct Setting {
+  const char* name;
+  const char* value;
+};
+
+constexpr auto kDefaults = std::to_array<Setting>({
+    // UCX's own 8 KiB segments cost three to four times the time on large messages.
+    {"TCP_TX_SEG_SIZE", "256K"},
+    {"TCP_RX_SEG_SIZE", "256K"},
+    // A blocking connect to a host that is cut off would outlast every deadline.
+    {"TCP_CONN_NB", "y"},
+    // Without this, asking for peer errors turns UCX's shared memory off.
+    {"MM_ERROR_HANDLING", "y"},
+    // How soon a dead peer is noticed on transports that have no connection to break.
+    {"KEEPALIVE_INTERVAL", "300ms"},
+});
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
+  FUSECOMM_ASSIGN_OR_RETURN(const Api* api, Api::Get());
+  ucp_config_t* config = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(
+      api->Check("read its settings", api->ucp_config_read(nullptr, nullptr, &config)));
+  const absl::Cleanup release = [&] { api->ucp_config_release(config); };
+  for (const Setting& setting : kDefaults) {
+    if (EnvironmentVariable(absl::StrCat("UCX_", setting.name).c_str())) continue;
+    api->ucp_config_modify(config, setting.name, setting.value);
+  }
+  const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES |
+                                          UCP_PARAM_FIELD_TAG_SENDER_MASK |
+                                          UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                            .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                            .tag_sender_mask = kSenderMask,
+                            .mt_workers_shared = 1};
+  ucp_context_h handle = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(api->Check(
+      "start", api->ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &handle)));
+  return std::make_shared<const Context>(*api, handle);
+}
+
+std::vector<std::string> Context::Transports() const {
+  char* text = nullptr;
+  size_t length = 0;
+  FILE* stream = open_memstream(&text, &length);
+  if (stream == nullptr) return {};
+  api_.ucp_context_print_info(handle_, stream);
+  std::fclose(stream);
+  std::vector<std::string> transports;
+  // UCX has no query for this. Its lines read "#  resource 1  :  md 1  dev 1  flags -- tcp/lo".
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    if (line.find(" resource ") != std::string_view::npos) {
+      transports.emplace_back(line.substr(line.rfind(' ') + 1));
+    }
+  }
+  std::free(text);
+  return transports;
+}
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,63 @@
+// What ranks on different hosts tell each other outside collectives: send/recv messages, why they
+// leave, and whether they are still there.
+//
+// A failure spreads by flooding. Each rank that learns of it leaves, and tells every rank that it
+// is connected to before it disconnects. So a broken connection means a lost peer only if no such
+// note comes with it.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "comm/core/backend.h"
+#include "comm/core/health.h"
+#include "comm/ucx/worker.h"
+
+namespace fusecomm::ucx {
+
+class Notes final : public Link {
+ public:
+  Notes(Worker& worker, int size, LinkListener& listener, Health& health)
+      : worker_(worker), listener_(listener), health_(health), closed_at_(size), answers_(size) {}
+
+  void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) override;
+
+  // Handles the notes that have arrived, and reports finished messages.
+  bool Progress();
+
+  void set_started(uint64_t started) { started_ = started; }
+  Departure DepartureOf(int peer) const;
+  void AskForPresence(int peer);
+  Presence PresenceOf(int peer) const { return answers_[peer]; }
+  Task Leave(absl::Status reason);
+
+ private:
+  enum class Topic : uint64_t { kMessage, kLeaving, kAreYouThere, kHere };
+  struct Header {
+    Topic topic;
+    uint64_t number;  // kLeaving: the status code, with the message after it. kHere: `started_`.
+    Envelope envelope;
+  };
+  // A send with `token`, or else the recv of the body `id`.
+  struct Underway {
+    Outstanding outstanding;
+    void* token;
+    int peer;
+    uint32_t id;
+  };
+
+  void Send(int peer, const Header& header, std::span<const std::byte> rest = {},
+            Outstanding* outstanding = nullptr);
+  void Handle(int peer, const Header& header, std::span<const std::byte> rest);
+
+  Worker& worker_;
+  LinkListener& listener_;
+  Health& health_;
+  uint64_t started_ = 0;
+  std::vector<std::optional<Time>> closed_at_;
+  std::vector<Presence> answers_;
+  std::list<Underway> underway_;
+  Outstanding flushes_;
+};
+
+}  // namespace fusecomm::ucx

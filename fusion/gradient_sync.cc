@@ -1,0 +1,343 @@
+#include "fusion/gradient_sync.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "comm/core/layout.h"
+#include "comm/grid.h"
+#include "comm/groups.h"
+
+namespace fusecomm {
+namespace {
+
+absl::Status SumAcross(Communicator& comm, double& value, std::string_view label) {
+  return comm.Run(Call{.collective = Collective::kAllReduce,
+                       .dtype = DType::kFloat64,
+                       .in = &value,
+                       .out = &value,
+                       .count = 1,
+                       .label = label});
+}
+
+}  // namespace
+
+GradientSync::GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOptions options)
+    : comm_(std::move(comm)),
+      plan_(std::move(plan)),
+      options_(std::move(options)),
+      store_(plan_, options_),
+      ledger_(plan_, options_.micro_batches),
+      is_wanted_(plan_.buckets().size()),
+      results_(plan_.buckets().size()) {}
+
+absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(std::shared_ptr<Communicator> comm,
+                                                                   std::vector<Tensor> tensors,
+                                                                   SyncOptions options) {
+  FUSECOMM_ASSIGN_OR_RETURN(Plan plan, Plan::Create(std::move(tensors), options.plan));
+  FUSECOMM_RETURN_IF_ERROR(Validate(options, plan, comm->size()));
+  FUSECOMM_RETURN_IF_ERROR(AgreeOnPlan(*comm, plan, SettingsToCompare(options)));
+  std::unique_ptr<GradientSync> sync(new GradientSync(std::move(comm), std::move(plan), std::move(options)));
+  FUSECOMM_RETURN_IF_ERROR(sync->SetUp());
+  return sync;
+}
+
+absl::Status GradientSync::SetUp() {
+  if (sharded() && options_.shard_group == nullptr) {
+    FUSECOMM_ASSIGN_OR_RETURN(const Grid grid,
+                              Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
+    const auto group = [&](Axis axis) {
+      return CreateGroup(*comm_, grid.GroupOf(axis, comm_->rank()), comm_->settings());
+    };
+    FUSECOMM_ASSIGN_OR_RETURN(options_.shard_group, group(Axis::kSharding));
+    FUSECOMM_ASSIGN_OR_RETURN(options_.replica_group, group(Axis::kReplica));
+  }
+  const std::shared_ptr<Communicator>& reader = sharded() ? options_.shard_group : comm_;
+  FUSECOMM_RETURN_IF_ERROR(store_.Allocate(reader));
+  if (sharded()) {
+    FUSECOMM_ASSIGN_OR_RETURN(reducer_, MakeShardedReducer(plan_, options_, store_));
+  } else {
+    reducer_ = MakeReplicatedReducer(*comm_, options_, store_);
+  }
+  if (!options_.with_parameters) return absl::OkStatus();
+  return parameters_.emplace(plan_, sharded() ? reader.get() : nullptr).Allocate(reader, options_.site.memory);
+}
+
+absl::Status GradientSync::Drain() {
+  Guard guard(mutex_);
+  std::vector<RequestPtr> pending = std::exchange(in_flight_, {});
+  guard.unlock();
+  if (parameters_) std::ranges::copy(parameters_->requests(), std::back_inserter(pending));
+  return sharded() ? DrainRequests(pending, {options_.shard_group.get(), options_.replica_group.get()})
+                   : DrainRequests(pending, {comm_.get()});
+}
+
+uint64_t GradientSync::collectives() const {
+  const Guard guard(mutex_);
+  return collectives_;
+}
+
+absl::Status GradientSync::CheckBound(size_t tensor) const {
+  const Elements home = store_.HomeOf(tensor);
+  if (home.data != nullptr || home.count == 0) return absl::OkStatus();
+  return Invalid("no memory is bound for the gradient of '", plan_.tensors()[tensor].name, "'");
+}
+
+absl::Status GradientSync::CheckParameters() const {
+  return parameters_ ? absl::OkStatus() : Invalid("it holds no parameters; set the sharding option");
+}
+
+absl::StatusOr<Elements> GradientSync::View(size_t tensor) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  if (options_.bound) return Invalid("gradients in bound memory have no views");
+  return store_.HomeOf(tensor);
+}
+
+absl::Status GradientSync::Bind(size_t tensor, void* data) {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  if (!options_.bound) return Invalid("the gradients live in the buckets; ask for bound memory at creation");
+  const Guard guard(mutex_);
+  if (is_wanted_[plan_.PlacementOf(tensor).bucket]) {
+    return Invalid("the bucket of '", plan_.tensors()[tensor].name, "' has started; bind it between steps");
+  }
+  store_.Bind(tensor, static_cast<std::byte*>(data));
+  return absl::OkStatus();
+}
+
+absl::Status GradientSync::ZeroWhere(absl::FunctionRef<bool(size_t tensor)> wanted) {
+  CopyList zeros;
+  for (size_t tensor = 0; tensor < plan_.tensors().size(); ++tensor) {
+    if (!wanted(tensor)) continue;
+    FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
+    const Elements home = store_.HomeOf(tensor);
+    zeros.entries.push_back({nullptr, home.data, home.count * ElementBytes(home.dtype)});
+  }
+  return zeros.entries.empty() ? absl::OkStatus() : comm_->Apply(zeros, options_.site);
+}
+
+absl::Status GradientSync::Zero() {
+  const Guard guard(mutex_);
+  if (!wanted_.empty()) return Invalid("buckets have started; finish the step before zeroing");
+  return ZeroWhere([](size_t) { return true; });
+}
+
+absl::Status GradientSync::SetMicroBatches(int count) {
+  const Guard guard(mutex_);
+  return ledger_.SetMicroBatches(count);
+}
+
+absl::Status GradientSync::NextMicroBatch() {
+  const Guard guard(mutex_);
+  return ledger_.NextMicroBatch();
+}
+
+absl::Status GradientSync::SetTokenCount(double tokens) {
+  if (!std::isfinite(tokens) || tokens < 0) return Invalid("the token count is ", tokens);
+  if (const Guard guard(mutex_); !wanted_.empty()) {
+    return Invalid("buckets have started; give the token count before the last backward pass");
+  }
+  FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, tokens, "fusecomm: tokens"));
+  if (tokens == 0) return Invalid("no rank has any tokens, so there is no average");
+  const Guard guard(mutex_);
+  total_tokens_ = tokens;
+  return absl::OkStatus();
+}
+
+Weighting GradientSync::CurrentWeighting() const {
+  if (total_tokens_) return {.average = false, .scale = options_.scale / *total_tokens_};
+  return {.average = options_.average,
+          .scale = options_.scale / (options_.average ? ledger_.micro_batches() : 1)};
+}
+
+absl::Status GradientSync::MarkReady(size_t tensor) {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  Guard guard(mutex_);
+  FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
+  FUSECOMM_RETURN_IF_ERROR(ledger_.Claim(tensor).status());
+  return Deliver(guard, tensor);
+}
+
+absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  const Tensor& planned = plan_.tensors()[tensor];
+  FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the gradient", gradient, planned.count, planned.dtype));
+  Guard guard(mutex_);
+  FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
+  FUSECOMM_ASSIGN_OR_RETURN(const bool first, ledger_.Claim(tensor));
+  const Elements home = store_.HomeOf(tensor);
+  guard.unlock();
+  thread_local CopyList copy;  // Reused, so that a steady step does not allocate.
+  copy.from = planned.dtype;
+  copy.to = home.dtype;
+  copy.add = !first;
+  copy.entries.assign(1, {static_cast<const std::byte*>(gradient), home.data, home.count});
+  FUSECOMM_RETURN_IF_ERROR(comm_->Apply(copy, options_.site));
+  guard.lock();
+  return Deliver(guard, tensor);
+}
+
+absl::Status GradientSync::Deliver(Guard& guard, size_t tensor) {
+  ledger_.Deliver(tensor, Now());
+  if (!options_.manual_start) WantFullBuckets();
+  return StartWanted(guard);
+}
+
+// In plan order, so that all ranks agree whatever order their gradients came in.
+void GradientSync::WantFullBuckets() {
+  for (size_t bucket = options_.manual_start ? 0 : wanted_.size();
+       bucket < is_wanted_.size() && ledger_.IsFull(bucket); ++bucket) {
+    if (!is_wanted_[bucket]) wanted_.push_back(bucket);
+    is_wanted_[bucket] = true;
+  }
+}
+
+absl::Status GradientSync::StartWanted(Guard& guard) {
+  if (starting_ || started_ == wanted_.size()) return absl::OkStatus();
+  starting_ = true;
+  absl::Status status;
+  while (status.ok() && started_ < wanted_.size()) {
+    const size_t bucket = wanted_[started_];
+    const Weighting weighting = CurrentWeighting();
+    guard.unlock();
+    const absl::StatusOr<Reducer::Started> started = reducer_->Start(bucket, weighting);
+    guard.lock();
+    status = started.status();
+    if (!started.ok()) break;
+    ++started_;
+    for (const RequestPtr& request : {started->first_step, started->result}) {
+      if (request == nullptr) continue;
+      in_flight_.push_back(request);
+      ++collectives_;
+    }
+    std::ranges::fill(std::span(results_).subspan(started->first_bucket, started->buckets), started->result);
+  }
+  starting_ = false;
+  done_starting_.notify_all();
+  return status;
+}
+
+absl::StatusOr<bool> GradientSync::IsReady(size_t bucket) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
+  const Guard guard(mutex_);
+  return ledger_.IsFull(bucket);
+}
+
+absl::Status GradientSync::StartBucket(size_t bucket) {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
+  if (!options_.manual_start) return Invalid("buckets start by themselves; ask for manual start at creation");
+  Guard guard(mutex_);
+  if (is_wanted_[bucket]) return Invalid("bucket ", bucket, " has started already");
+  if (!ledger_.IsFull(bucket)) {
+    return Invalid("bucket ", bucket, " still lacks the gradient of '",
+                   plan_.tensors()[ledger_.MissingFrom(bucket)].name, "'");
+  }
+  wanted_.push_back(bucket);
+  is_wanted_[bucket] = true;
+  return StartWanted(guard);
+}
+
+absl::StatusOr<RequestPtr> GradientSync::BucketRequest(size_t bucket) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
+  const Guard guard(mutex_);
+  return results_[bucket];
+}
+
+absl::Status GradientSync::Flush() {
+  Guard guard(mutex_);
+  FUSECOMM_RETURN_IF_ERROR(ledger_.CheckLastMicroBatch());
+  FUSECOMM_RETURN_IF_ERROR(ZeroWhere([this](size_t tensor) {
+    return !ledger_.IsProduced(tensor) && !is_wanted_[plan_.PlacementOf(tensor).bucket];
+  }));
+  ledger_.CloseStep();
+  WantFullBuckets();
+  done_starting_.wait(guard, [this] { return !starting_; });
+  return StartWanted(guard);
+}
+
+absl::Status GradientSync::Finish() {
+  FUSECOMM_RETURN_IF_ERROR(Flush());
+  absl::Status status;
+  Guard guard(mutex_);
+  for (size_t i = 0; i < in_flight_.size(); ++i) {
+    const RequestPtr request = in_flight_[i];
+    guard.unlock();
+    status.Update(comm_->Await(*request, options_.site));
+    guard.lock();
+  }
+  // Work on a device may go on, and must still be drained before the buckets are freed.
+  std::erase_if(in_flight_, [](const RequestPtr& request) { return request->finished(); });
+  ledger_.OpenNextStep();
+  total_tokens_.reset();
+  wanted_.clear();
+  std::ranges::fill(results_, nullptr);
+  is_wanted_.assign(is_wanted_.size(), false);
+  started_ = 0;
+  return status;
+}
+
+absl::StatusOr<std::vector<int64_t>> GradientSync::LastArrivals() const {
+  const Guard guard(mutex_);
+  if (ledger_.last_arrivals().empty() || !wanted_.empty()) return Invalid("finish a step first");
+  return ledger_.last_arrivals();
+}
+
+// The ranks that hold the same values each take a share of them, so every value counts once.
+absl::StatusOr<double> GradientSync::Norm() {
+  FUSECOMM_RETURN_IF_ERROR(LastArrivals().status());
+  const Communicator& copies = sharded() ? *options_.replica_group : *comm_;
+  std::vector<Elements> shares;
+  for (size_t tensor = 0; tensor < plan_.tensors().size(); ++tensor) {
+    const Elements result = reducer_->ResultOf(tensor);
+    if (!IsFloat(result.dtype)) return Invalid("'", plan_.tensors()[tensor].name, "' is not a float");
+    const size_t element = ElementBytes(result.dtype);
+    const Piece share = Piece{0, result.count * element}.Share(copies.rank(), copies.size());
+    if (share.bytes > 0) shares.push_back({result.data + share.offset, share.bytes / element, result.dtype});
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(double sum, comm_->SumOfSquares(shares, options_.site));
+  FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, sum, "fusecomm: norm"));
+  return std::sqrt(sum);
+}
+
+absl::StatusOr<std::vector<uint8_t>> GradientSync::ProducedNowhere() {
+  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int64_t> arrivals, LastArrivals());
+  std::vector<uint8_t> nowhere(arrivals.size());
+  std::ranges::transform(arrivals, nowhere.begin(), [](int64_t at) { return at == Ledger::kNever; });
+  FUSECOMM_RETURN_IF_ERROR(comm_->Run(Call{.collective = Collective::kAllReduce,
+                                           .op = Op::kAnd,
+                                           .in = nowhere.data(),
+                                           .out = nowhere.data(),
+                                           .count = nowhere.size(),
+                                           .label = "fusecomm: unused gradients"}));
+  return nowhere;
+}
+
+absl::StatusOr<GradientSync::Shard> GradientSync::ShardOf(size_t tensor) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  const Plan::Slice slice = plan_.SliceOf(tensor, sharded() ? options_.shard_group->rank() : 0);
+  return Shard{.slice = slice,
+               .gradient = reducer_->ResultOf(tensor),
+               .parameter = parameters_ ? parameters_->ViewOf(tensor) +
+                                              slice.start * ElementBytes(plan_.tensors()[tensor].dtype)
+                                        : nullptr};
+}
+
+absl::StatusOr<std::byte*> GradientSync::ParameterView(size_t tensor) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  FUSECOMM_RETURN_IF_ERROR(CheckParameters());
+  return parameters_->ViewOf(tensor);
+}
+
+absl::Status GradientSync::GatherParameters() {
+  FUSECOMM_RETURN_IF_ERROR(CheckParameters());
+  FUSECOMM_RETURN_IF_ERROR(parameters_->StartGathering(options_.site));
+  const Guard guard(mutex_);
+  collectives_ += parameters_->requests().size();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<RequestPtr> GradientSync::ParameterRequest(size_t bucket) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
+  FUSECOMM_RETURN_IF_ERROR(CheckParameters());
+  return parameters_->requests().empty() ? nullptr : parameters_->requests()[bucket];
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,106 @@
+// Reduces a model's gradients across data-parallel ranks, step after step, in fused buckets.
+// capi/fusecomm/sync.h gives the contract of each method.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "fusion/gradient_store.h"
+#include "fusion/ledger.h"
+#include "fusion/parameter_store.h"
+#include "fusion/reducer.h"
+#include "fusion/sync_options.h"
+
+namespace fusecomm {
+
+class GradientSync {
+ public:
+  // Collective.
+  static absl::StatusOr<std::unique_ptr<GradientSync>> Create(std::shared_ptr<Communicator> comm,
+                                                              std::vector<Tensor> tensors,
+                                                              SyncOptions options);
+  ~GradientSync() { Drain().IgnoreError(); }
+
+  const Plan& plan() const { return plan_; }
+  const SyncOptions& options() const { return options_; }
+  const std::shared_ptr<Communicator>& comm() const { return comm_; }
+  // Collectives started for gradients and parameters so far.
+  uint64_t collectives() const;
+
+  absl::StatusOr<Elements> View(size_t tensor) const;
+  absl::Status Bind(size_t tensor, void* data);
+  absl::Status Zero();
+
+  absl::Status SetMicroBatches(int count);
+  absl::Status NextMicroBatch();
+  absl::Status SetTokenCount(double tokens);
+
+  absl::Status MarkReady(size_t tensor);
+  absl::Status Add(size_t tensor, const void* gradient);
+  absl::StatusOr<bool> IsReady(size_t bucket) const;
+  absl::Status StartBucket(size_t bucket);
+  // Null until the bucket's last collective has started.
+  absl::StatusOr<RequestPtr> BucketRequest(size_t bucket) const;
+  absl::Status Flush();
+  absl::Status Finish();
+
+  // These three are about the last finished step.
+  absl::StatusOr<double> Norm();
+  absl::StatusOr<std::vector<uint8_t>> ProducedNowhere();
+  absl::StatusOr<std::vector<int64_t>> LastArrivals() const;
+
+  struct Shard {
+    Plan::Slice slice;
+    Elements gradient;
+    std::byte* parameter;  // Of the slice; null without parameters.
+  };
+  absl::StatusOr<Shard> ShardOf(size_t tensor) const;
+  absl::StatusOr<std::byte*> ParameterView(size_t tensor) const;
+  absl::Status GatherParameters();
+  absl::StatusOr<RequestPtr> ParameterRequest(size_t bucket) const;
+
+  // Ends what is still pending, by abort if it takes more than a moment.
+  absl::Status Drain();
+
+ private:
+  using Guard = std::unique_lock<std::mutex>;
+
+  GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOptions options);
+  absl::Status SetUp();
+
+  bool sharded() const { return options_.plan.shards > 1; }
+  absl::Status CheckBound(size_t tensor) const;
+  absl::Status CheckParameters() const;
+  absl::Status ZeroWhere(absl::FunctionRef<bool(size_t tensor)> wanted);
+  Weighting CurrentWeighting() const;
+  absl::Status Deliver(Guard& guard, size_t tensor);
+  void WantFullBuckets();
+  absl::Status StartWanted(Guard& guard);
+
+  const std::shared_ptr<Communicator> comm_;
+  const Plan plan_;
+  SyncOptions options_;
+  GradientStore store_;
+  std::unique_ptr<Reducer> reducer_;
+  std::optional<ParameterStore> parameters_;
+
+  mutable std::mutex mutex_;
+  Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  std::optional<double> total_tokens_ ABSL_GUARDED_BY(mutex_);
+  // The buckets to start, in order, and how many of them have been. One thread at a time starts
+  // them, without the mutex, because starting may run callbacks that call back in.
+  std::vector<size_t> wanted_ ABSL_GUARDED_BY(mutex_);
+  std::vector<bool> is_wanted_ ABSL_GUARDED_BY(mutex_);
+  size_t started_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool starting_ ABSL_GUARDED_BY(mutex_) = false;
+  std::condition_variable done_starting_;
+  std::vector<RequestPtr> in_flight_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RequestPtr> results_ ABSL_GUARDED_BY(mutex_);
+  uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace fusecomm

@@ -1,0 +1,45 @@
+// Starts the collectives that reduce a bucket.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "fusion/gradient_store.h"
+
+namespace fusecomm {
+
+// An average over all data-parallel ranks, or their sum; in either case times `scale`.
+struct Weighting {
+  bool average;
+  double scale;
+};
+
+class Reducer {
+ public:
+  virtual ~Reducer() = default;
+
+  struct Started {
+    RequestPtr first_step;  // Null if there is only one.
+    // Completes the buckets from `first_bucket` on. Null if they still wait for others to start.
+    RequestPtr result;
+    size_t first_bucket = 0;
+    size_t buckets = 0;
+  };
+  virtual absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) = 0;
+
+  // Where this rank finds its shard of a tensor's reduced gradient.
+  virtual Elements ResultOf(size_t tensor) const = 0;
+};
+
+// Gives a reduce-scatter or all-gather the bucket's shards as its parts.
+void SetShardCounts(const Plan& plan, const Bucket& bucket, Call& call);
+
+// One all-reduce a bucket. Every argument must outlive the result.
+std::unique_ptr<Reducer> MakeReplicatedReducer(Communicator& comm, const SyncOptions& options,
+                                               GradientStore& store);
+
+// A reduce-scatter among the shards, then an all-reduce among the replicas. Collective.
+absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan, const SyncOptions& options,
+                                                            GradientStore& store);
+
+}  // namespace fusecomm

@@ -1,0 +1,59 @@
+#include "fusion/sync_options.h"
+
+#include "absl/strings/str_format.h"
+
+namespace fusecomm {
+
+absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
+  const int shards = options.plan.shards;
+  if (ranks % shards != 0) {
+    return Invalid("sharding ", shards, " does not divide the ", ranks, " data-parallel ranks");
+  }
+  if ((options.shard_group == nullptr) != (options.replica_group == nullptr)) {
+    return Invalid("give both the sharding group and the replica group, or neither");
+  }
+  if (options.shard_group != nullptr &&
+      (options.shard_group->size() != shards || options.replica_group->size() != ranks / shards)) {
+    return Invalid("the groups have ", options.shard_group->size(), " shards and ",
+                   options.replica_group->size(), " replicas, but ", shards, " and ", ranks / shards,
+                   " are needed");
+  }
+  if (options.micro_batches < 1) {
+    return Invalid("micro_batches is ", options.micro_batches, "; it must be at least 1");
+  }
+  if (options.wire_dtype && !IsHalf(*options.wire_dtype)) {
+    return Invalid("float32 gradients can travel only as bfloat16 or float16");
+  }
+  if (options.bound && options.plan.accumulate_in_float32) {
+    return Invalid("accumulating in float32 needs the gradients in the buckets, not in bound memory");
+  }
+  for (const Tensor& tensor : plan.tensors()) {
+    absl::Status status = ValidateReduction(tensor.dtype, Op::kSum, options.scale);
+    if (options.average && !IsFloat(tensor.dtype) && (shards > 1 || options.micro_batches > 1)) {
+      status.Update(Invalid("integers cannot be averaged over shards or micro-batches"));
+    }
+    if (!status.ok()) return WithContext(absl::StrCat("tensor '", tensor.name, "'"), status);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
+  const auto yes_or_no = [](bool yes) { return std::string(yes ? "yes" : "no"); };
+  return {
+      {"the bucket size", absl::StrCat(options.plan.bucket_bytes)},
+      {"the first bucket's size", absl::StrCat(options.plan.first_bucket_bytes)},
+      {"sharding", absl::StrCat(options.plan.shards)},
+      {"sharding by whole tensors", yes_or_no(options.plan.whole_tensors)},
+      {"accumulating in float32", yes_or_no(options.plan.accumulate_in_float32)},
+      {"device memory", yes_or_no(options.site.memory == Memory::kDevice)},
+      {"averaging", yes_or_no(options.average)},
+      {"the scale", absl::StrFormat("%.17g", options.scale)},
+      {"bound memory", yes_or_no(options.bound)},
+      {"micro-batches", absl::StrCat(options.micro_batches)},
+      {"the wire dtype", std::string(Name(options.wire_dtype.value_or(DType::kFloat32)))},
+      {"holding parameters", yes_or_no(options.with_parameters)},
+      {"giving the groups", yes_or_no(options.shard_group != nullptr)},
+  };
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,17 @@
+// The header of a .safetensors file: its length in eight bytes, and then that much JSON.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "fusion/plan.h"
+
+namespace fusecomm::tools {
+
+// The format's own limit.
+inline constexpr size_t kMaxSafetensorsHeaderBytes = 100'000'000;
+
+// The tensors of the JSON, in the order in which it lists them.
+absl::StatusOr<std::vector<Tensor>> ParseSafetensorsHeader(std::string_view json);
+
+}  // namespace fusecomm::tools

@@ -1,0 +1,80 @@
+// The fusecomm command: parses the arguments, and runs a subcommand.
+#include <CLI/CLI.hpp>
+#include <array>
+#include <iostream>
+
+#include "tools/command.h"
+
+namespace fusecomm::tools {
+namespace {
+
+struct Subcommand {
+  const char* name;
+  const char* summary;
+  std::unique_ptr<Command> (*make)();
+};
+
+constexpr auto kSubcommands = std::to_array<Subcommand>({
+    {"sync", "Average a model's gradients, fused and unfused, and verify every element", MakeSyncCommand},
+    {"plan", "Show how a model's gradients are packed into buckets", MakePlanCommand},
+    {"bench", "Time and check a collective, with the flags and columns of nccl-tests", MakeBenchCommand},
+    {"run", "Start local ranks of a program: run -n N -- PROGRAM ARGS", MakeRunCommand},
+    {"grid", "Show the tensor-, data-, pipeline- and sharding-parallel groups", MakeGridCommand},
+    {"batch", "Work out global batch, micro-batch, accumulation and steps", MakeBatchCommand},
+    {"doctor", "Report what this machine offers, and what to do about what is missing", MakeDoctorCommand},
+});
+
+void AddFlag(CLI::App& parser, const Flag& flag) {
+  const auto set = [flag](const std::string& value) {
+    const absl::Status status = flag.set(value);
+    if (!status.ok()) throw CLI::ValidationError(flag.names, std::string(status.message()));
+  };
+  if (flag.value_name.empty()) {
+    parser.add_flag_callback(flag.names, [set] { set(""); }, flag.help);
+    return;
+  }
+  CLI::Option* option = parser.add_option(
+      flag.names,
+      [set](const CLI::results_t& values) {
+        std::ranges::for_each(values, set);
+        return true;
+      },
+      flag.help);
+  option->type_name(flag.value_name)->required(flag.required);
+  if (flag.repeated) {
+    option->expected(1, CLI::detail::expected_max_vector_size)->take_all();
+    parser.positionals_at_end();
+  }
+}
+
+Outcome Main(int argc, char** argv) {
+  CLI::App parser("Fast, reproducible communication for distributed training.", "fusecomm");
+  parser.set_version_flag("--version", std::string("fusecomm ") + fusecomm_version());
+  parser.require_subcommand(0, 1);
+  std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
+  for (const Subcommand& subcommand : kSubcommands) {
+    auto& [its_parser, command] = commands.emplace_back(parser.add_subcommand(subcommand.name, subcommand.summary), subcommand.make());
+    Flags flags;
+    command->Declare(flags);
+    for (const Flag& flag : flags.all()) AddFlag(*its_parser, flag);
+  }
+  try {
+    parser.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return parser.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return Invalid(error.what(), " (see --help)");
+  }
+  for (const auto& [its_parser, command] : commands) {
+    if (its_parser->parsed()) return command->Run();
+  }
+  std::cerr << parser.help();
+  return kExitBadUsage;
+}
+
+}  // namespace
+}  // namespace fusecomm::tools
+
+int main(int argc, char** argv) {
+  return fusecomm::tools::ExitStatusOf([&] { return fusecomm::tools::Main(argc, argv); });
+}

@@ -7,18 +7,12 @@
 #include "comm/kernels/copy.h"
 
 namespace fusecomm::ucx {
-namespace {
-
-// Two lone ranks move no more bytes this way than any other, so it pays for longer.
-constexpr size_t kPairCapacity = 192 * kKiB;
-
-}  // namespace
-
+// Two lone ranks move no more bytes this way than any other, so for them it pays for longer.
 Agreement::Agreement(Fabric& fabric)
     : fabric_(fabric),
-      capacity_(fabric.size() == 2 ? kPairCapacity : shm::kSlotBytes),
-      own_(sizeof(Signature) + 2 * capacity_),  // Room for 16-bit floats as float32.
-      theirs_(own_.size()) {}
+      capacity_(fabric.size() == 2 ? kMessageBytes : shm::kSlotBytes),
+      partial_(2 * capacity_),  // Room for 16-bit floats as float32.
+      theirs_(sizeof(Signature) + partial_.size()) {}
 
 Task Agreement::Reach(const Call& call, uint64_t sequence, Levels levels, const std::byte* in,
                       std::byte* out, size_t count) {
@@ -56,19 +50,16 @@ Task Agreement::AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduc
   const int host = fabric_.host();
   const auto leader = [this](int of) { return fabric_.topology.RanksOn(of)[0]; };
   const Signature signature{KeyOf(call, sequence), DetailsOf(call)};
-  std::memcpy(own_.data(), &signature, sizeof(signature));
-  std::byte* const partial = own_.data() + sizeof(Signature);
 
   // Partials of 16-bit floats travel as float32, so that they are rounded only at the end.
   const DType dtype = reduction.dtype;
   const bool widened = IsHalf(dtype) && hosts > 2;
   if (widened) {
     reduction.dtype = DType::kFloat32;
-    kernels::Convert(dtype, in, reduction.dtype, partial, count);
-  } else {
-    kernels::Copy(partial, in, count * ElementBytes(dtype));
+    kernels::Convert(dtype, in, reduction.dtype, partial_.data(), count);
   }
-  const size_t message_bytes = sizeof(Signature) + count * ElementBytes(reduction.dtype);
+  const std::byte* partial = widened ? partial_.data() : in;
+  const size_t bytes = count * ElementBytes(reduction.dtype);
 
   for (int width = 1; width < hosts; width *= 2) {
     const int block = host / width * width;
@@ -78,8 +69,8 @@ Task Agreement::AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduc
     const int sibling_size = std::min(width, hosts - sibling);
     const int source = leader(sibling + (host - block) % sibling_size);
     for (int i = host - block; i < sibling_size; i += block_size) {
-      fabric_.worker.Send(leader(sibling + i), kAgreementChannel, own_.data(), message_bytes,
-                          outstanding_);
+      fabric_.worker.SendJoined(leader(sibling + i), kAgreementChannel, std::as_bytes(std::span(&signature, 1)), {partial, bytes},
+                          &outstanding_);
     }
     fabric_.worker.Recv(source, kAgreementChannel, theirs_.data(), theirs_.size(), outstanding_);
     co_await outstanding_.Done();
@@ -93,8 +84,9 @@ Task Agreement::AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduc
     std::array<const std::byte*, 2> sources = {partial, theirs_.data() + sizeof(Signature)};
     if (sibling < block) std::swap(sources[0], sources[1]);
     const bool last = 2 * width >= hosts;
-    std::byte* const target = last && !widened ? out : partial;
+    std::byte* const target = last && !widened ? out : partial_.data();
     kernels::Reduce(last ? reduction : reduction.Unscaled(), sources, {&target, 1}, count);
+    partial = target;
   }
   if (widened) kernels::Convert(reduction.dtype, partial, dtype, out, count);
 }

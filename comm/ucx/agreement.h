@@ -28,9 +28,8 @@ class Agreement {
 
   Fabric& fabric_;
   size_t capacity_;
-  // Each a Signature and then a partial result.
-  std::vector<std::byte> own_;
-  std::vector<std::byte> theirs_;
+  std::vector<std::byte> partial_;
+  std::vector<std::byte> theirs_;  // A Signature, and then a partial result.
   Outstanding outstanding_;
 };
 

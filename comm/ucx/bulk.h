@@ -22,9 +22,6 @@ struct Workspace {
   }
 };
 
-// The most that travels as one message.
-inline constexpr size_t kMessageBytes = 512 * kKiB;
-
 Task BulkAllReduce(Workspace& workspace, const Call& call);
 
 // These take their pieces from `workspace.layout`.

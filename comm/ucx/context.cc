@@ -17,9 +17,10 @@ struct Setting {
 };
 
 constexpr auto kDefaults = std::to_array<Setting>({
-    // UCX's own 8 KiB segments cost three to four times the time on large messages.
-    {"TCP_TX_SEG_SIZE", "256K"},
-    {"TCP_RX_SEG_SIZE", "256K"},
+    // UCX's own 8 KiB segments cost three to four times the time on large messages. These hold
+    // kMessageBytes and its headers.
+    {"TCP_TX_SEG_SIZE", "260K"},
+    {"TCP_RX_SEG_SIZE", "260K"},
     // A blocking connect to a host that is cut off would outlast every deadline.
     {"TCP_CONN_NB", "y"},
     // Without this, asking for peer errors turns UCX's shared memory off.

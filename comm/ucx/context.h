@@ -13,6 +13,10 @@ namespace fusecomm::ucx {
 inline constexpr int kSenderBits = 24;
 inline constexpr ucp_tag_t kSenderMask = (ucp_tag_t{1} << kSenderBits) - 1;
 
+// The most that the collectives send as one message. Over TCP it fits one segment, and so needs no
+// handshake.
+inline constexpr size_t kMessageBytes = size_t{256} << 10;
+
 class Context {
  public:
   // Honours the UCX_* variables, and sets better defaults where they are unset.

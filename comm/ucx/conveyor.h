@@ -12,8 +12,8 @@
 
 namespace fusecomm::ucx {
 
-inline constexpr size_t kBelts = 4;
-inline constexpr size_t kBeltScratchBytes = 2 * kMiB;
+inline constexpr size_t kBelts = 8;
+inline constexpr size_t kBeltScratchBytes = kMiB;
 
 struct Belt {
   std::byte* scratch;

@@ -17,7 +17,7 @@ constexpr milliseconds kLingerAfterSuccess(5000);
 
 void Notes::Send(int peer, const Header& header, std::span<const std::byte> rest,
                  Outstanding* outstanding) {
-  worker_.SendNote(peer, std::as_bytes(std::span(&header, 1)), rest, outstanding);
+  worker_.SendJoined(peer, kNoteChannel, std::as_bytes(std::span(&header, 1)), rest, outstanding);
 }
 
 void Notes::Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) {

@@ -5,6 +5,7 @@
 namespace fusecomm::ucx {
 namespace {
 
+constexpr size_t kLongestCopiedBytes = 8192;
 constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
 
 ucp_tag_t TagOf(Channel channel, int sender) { return channel << kSenderBits | sender; }
@@ -57,7 +58,7 @@ void Worker::Connect(int peer) {
 }
 
 Worker::Purpose Worker::PurposeOf(Channel channel) {
-  return channel < BodyChannel(0) ? Purpose::kCollective : Purpose::kMessage;
+  return channel != kNoteChannel && channel < BodyChannel(0) ? Purpose::kCollective : Purpose::kMessage;
 }
 
 Worker::Transfer& Worker::Begin(int peer, Purpose purpose, Outstanding* outstanding) {
@@ -109,10 +110,13 @@ ucp_request_param_t Worker::RecvCallbackFor(Transfer& transfer) {
           .user_data = &transfer};
 }
 
-void Worker::StartSend(Transfer& transfer, Channel channel, const std::byte* data, size_t bytes) {
+void Worker::StartSend(Transfer& transfer, Channel channel, const void* data, size_t count, ucp_datatype_t type) {
   if (transfer.peer->lost_at) return End(transfer, UCS_ERR_UNREACHABLE);
-  const ucp_request_param_t params = SendCallbackFor(transfer);
-  Started(transfer, api_.ucp_tag_send_nbx(transfer.peer->endpoint, data, bytes,
+  ucp_request_param_t params = SendCallbackFor(transfer);
+  params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+  params.datatype = type;
+  if (data == transfer.copy.data()) params.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
+  Started(transfer, api_.ucp_tag_send_nbx(transfer.peer->endpoint, data, count,
                                           TagOf(channel, rank_), &params));
 }
 
@@ -140,13 +144,17 @@ void Worker::Flush(int peer, Outstanding& outstanding) {
   Started(transfer, api_.ucp_ep_flush_nbx(transfer.peer->endpoint, &params));
 }
 
-void Worker::SendNote(int peer, std::span<const std::byte> head, std::span<const std::byte> rest,
+void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> head, std::span<const std::byte> rest,
                       Outstanding* outstanding) {
   Connect(peer);
-  Transfer& transfer = Begin(peer, Purpose::kMessage, outstanding);
+  Transfer& transfer = Begin(peer, PurposeOf(channel), outstanding);
   transfer.copy.assign(head.begin(), head.end());
+  if (outstanding != nullptr && rest.size() > kLongestCopiedBytes) {
+    transfer.parts = {{{transfer.copy.data(), head.size()}, {const_cast<std::byte*>(rest.data()), rest.size()}}};
+    return StartSend(transfer, channel, transfer.parts.data(), transfer.parts.size(), ucp_dt_make_iov());
+  }
   transfer.copy.insert(transfer.copy.end(), rest.begin(), rest.end());
-  StartSend(transfer, kNoteChannel, transfer.copy.data(), transfer.copy.size());
+  StartSend(transfer, channel, transfer.copy.data(), transfer.copy.size());
 }
 
 std::optional<Worker::Note> Worker::NextNote() {

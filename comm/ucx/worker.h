@@ -2,6 +2,7 @@
 // the worker is the only sure way to make UCX let go of buffers after a failure.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -53,9 +54,12 @@ class Worker {
   // Ends when the peer has everything sent so far, or is lost.
   void Flush(int peer, Outstanding& outstanding);
 
-  // A note needs no recv. Both parts are copied. Without `outstanding`, it may be lost unnoticed.
-  void SendNote(int peer, std::span<const std::byte> head, std::span<const std::byte> rest,
-                Outstanding* outstanding);
+  // One message of two parts. `head` is copied. Without `outstanding`, so is `rest`, and the message
+  // may be lost unnoticed.
+  void SendJoined(int peer, Channel channel, std::span<const std::byte> head, std::span<const std::byte> rest,
+                  Outstanding* outstanding);
+
+  // What is sent on kNoteChannel needs no recv.
   struct Note {
     int sender;
     std::span<const std::byte> bytes;  // Until the next call.
@@ -92,7 +96,8 @@ class Worker {
     Outstanding* outstanding;
     Purpose purpose;
     void* request;
-    std::vector<std::byte> copy;  // A note's bytes.
+    std::vector<std::byte> copy;
+    std::array<ucp_dt_iov_t, 2> parts;
   };
 
   Worker(std::shared_ptr<const Context> context, ucp_worker_h worker)
@@ -100,7 +105,7 @@ class Worker {
 
   static Purpose PurposeOf(Channel channel);
   Transfer& Begin(int peer, Purpose purpose, Outstanding* outstanding);
-  void StartSend(Transfer& transfer, Channel channel, const std::byte* data, size_t bytes);
+  void StartSend(Transfer& transfer, Channel channel, const void* data, size_t count, ucp_datatype_t type = ucp_dt_make_contig(1));
   void Started(Transfer& transfer, ucs_status_ptr_t result);
   void End(Transfer& transfer, ucs_status_t status);
   static ucp_request_param_t SendCallbackFor(Transfer& transfer);

@@ -1,0 +1,116 @@
+"""Benchmarks fusecomm beside its peers, interleaved, and prints Markdown tables."""
+
+import argparse
+import random
+import re
+import statistics
+import sys
+from pathlib import Path
+
+from contestants import ROOT
+from suites import SUITES, Column, Suite
+
+# By column title, then row, then round.
+Times = dict[str, list[list[float]]]
+CONTROL = "control"
+
+
+def measure(name: str, suite: Suite, rounds: int, only: str) -> Times:
+    # Timing one program against itself shows how much of a ratio is noise.
+    first = suite.ours[0]
+    entries = [column for column in suite.columns if re.search(only, column.title) or column in suite.ours]
+    entries.append(Column(CONTROL, first.contestant, first.cases))
+    times: Times = {column.title: [[] for _ in suite.rows] for column in entries}
+    shuffler = random.Random(0)
+    for done in range(rounds):
+        for column in shuffler.sample(entries, len(entries)):
+            if sys.stderr.isatty():
+                print(f"\r\033[K{name}, round {done + 1} of {rounds}: {column.title}", end="\r", file=sys.stderr)
+            for samples, sample in zip(times[column.title], column.contestant.time(column.cases), strict=True):
+                samples.append(sample)
+    return times
+
+
+def cell(samples: list[float]) -> str:
+    median = statistics.median(samples)
+    low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    digits = 2 if median < 10 else 1 if median < 100 else 0
+    return f"{median:,.{digits}f} ±{(high - low) / 2 / median:.0%}"
+
+
+def table(suite: Suite, times: Times) -> str:
+    medians = {title: [statistics.median(samples) for samples in rows] for title, rows in times.items()}
+    peers = [column.title for column in suite.peers if column.title in times]
+    ours = [column.title for column in suite.ours]
+    hidden = [] if suite.show_every_peer else peers
+    shown = [column.title for column in suite.columns if column.title in times and column.title not in hidden]
+    header = ["µs", *(["Best peer"] if hidden else []), *shown]
+    header += ["Speed-up" + (f", {title.split(', ')[-1]}" if len(ours) > 1 else "") for title in ours]
+    lines = [header, ["---", *["---:"] * (len(header) - 1)]]
+    speedups: dict[str, list[float]] = {title: [] for title in ours}
+    for row, label in enumerate(suite.rows):
+        best = min((medians[title][row], title) for title in peers)[1]
+        for title in ours:
+            speedups[title].append(medians[best][row] / medians[title][row])
+        cells = [f"{cell(times[best][row])} ({best})"] if hidden else []
+        cells += [cell(times[title][row]) for title in shown]
+        lines.append([label, *cells, *(f"**{speedups[title][row]:.2f}x**" for title in ours)])
+    if len(suite.rows) > 2:
+        means = [f"**{statistics.geometric_mean(speedups[title]):.2f}x**" for title in ours]
+        lines.append(["Geometric mean", *[""] * (len(header) - len(ours) - 1), *means])
+    control = [again / once for again, once in zip(medians[CONTROL], medians[ours[0]], strict=True)]
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{body}\n\nControl, against itself: {min(control):.2f}x to {max(control):.2f}x."
+
+
+def replace_section(page: Path, name: str, text: str) -> None:
+    """Puts `text` between the page's <!-- name --> and <!-- end --> comments."""
+    pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    updated, found = pattern.subn(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
+    if found != 1:
+        raise SystemExit(f"{page} has no section <!-- {name} -->")
+    page.write_text(updated)
+
+
+def plot(suite: Suite, times: Times, file: Path) -> None:
+    from matplotlib import pyplot  # noqa: PLC0415 (only --write needs it)
+
+    sizes = [int(case.rsplit(":", 1)[1]) for case in suite.ours[0].cases]
+    best = [min(statistics.median(times[peer.title][row]) for peer in suite.peers) for row in range(len(sizes))]
+    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
+    for column in suite.columns:
+        speeds = [fastest / statistics.median(samples) for fastest, samples in zip(best, times[column.title], strict=True)]
+        style = "o-" if column in suite.ours else ":" if column in suite.marks else "-"
+        axes.plot(sizes, speeds, style, label=column.title, linewidth=2.5 if column in suite.ours else 1.2)
+    axes.set(xscale="log", ylim=(0, None), ylabel="Speed relative to the best peer", title="All-reduce, 2 ranks")
+    axes.set_xticks(sizes, suite.rows)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev compare", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", metavar="REGEX", help="run just the peers that match")
+    parser.add_argument("--write", action="store_true", help="also update docs/performance.md and its plot")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(SUITES)}")
+    if options.rounds < 1 or (options.write and options.only):
+        parser.error("--rounds must be at least 1, and --write needs every peer")
+    for name in options.suites or SUITES:
+        suite = SUITES[name]()
+        times = measure(name, suite, options.rounds, options.only)
+        text = table(suite, times)
+        print(f"## {name}\n\n{text}\n", flush=True)
+        if options.write:
+            replace_section(ROOT / "docs/performance.md", name, text)
+            if name == "all_reduce":
+                plot(suite, times, ROOT / "docs/all_reduce.png")
+
+
+if __name__ == "__main__":
+    main()

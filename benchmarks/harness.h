@@ -1,0 +1,55 @@
+// Times any library's collectives by one method.
+//
+// Each argument of the program is a case, NAME:DTYPE:MEMORY:BYTES[,BYTES...]; several sizes make
+// one call each, on consecutive buffers. Before every timed call each rank rewrites its input, as a
+// backward pass does, and the ranks meet at the harness's own barrier. A call takes as long as its
+// slowest rank. Rank 0 prints each case with its median, in microseconds.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace benchmarks {
+
+struct Case {
+  std::string name;
+  std::string dtype;
+  std::string memory;         // "user" or "bucket".
+  std::vector<size_t> sizes;  // Of the whole buffer, as in nccl-tests.
+
+  size_t element_bytes() const { return dtype == "float32" ? 4 : 2; }
+};
+
+class Library {
+ public:
+  virtual ~Library() = default;
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Collective. It lasts until the next call.
+  virtual std::byte* BucketMemory(size_t bytes) = 0;
+
+  // The call to time. All-reduce and broadcast work in place on `in`; the others write `out`.
+  virtual std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* out) = 0;
+};
+
+// Page-aligned memory that all ranks share, in a file under the folder BENCHMARK_SCRATCH.
+std::byte* MapShared(const std::string& name, size_t bytes);
+
+int RunCases(Library& library, int argc, char** argv);
+
+// One function that makes `call(offset, bytes)` for each of the case's sizes.
+template <typename Call>
+std::function<void()> ForEachSize(const Case& timed, Call call) {
+  return [call, sizes = timed.sizes] {
+    size_t offset = 0;
+    for (const size_t bytes : sizes) {
+      call(offset, bytes);
+      offset += bytes;
+    }
+  };
+}
+
+}  // namespace benchmarks

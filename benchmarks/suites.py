@@ -1,0 +1,122 @@
+"""What is compared. Each suite becomes one table of docs/performance.md."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import contestants
+from contestants import Contestant
+
+KIB, MIB = 1 << 10, 1 << 20
+COLLECTIVES = [
+    "reduce_scatter", "reduce_scatterv", "all_gather", "all_gatherv", "broadcast", "reduce",
+    "gather", "scatter", "alltoall", "alltoallv", "sendrecv",
+]
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    contestant: Contestant
+    cases: list[str]  # One for each row.
+
+
+@dataclass(frozen=True)
+class Suite:
+    rows: list[str]
+    ours: list[Column]  # Each is compared with the best of `peers`.
+    peers: list[Column]
+    marks: list[Column] = field(default_factory=list)  # Shown, but not competing.
+    show_every_peer: bool = True
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*self.peers, *self.marks, *self.ours]
+
+
+def size_name(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+
+
+def case(sizes: list[int], name: str = "all_reduce", memory: str = "user", dtype: str = "float32") -> str:
+    return f"{name}:{dtype}:{memory}:{','.join(map(str, sizes))}"
+
+
+def columns(libraries: list[Contestant], cases: list[str]) -> list[Column]:
+    return [Column(library.name, library, cases) for library in libraries]
+
+
+def _both_memories(rows: list[str], calls: list[list[int]]) -> Suite:
+    user = [case(sizes) for sizes in calls]
+    bucket = [case(sizes, memory="bucket") for sizes in calls]
+    return Suite(
+        rows,
+        ours=[Column("fusecomm, user", contestants.ours(), user), Column("fusecomm, bucket", contestants.ours(), bucket)],
+        peers=columns(contestants.shared_memory_peers(), user),
+        marks=[Column("Limit, user", contestants.bare_loop(), user), Column("Limit, bucket", contestants.bare_loop(), bucket)],
+    )
+
+
+def all_reduce() -> Suite:
+    sizes = [8, 256, 4 * KIB, 64 * KIB, MIB, 8 * MIB, 32 * MIB, 128 * MIB]
+    return _both_memories([size_name(size) for size in sizes], [[size] for size in sizes])
+
+
+def gradients() -> Suite:
+    plan = subprocess.check_output([contestants.FUSECOMM, "plan", "--model", "gpt2-124m", "--json"])
+    return _both_memories(["gpt2-124m"], [[bucket["bytes"] for bucket in json.loads(plan)["buckets"]]])
+
+
+def halves() -> Suite:
+    def column(dtype: str) -> Column:
+        cases = [case([32 * MIB], memory=memory, dtype=dtype) for memory in ("user", "bucket")]
+        return Column(dtype, contestants.ours(), cases)
+
+    return Suite(["32 MiB, user", "32 MiB, bucket"], [column("bfloat16"), column("float16")], [column("float32")])
+
+
+def collectives() -> Suite:
+    work = [(name, size) for name in COLLECTIVES for size in (KIB, MIB, 32 * MIB)]
+    cases = [case([size], name) for name, size in work] + [case([0], "barrier")]
+    return Suite(
+        [f"{name}, {size_name(size)}" for name, size in work] + ["barrier"],
+        columns([contestants.ours()], cases),
+        columns(contestants.shared_memory_peers(ring=False), cases),
+        show_every_peer=False,
+    )
+
+
+def _all_reduces(sizes: list[int], own: Contestant, peers: list[Contestant]) -> Suite:
+    cases = [case([size]) for size in sizes]
+    return Suite([size_name(size) for size in sizes], columns([own], cases), columns(peers, cases))
+
+
+def tcp() -> Suite:
+    sizes = [8, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 32 * MIB]
+    return _all_reduces(sizes, contestants.ours(tcp=True), contestants.tcp_peers())
+
+
+def _crowded(ranks: int) -> Suite:
+    sizes = [8, 4 * KIB, 64 * KIB, MIB, 32 * MIB]
+    return _all_reduces(sizes, contestants.ours(ranks), contestants.shared_memory_peers(ranks))
+
+
+def _queue(over_tcp: bool) -> Suite:
+    own = contestants.ours(tcp=over_tcp)
+    sizes = [256] * 1000
+    row = f"1,000 x 256 B, {'TCP' if over_tcp else 'shared memory'}"
+    return Suite([row], [Column("Queued", own, [case(sizes, "queue")])], [Column("One by one", own, [case(sizes)])])
+
+
+SUITES: dict[str, Callable[[], Suite]] = {
+    "all_reduce": all_reduce,
+    "gradients": gradients,
+    "halves": halves,
+    "collectives": collectives,
+    "tcp": tcp,
+    "4_ranks": lambda: _crowded(4),
+    "8_ranks": lambda: _crowded(8),
+    "queue_shm": lambda: _queue(over_tcp=False),
+    "queue_tcp": lambda: _queue(over_tcp=True),
+}

@@ -1,0 +1,118 @@
+// Send and recv.
+#include <random>
+
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
+
+namespace fusecomm::test {
+namespace {
+
+fusecomm_request* Send(Rank& self, const Bytes& data, int peer, int64_t tag) {
+  return cpp::Get(fusecomm_send, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag, nullptr);
+}
+
+fusecomm_request* Recv(Rank& self, Bytes& data, int peer, int64_t tag, fusecomm_receipt* receipt = nullptr) {
+  return cpp::Get(fusecomm_recv, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag, receipt, nullptr);
+}
+
+TEST_CASE("messages match in order for each peer and tag, whatever their sizes") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    constexpr int kTags = 3;
+    constexpr int kMessages = 150;
+    const auto message = [](int sender, int receiver, int index) {
+      constexpr std::array<size_t, 7> kSizes = {0, 1, 25, 3000, 32768, 32769, 700'001};
+      const uint64_t seed = (sender * uint64_t{10} + receiver) * 1000 + index;
+      return RandomElements(DType::kUint8, kSizes[std::mt19937(seed)() % kSizes.size()], seed);
+    };
+    std::vector<fusecomm_request*> requests;
+    std::vector<std::vector<Bytes>> sent(self.size);
+    std::vector<std::vector<Bytes>> received(self.size, std::vector<Bytes>(kMessages));
+    for (int peer = 0; peer < self.size; ++peer) {  // Itself too.
+      for (int i = 0; i < kMessages; ++i) requests.push_back(Send(self, sent[peer].emplace_back(message(self.rank, peer, i)), peer, i % kTags));
+    }
+    ExpectWorking(self.comm());
+    for (int peer = 0; peer < self.size; ++peer) {
+      for (int tag = kTags - 1; tag >= 0; --tag) {
+        for (int i = tag; i < kMessages; i += kTags) {
+          received[peer][i].resize(message(peer, self.rank, i).size());
+          requests.push_back(Recv(self, received[peer][i], peer, tag));
+        }
+      }
+    }
+    EXPECT_OK(fusecomm_wait_all(requests.data(), requests.size()));
+    for (int peer = 0; peer < self.size; ++peer) {
+      for (int i = 0; i < kMessages; ++i) EXPECT(received[peer][i] == message(peer, self.rank, i));
+    }
+  });
+}
+
+TEST_CASE("a large head-to-head exchange completes") {
+  RunRanks(GENERATE(from_range(EveryBackend(2))), [](Rank& self) {
+    const Bytes own = RandomElements(DType::kUint8, 40'000'000, self.rank);
+    Bytes theirs(own.size());
+    fusecomm_request* const send = Send(self, own, 1 - self.rank, INT64_MAX);
+    fusecomm_request* const recv = Recv(self, theirs, 1 - self.rank, INT64_MAX);
+    EXPECT_OK(fusecomm_wait(send));
+    EXPECT_OK(fusecomm_wait(recv));
+    EXPECT(theirs == RandomElements(DType::kUint8, own.size(), 1 - self.rank));
+    EXPECT_OK(fusecomm_send_recv(self.comm(), nullptr, 0, nullptr, nullptr));
+  });
+}
+
+TEST_CASE("a recv from any source tells who sent how much") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    const auto message = [](int sender) { return Bytes(sender == 1 ? 10 : 50'000, static_cast<std::byte>(sender)); };
+    if (self.rank != 0) return EXPECT_OK(fusecomm_wait(Send(self, message(self.rank), 0, 4)));
+    int sources = 0;
+    for (int i = 0; i < 2; ++i) {
+      Bytes data(60'000);
+      fusecomm_receipt receipt{};
+      EXPECT_OK(fusecomm_wait(Recv(self, data, FUSECOMM_ANY_SOURCE, 4, &receipt)));
+      data.resize(receipt.bytes);
+      EXPECT(data == message(receipt.source));
+      sources += receipt.source;
+    }
+    EXPECT(sources == 3);
+  });
+}
+
+TEST_CASE("a message that does not fit writes nothing, and fails both ranks") {
+  const size_t room = GENERATE(10, 100'000);
+  RunRanks(GENERATE(from_range(EveryBackend(2))), [room](Rank& self) {
+    Bytes data(room + 1, static_cast<std::byte>(self.rank));
+    const std::string sent = std::to_string(room + 1) + " bytes";
+    if (self.rank == 1) {
+      fusecomm_wait(Send(self, data, 0, 0));  // A short one may be gone before the recv refuses it.
+      EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_MISMATCH, "rank 1 sends " + sent);
+      return;
+    }
+    EXPECT_ERROR(fusecomm_recv(self.comm(), data.data(), room, FUSECOMM_UINT8, 1, 0, nullptr, nullptr, nullptr),
+                 FUSECOMM_MISMATCH, "rank 1 sends " + sent, "room for " + std::to_string(room));
+    EXPECT(data == Bytes(room + 1));
+  });
+}
+
+TEST_CASE("a rank that is done fails only what still needs it") {
+  const bool destroys = GENERATE(true, false);
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [destroys](Rank& self) {
+    Bytes data(100, static_cast<std::byte>(self.rank));
+    ExpectWorking(self.comm());
+    if (self.rank == 2) {
+      EXPECT_OK(fusecomm_wait(Send(self, data, 0, 0)));
+      if (destroys) EXPECT_OK(self.Destroy());
+      self.Signal();
+      _exit(0);
+    }
+    self.AwaitSignals(1);
+    SleepMs(300);
+    if (self.rank == 1) return EXPECT_OK(fusecomm_wait(Send(self, data, 0, 0)));
+    for (const int peer : {2, 1}) {
+      EXPECT_OK(fusecomm_wait(Recv(self, data, peer, 0)));
+      EXPECT(data[99] == static_cast<std::byte>(peer));
+    }
+    EXPECT_ERROR(fusecomm_wait(Recv(self, data, 2, 0)), FUSECOMM_PEER_LOST, destroys ? "rank 2 has destroyed" : "rank 2 is gone");
+  });
+}
+
+}  // namespace
+}  // namespace fusecomm::test

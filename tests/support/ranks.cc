@@ -1,0 +1,134 @@
+#include "tests/support/ranks.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <thread>
+
+#include "comm/os/socket.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
+namespace fusecomm::test {
+namespace {
+
+constexpr int kMostRanks = 64;
+constexpr std::chrono::seconds kLongestTest(200);
+
+struct Board {
+  std::array<std::atomic<int>, 4> signals;
+  std::array<std::array<char, 4096>, kMostRanks> complaints;
+};
+
+[[noreturn]] void RunRank(const World& world, int rank, int port, Board& board, const std::function<void(Rank&)>& body) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  for (const int signal : {SIGINT, SIGTERM, SIGABRT}) std::signal(signal, SIG_DFL);  // Not Catch2's.
+  std::vector<std::pair<std::string, std::string>> variables = {
+      {"FUSECOMM_RANK", std::to_string(rank)},
+      {"FUSECOMM_WORLD_SIZE", std::to_string(world.size())},
+      {"FUSECOMM_RENDEZVOUS", absl::StrCat("127.0.0.1:", port)},
+      {"FUSECOMM_HOST", world.hosts.substr(rank, 1)},
+      {"FUSECOMM_TIMEOUT", "100"},
+      {"UCX_TLS", "tcp"},
+      {"UCX_NET_DEVICES", "lo"}};
+  variables.insert(variables.end(), world.variables.begin(), world.variables.end());
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+  try {
+    Rank self(world, rank, board.signals.data());
+    body(self);
+  } catch (const std::exception& error) {
+    std::string_view(error.what()).copy(board.complaints[rank].data(), board.complaints[rank].size() - 1);
+    _exit(1);
+  }
+#ifdef __SANITIZE_ADDRESS__
+  __lsan_do_leak_check();
+#endif
+  _exit(0);
+}
+
+}  // namespace
+
+void Expect(bool holds, const std::string& claim, const char* file, int line) {
+  if (!holds) throw std::runtime_error(absl::StrCat(file, ":", line, ": expected ", claim));
+}
+
+void ExpectStatus(fusecomm_status actual, fusecomm_status wanted, std::initializer_list<std::string> words,
+                  const char* file, int line) {
+  if (actual == FUSECOMM_OK && wanted == FUSECOMM_OK) return;
+  const std::string got = absl::StrCat(", but got ", fusecomm_status_name(actual), ": ", actual == FUSECOMM_OK ? "" : fusecomm_last_error());
+  Expect(actual == wanted, fusecomm_status_name(wanted) + got, file, line);
+  for (const std::string& word : words) Expect(got.find(word) != std::string::npos, absl::StrCat("'", word, "'", got), file, line);
+}
+
+std::vector<World> EveryBackend(int ranks) {
+  std::string mixed(ranks, 'b');
+  mixed[0] = mixed[1] = 'a';
+  std::vector<World> worlds = {{std::string(ranks, 'a'), {}}, {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
+  if (ranks > 2) worlds.push_back({mixed, {}});
+  return worlds;
+}
+
+fusecomm_comm* Rank::comm() {
+  if (comm_ == nullptr) comm_ = cpp::Create(fusecomm_comm_create, nullptr);
+  return comm_.get();
+}
+
+void Rank::AwaitSignals(int count, int counter) const {
+  while (signals_[counter] < count) SleepMs(1);
+}
+
+void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
+  const absl::StatusOr<ReservedPort> rendezvous = ReserveLoopbackPort();
+  REQUIRE(rendezvous.ok());
+  auto* board = static_cast<Board*>(mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  std::vector<pid_t> pids;
+  std::fflush(nullptr);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    pids.push_back(fork());
+    if (pids.back() == 0) RunRank(world, rank, rendezvous->port, *board, body);
+  }
+
+  std::string failures;
+  Time deadline = Now() + kLongestTest;
+  for (bool running = true; running && Now() < deadline; SleepMs(1)) {
+    running = false;
+    for (int rank = 0; rank < world.size(); ++rank) {
+      if (pids[rank] == 0 || rank == world.may_die) continue;
+      int status = 0;
+      if (waitpid(pids[rank], &status, WNOHANG) == 0) {
+        running = true;
+        continue;
+      }
+      pids[rank] = 0;
+      if (status == 0) continue;
+      absl::StrAppend(&failures, "rank ", rank, " ended with status ", status, ": ", board->complaints[rank].data(), "\n");
+      deadline = std::min(deadline, Now() + std::chrono::seconds(2));
+    }
+  }
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (pids[rank] == 0) continue;
+    kill(pids[rank], SIGKILL);
+    waitpid(pids[rank], nullptr, 0);
+    if (rank != world.may_die) absl::StrAppend(&failures, "rank ", rank, " did not finish\n");
+  }
+  munmap(board, sizeof(Board));
+  std::string where = world.hosts;
+  for (const auto& [name, value] : world.variables) absl::StrAppend(&where, " ", name, "=", value);
+  INFO(where << "\n" << failures);
+  CHECK(failures.empty());
+}
+
+void ExpectWorking(fusecomm_comm* comm) {
+  const int size = fusecomm_comm_size(comm);
+  int32_t value = fusecomm_comm_rank(comm) + 1;
+  EXPECT_OK(fusecomm_all_reduce(comm, &value, &value, 1, FUSECOMM_INT32, FUSECOMM_SUM, nullptr, nullptr));
+  EXPECT(value == size * (size + 1) / 2);
+}
+
+void SleepMs(int milliseconds) { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }
+
+}  // namespace fusecomm::test

@@ -62,6 +62,12 @@ absl::StatusOr<Site> SiteOf(fusecomm_memory memory, void* stream) {
   return Invalid("memory is ", memory, "; it must be FUSECOMM_HOST or FUSECOMM_DEVICE");
 }
 
+absl::StatusOr<sharp::Mode> SharpModeOf(fusecomm_sharp choice, const Settings& settings) {
+  if (choice == FUSECOMM_SHARP_DATA_PARALLEL) return settings.data_parallel_sharp;
+  if (choice >= FUSECOMM_SHARP_OFF && choice <= FUSECOMM_SHARP_REQUIRE) return static_cast<sharp::Mode>(choice - FUSECOMM_SHARP_OFF);
+  return Invalid("sharp ", choice, " is not one of the FUSECOMM_SHARP_* values");
+}
+
 absl::StatusOr<Duration> TimeoutOf(double seconds) {
   if (std::isnan(seconds) || seconds < 0) return Invalid("the timeout is ", seconds, " seconds");
   return FromSeconds(seconds);

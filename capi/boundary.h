@@ -71,6 +71,8 @@ absl::Status WriteSized(Struct known, Struct* result) {
 }
 
 absl::StatusOr<Site> SiteOf(fusecomm_memory memory, void* stream);
+absl::StatusOr<sharp::Mode> SharpModeOf(fusecomm_sharp choice, const Settings& settings);
+
 // Zero stays zero, for "the default".
 absl::StatusOr<Duration> TimeoutOf(double seconds);
 

@@ -2,6 +2,8 @@
 #include "comm/bootstrap/rendezvous.h"
 #include "comm/bootstrap/store.h"
 #include "comm/groups.h"
+#include "comm/shrink.h"
+#include "comm/tracer.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;
@@ -43,6 +45,18 @@ absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options
   }
   if (options.no_progress_thread != 0) settings.progress_thread = false;
   if (options.host_name != nullptr) settings.host_name = options.host_name;
+  if (options.log != nullptr) {
+    settings.log = [log = options.log, context = options.log_context](LogLevel level, const std::string& message) {
+      log(static_cast<fusecomm_log_level>(level), message.c_str(), context);
+    };
+  }
+  if (options.gpu < 0) return Invalid("gpu is ", options.gpu, "; it must be 0 or FUSECOMM_GPU(n)");
+  if (options.gpu > 0) settings.gpu = options.gpu - FUSECOMM_GPU(0);
+  if (options.sharp != FUSECOMM_SHARP_DEFAULT) {
+    FUSECOMM_ASSIGN_OR_RETURN(settings.sharp, SharpModeOf(options.sharp, settings));
+  }
+  settings.reproducible |= options.reproducible != 0;
+  settings.compare_gpu_calls |= options.compare_gpu_calls != 0;
   return settings;
 }
 
@@ -55,9 +69,10 @@ absl::StatusOr<Seat> SeatOf(const fusecomm_comm_options& options) {
   } else {
     seat = {.rank = options.rank,
             .size = options.world_size,
-            .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or("")};
+            .local_rank = SeatFromEnvironment().value_or(std::nullopt).value_or(Seat()).local_rank, .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""), .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
   }
   if (options.rendezvous != nullptr) seat.rendezvous = options.rendezvous;
+  if (options.secret != nullptr) seat.secret = options.secret;
   FUSECOMM_RETURN_IF_ERROR(Validate(seat));
   return seat;
 }
@@ -67,7 +82,7 @@ absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fuse
   return created.status();
 }
 
-// Checks what the two ways of making a group share.
+// Checks what the ways of making one communicator from another share.
 absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent, const fusecomm_comm_options* given,
                                        fusecomm_comm** group) {
   FUSECOMM_REQUIRE(group);
@@ -77,7 +92,7 @@ absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent, const fuseco
   if (options.rank != 0 || options.world_size != 0 || options.rendezvous != nullptr || options.store != nullptr) {
     return Invalid("a group takes its ranks from its parent, not from the options");
   }
-  return Override(parent->comm->settings(), options);
+  return Override(parent->comm->GroupSettings(), options);
 }
 
 }  // namespace
@@ -91,6 +106,8 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
     FUSECOMM_ASSIGN_OR_RETURN(settings, Override(settings, known));
     FUSECOMM_ASSIGN_OR_RETURN(const Seat seat, SeatOf(known));
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_store store, ReadSized(known.store));
+    settings.local_rank = seat.local_rank;
+    FUSECOMM_ASSIGN_OR_RETURN(settings.tracer, Tracer::OfThisProcess(seat.rank));
     CallbackStore callbacks(store);
     std::unique_ptr<Bootstrap> bootstrap;
     if (known.store != nullptr) {
@@ -118,6 +135,22 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
   });
 }
 
+fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds, const fusecomm_comm_options* options, fusecomm_comm** shrunk) {
+  return Guarded([&] {
+    FUSECOMM_ASSIGN_OR_RETURN(Settings settings, GroupSettings(comm, options, shrunk));
+    FUSECOMM_ASSIGN_OR_RETURN(const Duration patience, TimeoutOf(wait_seconds));
+    settings.is_group = comm->comm->settings().is_group;
+    return HandOut(Shrink(*comm->comm, patience > Duration::zero() ? patience : settings.timeout, settings), shrunk);
+  });
+}
+
+fusecomm_status fusecomm_comm_open_gpu(fusecomm_comm* comm, int ordinal) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    return comm->comm->OpenGpu(ordinal);
+  });
+}
+
 int fusecomm_comm_rank(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->rank(); }
 
 int fusecomm_comm_size(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->size(); }
@@ -134,7 +167,7 @@ fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_
                        .host = host,
                        .local_rank = topology.LocalRankOf(rank),
                        .local_size = static_cast<int32_t>(topology.RanksOn(host).size()),
-                       .connections = comm->comm->connections()},
+                       .connections = comm->comm->connections(), .gpu = comm->comm->gpu()},
                       info);
   });
 }

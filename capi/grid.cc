@@ -46,7 +46,9 @@ fusecomm_status fusecomm_grid_create(fusecomm_comm* world, const fusecomm_grid_o
     *grid = nullptr;
     FUSECOMM_REQUIRE(world);
     FUSECOMM_ASSIGN_OR_RETURN(const Grid shape, GridOf(options, world->comm->size()));
-    FUSECOMM_ASSIGN_OR_RETURN(const GridGroups groups, CreateGridGroups(*world->comm, shape));
+    const fusecomm_sharp choice = ReadSized(options)->sharp;
+    FUSECOMM_ASSIGN_OR_RETURN(const sharp::Mode mode, SharpModeOf(choice == FUSECOMM_SHARP_DEFAULT ? FUSECOMM_SHARP_DATA_PARALLEL : choice, world->comm->settings()));
+    FUSECOMM_ASSIGN_OR_RETURN(const GridGroups groups, CreateGridGroups(*world->comm, shape, mode));
     *grid = new fusecomm_grid;
     for (size_t axis = 0; axis < groups.size(); ++axis) (*grid)->groups[axis].comm = groups[axis];
     return absl::OkStatus();

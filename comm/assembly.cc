@@ -5,6 +5,7 @@
 #include "comm/core/wire.h"
 #include "comm/shm/backend.h"
 #include "comm/ucx/backend.h"
+#include "comm/ucx/courier.h"
 
 namespace fusecomm {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 struct Card {
   uint64_t runtime_id;
   uint64_t token;
-  BackendChoice backend;
+  std::string shared_settings;  // Pairs of a name and a value, on which ranks must agree.
   std::string host;
   std::string kernel;
   std::string cores;  // One bit each.
@@ -21,14 +22,14 @@ struct Card {
 
   std::string Encode() const {
     WireWriter writer;
-    writer.Number(runtime_id).Number(token).Number(static_cast<uint64_t>(backend));
+    writer.Number(runtime_id).Number(token).Text(shared_settings);
     return writer.Text(host).Text(kernel).Text(cores).Number(quota_millicores).bytes();
   }
   static Card Decode(std::string_view bytes) {
     WireReader reader(bytes);
     return {reader.Number(),
             reader.Number(),
-            static_cast<BackendChoice>(reader.Number() % 3),
+            std::string(reader.Text()),
             std::string(reader.Text()),
             std::string(reader.Text()),
             std::string(reader.Text()),
@@ -36,10 +37,30 @@ struct Card {
   }
 };
 
+std::string SharedSettings(const Settings& settings) {
+  WireWriter writer;
+  writer.Text("the back end").Text(Name(settings.backend));
+  writer.Text("SHARP").Text(sharp::kModeNames[static_cast<size_t>(settings.sharp)]);
+  writer.Text("reproducible mode").Text(settings.reproducible ? "on" : "off");
+  return writer.Text("comparing GPU calls").Text(settings.compare_gpu_calls ? "on" : "off").bytes();
+}
+
+absl::Status CompareSettings(size_t rank, WireReader theirs, WireReader first) {
+  while (!first.done()) {
+    const std::string_view name = first.Text();
+    theirs.Text();
+    const std::string_view usual = first.Text();
+    if (const std::string_view odd = theirs.Text(); odd != usual) {
+      return Mismatch("ranks disagree on ", name, ": rank ", rank, " has ", odd, "; rank 0 has ", usual);
+    }
+  }
+  return absl::OkStatus();
+}
+
 Card OwnCard(const Runtime& runtime, const Settings& settings, int rank) {
   Card card{.runtime_id = runtime.id(),
             .token = RandomIdentity(),
-            .backend = settings.backend,
+            .shared_settings = SharedSettings(settings),
             .host = settings.backend == BackendChoice::kUcx
                         ? absl::StrCat(rank)
                         : absl::StrCat(SharingIdentity(), "/", settings.host_name),
@@ -68,17 +89,14 @@ bool IsCrowded(std::span<const Card> cards, std::string_view kernel) {
   return ranks > std::min(cores.size(), quota_millicores / 1000);
 }
 
-absl::StatusOr<Topology> TopologyOf(std::span<const Card> cards) {
+absl::StatusOr<Topology> TopologyOf(std::span<const Card> cards, BackendChoice backend) {
   std::vector<std::string> hosts;
   for (const Card& card : cards) {
-    if (card.backend != cards[0].backend) {
-      return Mismatch("ranks disagree on the back end: rank ", hosts.size(), " has ",
-                      Name(card.backend), "; rank 0 has ", Name(cards[0].backend));
-    }
+    FUSECOMM_RETURN_IF_ERROR(CompareSettings(hosts.size(), WireReader(card.shared_settings), WireReader(cards[0].shared_settings)));
     hosts.push_back(card.host);
   }
   Topology topology(hosts);
-  if (cards[0].backend == BackendChoice::kShm && topology.host_count() > 1) {
+  if (backend == BackendChoice::kShm && topology.host_count() > 1) {
     return Invalid("the back end is shm, but rank ", topology.RanksOn(1)[0],
                    " cannot share memory with rank 0: it is on another host, in another network "
                    "namespace or of another user; use auto");
@@ -97,7 +115,7 @@ absl::StatusOr<std::unique_ptr<ucx::Worker>> OpenWorker(Runtime& runtime) {
 absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Handshake& handshake,
                                                     std::span<const Card> cards,
                                                     const std::vector<int>& ranks, int local_rank,
-                                                    HostQueue& queue, Time deadline) {
+                                                    OperationQueue& queue, Time deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(shm::Neighbourhood neighbourhood,
                             handshake.Complete(local_rank, ranks, deadline));
   std::vector<std::shared_ptr<const Contact>> contacts;
@@ -118,7 +136,7 @@ absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Hands
 }  // namespace
 
 absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const Settings& settings,
-                                  HostQueue& queue) {
+                                  OperationQueue& queue) {
   const Time deadline = Now() + settings.timeout;
   const int rank = bootstrap.rank();
   const Card own = OwnCard(runtime, settings, rank);
@@ -127,23 +145,40 @@ absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const 
                             bootstrap.Share(handshake.Open(own.token), own.Encode(), deadline));
   std::vector<Card> cards;
   std::ranges::transform(encoded, std::back_inserter(cards), Card::Decode);
-  FUSECOMM_ASSIGN_OR_RETURN(Topology topology, TopologyOf(cards));
+  FUSECOMM_ASSIGN_OR_RETURN(Topology topology, TopologyOf(cards, settings.backend));
   const std::vector<int> local_ranks = topology.RanksOn(topology.HostOf(rank));
   const int local_rank = topology.LocalRankOf(rank);
 
   absl::StatusOr<std::unique_ptr<ucx::Worker>> worker = nullptr;
   if (topology.host_count() > 1) worker = OpenWorker(runtime);
+  // A failure takes the worker with it, so shrinking needs another.
+  absl::StatusOr<std::unique_ptr<ucx::Worker>> spare = nullptr;
+  if (topology.host_count() > 1 && !settings.is_group) spare = OpenWorker(runtime);
+  WireWriter own_addresses;
+  for (const auto* each : {&worker, &spare}) own_addresses.Text(each->ok() && **each != nullptr ? (**each)->address() : "");
   absl::Status status = worker.status();
+  status.Update(spare.status());
   status.Update(handshake.Offer(cards[local_ranks[0]].token, local_rank, runtime.engine().contact(), deadline));
   FUSECOMM_ASSIGN_OR_RETURN(
       std::vector<std::string> addresses,
-      bootstrap.Share(status, worker.ok() && *worker ? (*worker)->address() : "", deadline));
+      bootstrap.Share(status, own_addresses.bytes(), deadline));
 
   absl::StatusOr<std::unique_ptr<shm::Host>> local =
       OpenHost(runtime, handshake, cards, local_ranks, local_rank, queue, deadline);
   FUSECOMM_RETURN_IF_ERROR(bootstrap.Share(local.status(), "", deadline).status());
 
   Assembly assembly{.topology = std::move(topology), .local = *std::move(local)};
+  std::vector<std::string> spare_addresses;
+  for (std::string& both : addresses) {
+    WireReader reader(both);
+    const std::string first(reader.Text());
+    spare_addresses.emplace_back(reader.Text());
+    both = first;
+  }
+  if (*spare != nullptr) {
+    (*spare)->Introduce(rank, std::move(spare_addresses));
+    assembly.courier = ucx::MakeCourier(*std::move(spare), rank, bootstrap.size());
+  }
   if (*worker == nullptr) {
     assembly.backend = shm::MakeBackend(*assembly.local);
   } else {

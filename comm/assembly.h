@@ -5,10 +5,11 @@
 
 #include "comm/bootstrap/bootstrap.h"
 #include "comm/core/topology.h"
-#include "comm/host_queue.h"
+#include "comm/operation_queue.h"
 #include "comm/runtime.h"
 #include "comm/settings.h"
 #include "comm/shm/host.h"
+#include "comm/core/courier.h"
 
 namespace fusecomm {
 
@@ -16,10 +17,11 @@ struct Assembly {
   Topology topology;
   std::unique_ptr<shm::Host> local;
   std::unique_ptr<Backend> backend;  // Uses `local`.
+  std::unique_ptr<Courier> courier;  // Only across hosts, and not for groups.
 };
 
 // Collective. If one rank fails, all do, with its number and reason.
 absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const Settings& settings,
-                                  HostQueue& queue);
+                                  OperationQueue& queue);
 
 }  // namespace fusecomm

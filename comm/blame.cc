@@ -70,11 +70,7 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
     claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
                                                   : "its other half has not been posted");
   }
-  const std::string what =
-      operation.call != nullptr
-          ? Describe(*operation.call, operation.sequence)
-          : Describe(std::ranges::find(operation.transfers, false, &Operation::Transfer::done)->message);
-  return TimedOut(what, " timed out after ", ToSeconds(timeout), " s: ", absl::StrJoin(claims, "; "));
+  return TimedOut(Describe(operation), " timed out after ", ToSeconds(timeout), " s: ", absl::StrJoin(claims, "; "));
 }
 
 }  // namespace fusecomm

@@ -5,8 +5,8 @@
 #include "comm/assembly.h"
 #include "comm/consensus.h"
 #include "comm/core/text.h"
-#include "comm/kernels/copy_list.h"
-#include "comm/kernels/reduce.h"
+#include "comm/shm/courier.h"
+#include "comm/tracer.h"
 
 namespace fusecomm {
 namespace {
@@ -15,35 +15,7 @@ constexpr std::chrono::seconds kTimeToFinishOnClose(1);
 // From this size on, waking the progress thread costs little beside the work itself.
 constexpr size_t kUrgentBytes = 64 * kKiB;
 
-// Holds copies of the arguments, since the caller's do not outlive the call that starts it.
-struct OwningOperation : Operation {
-  OwningOperation(const Call& original, CallOptions call_options)
-      : own_options(std::move(call_options)),
-        own_call(original),
-        counts(original.counts.begin(), original.counts.end()),
-        recv_counts(original.recv_counts.begin(), original.recv_counts.end()),
-        label(original.label) {
-    own_call.counts = counts;
-    own_call.recv_counts = recv_counts;
-    own_call.label = label;
-    call = &own_call;
-    options = &own_options;
-  }
-  OwningOperation(std::span<const Message> messages, CallOptions call_options)
-      : own_options(std::move(call_options)) {
-    own_transfers.reserve(messages.size());
-    for (const Message& message : messages) own_transfers.push_back({message});
-    transfers = own_transfers;
-    options = &own_options;
-  }
-
-  CallOptions own_options;
-  Call own_call;
-  std::vector<size_t> counts;
-  std::vector<size_t> recv_counts;
-  std::string label;
-  std::vector<Transfer> own_transfers;
-};
+absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started) { return started.ok() ? (*started)->Wait() : started.status(); }
 
 }  // namespace
 
@@ -52,15 +24,19 @@ Communicator::Communicator(std::shared_ptr<Runtime> runtime, int rank, int size,
       rank_(rank),
       size_(size),
       settings_(std::move(settings)),
-      queue_(std::make_unique<HostQueue>(engine(), rank, size, settings_.timeout)) {}
+      queue_(std::make_unique<OperationQueue>(engine(), rank, size, settings_)) {}
 
 absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_ptr<Runtime> runtime,
                                                                    Bootstrap& bootstrap,
-                                                                   const Settings& settings) {
+                                                                   const Settings& settings, const std::function<void()>& after_bootstrap) {
+  FUSECOMM_RETURN_IF_ERROR(settings.Validate());
   std::shared_ptr<Communicator> comm(
       new Communicator(std::move(runtime), bootstrap.rank(), bootstrap.size(), settings));
   FUSECOMM_ASSIGN_OR_RETURN(Assembly assembly,
                             Assemble(*comm->runtime_, bootstrap, settings, *comm->queue_));
+  if (after_bootstrap) after_bootstrap();
+  if (settings.local_rank < 0) comm->settings_.local_rank = assembly.topology.LocalRankOf(comm->rank_);
+  comm->courier_ = std::move(assembly.courier);
   comm->topology_ = std::move(assembly.topology);
   comm->local_ = std::move(assembly.local);
   comm->queue_->Connect(std::move(assembly.backend));
@@ -73,6 +49,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
   if (settings.progress_thread && comm->topology().host_count() > 1) {
     comm->engine().EnableProgressThread();
   }
+  settings.Log(LogLevel::kInfo, comm->rank_, absl::StrCat("joined ", comm->size_, " ranks on ", comm->topology().host_count(), " hosts over ", comm->backend_name()));
+  if (settings.sharp != sharp::Mode::kOff) FUSECOMM_RETURN_IF_ERROR(comm->RequestSharp());
   return comm;
 }
 
@@ -83,12 +61,30 @@ int Communicator::connections() const {
   return queue_->backend().connections();
 }
 
+Settings Communicator::GroupSettings() const {
+  Settings settings = settings_;
+  settings.is_group = true;
+  settings.sharp = sharp::Mode::kOff;
+  if (gpu() >= 0) settings.gpu = gpu();
+  return settings;
+}
+
+Counters Communicator::counters() const {
+  const Engine::Lock lock(engine());
+  return queue_->journal().counters();
+}
+
+std::string Communicator::LastCalls() const {
+  const Engine::Lock lock(engine());
+  return queue_->journal().Dump();
+}
+
 absl::Status Communicator::CheckProcess() const {
   if (!inherited()) return absl::OkStatus();
   return Invalid("this process is a fork; the communicator belongs to its parent");
 }
 
-absl::Status Communicator::Check(const Call& call, const Site& /*site*/) const {
+absl::Status Communicator::Check(const Call& call) const {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
   const absl::Status status = Validate(call, rank_, size_);
   return status.ok() ? status : WithContext(Name(call.collective), status);
@@ -107,7 +103,8 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
 }
 
 absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
-  FUSECOMM_RETURN_IF_ERROR(Check(call, options.site));
+  if (options.site.memory == Memory::kDevice) [[unlikely]] return WaitFor(Start(call, options));
+  FUSECOMM_RETURN_IF_ERROR(Check(call));
   Operation operation;
   operation.call = &call;
   operation.options = &options;
@@ -116,6 +113,7 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
 }
 
 absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
+  if (options.site.memory == Memory::kDevice) [[unlikely]] return WaitFor(Start(messages, options));
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
   std::array<Operation::Transfer, 2> few;
   std::vector<Operation::Transfer> many(messages.size() > few.size() ? messages.size() : 0);
@@ -134,7 +132,8 @@ RequestPtr Communicator::Launch(RequestPtr request, bool urgent) {
 }
 
 absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptions& options) {
-  FUSECOMM_RETURN_IF_ERROR(Check(call, options.site));
+  FUSECOMM_RETURN_IF_ERROR(Check(call));
+  if (options.site.memory == Memory::kDevice) return StartOnDevice(call, options);
   return Launch(std::make_shared<OwningOperation>(call, options),
                 call.bytes() >= kUrgentBytes || !call.counts.empty());
 }
@@ -142,16 +141,18 @@ absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptio
 absl::StatusOr<RequestPtr> Communicator::Start(std::span<const Message> messages,
                                                const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
+  if (options.site.memory == Memory::kDevice) return StartOnDevice(messages, options);
   const bool urgent = std::ranges::any_of(
       messages, [](const Message& message) { return message.bytes() > kEagerMessageBytes; });
   return Launch(std::make_shared<OwningOperation>(messages, options), urgent);
 }
 
-absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, Memory /*memory*/) {
+absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, Memory memory) {
   if (bytes > kMaxBufferBytes) {
     return Invalid("alloc: ", FormatBytes(bytes), " is over the limit of 2^48 bytes");
   }
-  FUSECOMM_RETURN_IF_ERROR(Run(Call{.collective = Collective::kAlloc, .count = bytes}));
+  FUSECOMM_RETURN_IF_ERROR(Run(Call{.collective = Collective::kAlloc, .count = bytes, .label = memory == Memory::kDevice ? "device memory" : ""}));
+  if (memory == Memory::kDevice) return AllocateOnDevice(bytes);
   // All ranks see how much memory is free before any of them takes some.
   absl::StatusOr<std::unique_ptr<shm::Allocation>> allocation = local_->arena.Prepare(bytes);
   FUSECOMM_RETURN_IF_ERROR(WithContext("alloc", ShareStatus(*this, allocation.status())));
@@ -162,38 +163,46 @@ absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, Memory /*memory*
   return data;
 }
 
+absl::Status Communicator::CheckFreeable(const void* data, size_t bytes) const {
+  if (bytes == 0) return Invalid("free: this communicator did not allocate that address");
+  if (!queue_->Uses(static_cast<const std::byte*>(data), bytes)) return absl::OkStatus();
+  return Invalid("free: a pending request still uses that memory; wait for it first");
+}
+
 absl::Status Communicator::Free(void* data) {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
-  std::unique_ptr<shm::Allocation> freed;  // Unmapped after the lock is released.
+  {
+    std::unique_ptr<shm::Allocation> freed;  // Unmapped after the lock is released.
+    const Engine::Lock lock(engine());
+    const shm::Allocation* allocation = local_->arena.StartingAt(data);
+    if (allocation != nullptr || device_ == nullptr) {
+      FUSECOMM_RETURN_IF_ERROR(CheckFreeable(data, allocation == nullptr ? 0 : allocation->bytes()));
+      freed = local_->arena.Remove(data);
+      return absl::OkStatus();
+    }
+  }
+  return FreeOnDevice(data);
+}
+
+void Communicator::Fail(const absl::Status& failure) {
   const Engine::Lock lock(engine());
-  const shm::Allocation* allocation = local_->arena.StartingAt(data);
-  if (allocation == nullptr) return Invalid("free: this communicator did not allocate that address");
-  if (queue_->Uses(allocation->data(), allocation->bytes())) {
-    return Invalid("free: a pending request still uses that memory; wait for it first");
-  }
-  freed = local_->arena.Remove(data);
-  return absl::OkStatus();
+  queue_->health().Fail(failure);
+  queue_->Progress();
 }
-
-absl::Status Communicator::Apply(const CopyList& copies, const Site& /*site*/) {
-  for (Task task = kernels::RunCopies(copies); task.Step();) {
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<double> Communicator::SumOfSquares(std::span<const Elements> ranges, const Site& /*site*/) {
-  double sum = 0;
-  for (const Elements& range : ranges) sum += kernels::SumOfSquares(range);
-  return sum;
-}
-
-absl::Status Communicator::Await(Request& request, const Site& /*site*/) { return request.Wait(); }
 
 void Communicator::Abort(std::string_view reason) {
-  const Engine::Lock lock(engine());
-  queue_->health().Fail(Error(absl::StatusCode::kAborted, "rank ", rank_,
-                              " aborted the communicator", reason.empty() ? "" : ": ", reason));
-  queue_->Progress();
+  Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " aborted the communicator", reason.empty() ? "" : ": ", reason));
+}
+
+absl::StatusOr<std::unique_ptr<Courier>> Communicator::TakeCourier() {
+  FUSECOMM_RETURN_IF_ERROR(CheckProcess());
+  const bool one_host = topology().host_count() == 1;
+  if (settings_.is_group && !one_host) return Unsupported("a group that spans hosts cannot shrink; shrink its parent, and create the group again");
+  if (std::exchange(courier_taken_, true)) return Invalid("the communicator has been shrunk already");
+  Abort("it is shrinking");
+  engine().WaitUntil([this] { return queue_->has_left(); });
+  if (one_host) return shm::MakeCourier(*local_);
+  return std::move(courier_);
 }
 
 absl::Status Communicator::Close() {
@@ -213,6 +222,7 @@ absl::Status Communicator::Close() {
   engine().WaitUntil([this] { return queue_->has_left(); });
   const Engine::Lock lock(engine());
   engine().Detach(*queue_);
+  if (settings_.tracer != nullptr && !settings_.is_group) settings_.tracer->Flush();
   return result;
 }
 

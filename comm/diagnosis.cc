@@ -3,6 +3,9 @@
 #include "comm/shm/handshake.h"
 #include "comm/os/machine.h"
 #include "comm/ucx/worker.h"
+#include "comm/cuda/launcher.h"
+#include "comm/nccl/api.h"
+#include "sharp/verdict.h"
 
 namespace fusecomm {
 namespace {
@@ -23,12 +26,32 @@ absl::Status TryUcx(Finding& finding) {
   return ucx::Worker::Create(context).status();
 }
 
+absl::Status TryNccl(Finding& finding) {
+  const absl::StatusOr<const nccl::Api*> api = nccl::Api::Get();
+  if (api.ok()) {
+    finding.version = (*api)->version;
+    finding.library = (*api)->path;
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Get());
+  finding.transports = {absl::StrCat(driver->gpus, " GPUs, with a driver for CUDA ", driver->version)};
+  return api.ok() ? cuda::Launcher::CheckBuilt() : api.status();
+}
+
 }  // namespace
 
 std::vector<Finding> DiagnoseBackends() {
   Finding ucx{.backend = "ucx"};
   ucx.status = TryUcx(ucx);
-  return {{.backend = "shm", .status = TrySharedMemory()}, ucx};
+  Finding nccl{.backend = "nccl"};
+  nccl.status = TryNccl(nccl);
+  return {{.backend = "shm", .status = TrySharedMemory()}, ucx, nccl};
+}
+
+std::optional<std::string> DiagnoseSharp() {
+  Finding nccl;
+  if (const absl::Status status = TryNccl(nccl); !status.ok()) return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
+  constexpr int kManyNodes = 1 << 20;
+  return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1});
 }
 
 }  // namespace fusecomm

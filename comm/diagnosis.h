@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "comm/os/status.h"
+#include <optional>
 
 namespace fusecomm {
 
@@ -17,5 +18,8 @@ struct Finding {
 };
 
 std::vector<Finding> DiagnoseBackends();
+
+// What on this machine keeps SHARP from any group, if anything is known to.
+std::optional<std::string> DiagnoseSharp();
 
 }  // namespace fusecomm

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "comm/core/wire.h"
+#include "comm/consensus.h"
 
 namespace fusecomm {
 namespace {
@@ -123,14 +124,27 @@ absl::StatusOr<std::shared_ptr<Communicator>> Split(Communicator& parent, int co
   return CreateGroup(parent, members, settings);
 }
 
-absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid) {
+absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid, Axis axis, sharp::Mode sharp) {
+  Settings settings = world.GroupSettings();
+  // A switch has room for few groups, and without sharding the replica group repeats the data group.
+  const bool sharded = grid.Degree(Axis::kSharding) > 1;
+  const bool data_parallel = axis == Axis::kData || (sharded && (axis == Axis::kSharding || axis == Axis::kReplica));
+  if (data_parallel && grid.Degree(axis) > 1) settings.sharp = sharp;
+  absl::StatusOr<std::shared_ptr<Communicator>> group = CreateGroup(world, grid.GroupOf(axis, world.rank()), settings);
+  // One group's failure is all groups', or the others would wait for its ranks along the next axis.
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(world, group.status()));
+  return group;
+}
+
+absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid, sharp::Mode sharp) {
   // Ranks with different grids would otherwise wait for groups that nobody else creates.
-  const std::string label = absl::StrCat("fusecomm: ", grid.Describe());
+  const std::string label = absl::StrCat("fusecomm: ", grid.Describe(), sharp == sharp::Mode::kOff ? "" : absl::StrCat(", SHARP ", sharp::kModeNames[static_cast<size_t>(sharp)]));
   FUSECOMM_RETURN_IF_ERROR(world.Run(Call{.label = label}));
+  // The data-parallel groups come first, since early groups hold the switch's resources.
   GridGroups groups;
   for (const Axis axis : {Axis::kData, Axis::kSharding, Axis::kReplica, Axis::kTensor, Axis::kPipeline}) {
     FUSECOMM_ASSIGN_OR_RETURN(groups[static_cast<size_t>(axis)],
-                              CreateGroup(world, grid.GroupOf(axis, world.rank()), world.settings()));
+                              CreateGridGroup(world, grid, axis, sharp));
   }
   return groups;
 }

@@ -1,4 +1,4 @@
-// What a caller can ask of a communicator, and the request that carries it out on host memory.
+// What a caller can ask of a communicator, and the request that carries it out.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@
 #include "comm/core/call.h"
 #include "comm/core/copy_list.h"
 #include "comm/request.h"
+#include <array>
 
 namespace fusecomm {
 
@@ -62,6 +63,7 @@ struct CallOptions {
   // Copies made when a collective's turn has come, and right after it. They must outlive it.
   const CopyList* before = nullptr;
   const CopyList* after = nullptr;
+  size_t fused_tensors = 0;  // For the counters: how many share this collective, if it is a bucket's.
 };
 
 // A collective, or else a batch of messages. It refers to its arguments.
@@ -73,9 +75,14 @@ struct Operation : Request {
     bool done = false;
   };
 
+  bool on_device() const { return options->site.memory == Memory::kDevice; }
+
   const Call* call = nullptr;
   const CallOptions* options = nullptr;
-  uint64_t sequence = 0;
+  uint64_t sequence = 0;  // Among the collectives.
+  uint64_t serial = 0;  // Among all operations.
+  Time started;  // Only when tracing.
+  std::atomic<bool> enqueueing = false;  // Its thread is still putting it on the GPU's stream.
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;
   // Set by the first patrol that sees it, which saves small calls from reading the clock.
@@ -84,11 +91,48 @@ struct Operation : Request {
   Operation* next = nullptr;
 };
 
+// Holds copies of the arguments, since the caller's do not outlive the call that starts it.
+struct OwningOperation : Operation {
+  OwningOperation(const Call& original, CallOptions call_options)
+      : own_options(std::move(call_options)),
+        own_call(original),
+        counts(original.counts.begin(), original.counts.end()),
+        recv_counts(original.recv_counts.begin(), original.recv_counts.end()),
+        label(original.label) {
+    own_call.counts = counts;
+    own_call.recv_counts = recv_counts;
+    own_call.label = label;
+    call = &own_call;
+    options = &own_options;
+  }
+  OwningOperation(std::span<const Message> messages, CallOptions call_options)
+      : own_options(std::move(call_options)) {
+    own_transfers.reserve(messages.size());
+    for (const Message& message : messages) own_transfers.push_back({message});
+    transfers = own_transfers;
+    options = &own_options;
+  }
+
+  CallOptions own_options;
+  Call own_call;
+  std::vector<size_t> counts;
+  std::vector<size_t> recv_counts;
+  std::string label;
+  std::vector<Transfer> own_transfers;
+};
+
 // Pending operations in the order of their start, without allocation.
 class OperationList {
  public:
   bool empty() const { return front_ == nullptr; }
   Operation* front() const { return front_; }
+  Operation* back() const { return back_; }
+
+  bool HasCollectiveBefore(uint64_t sequence) const {
+    const Operation* first = front_;
+    while (first != nullptr && first->call == nullptr) first = first->next;
+    return first != nullptr && first->sequence < sequence;
+  }
 
   void Append(Operation& operation) {
     operation.previous = back_;
@@ -105,7 +149,17 @@ class OperationList {
   Operation* back_ = nullptr;
 };
 
+struct Pending {
+  std::array<const OperationList*, 3> all() const { return {&collectives, &batches, &on_device}; }
+
+  OperationList collectives;
+  OperationList batches;
+  OperationList on_device;  // Of both kinds, in the order of their stream.
+};
+
 // "send to rank 2 (tag 7)"
 std::string Describe(const Message& message);
+// The collective, or the first message that is not done.
+std::string Describe(const Operation& operation);
 
 }  // namespace fusecomm

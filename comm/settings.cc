@@ -42,6 +42,9 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
   Settings settings{.host_name = EnvironmentVariable("FUSECOMM_HOST").value_or("")};
   FUSECOMM_RETURN_IF_ERROR(ReadChoice("FUSECOMM_BACKEND", kBackendNames, settings.backend));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_PROGRESS_THREAD", settings.progress_thread));
+  FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_REPRODUCIBLE", settings.reproducible));
+  FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_COMPARE_GPU_CALLS", settings.compare_gpu_calls));
+  FUSECOMM_RETURN_IF_ERROR(ReadChoice("FUSECOMM_SHARP", sharp::kModeNames, settings.data_parallel_sharp));
   if (const std::optional<std::string> text = EnvironmentVariable("FUSECOMM_TIMEOUT")) {
     double seconds = 0;
     if (!absl::SimpleAtod(*text, &seconds) || std::isnan(seconds) || seconds <= 0) {
@@ -50,6 +53,15 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
     settings.timeout = FromSeconds(seconds);
   }
   return settings;
+}
+
+absl::Status Settings::Validate() const {
+  if (!reproducible || sharp == sharp::Mode::kOff) return absl::OkStatus();
+  return Invalid("reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one of them");
+}
+
+void Settings::Log(LogLevel level, int rank, std::string_view message) const {
+  if (log) log(level, absl::StrCat("[", rank, "] ", message));
 }
 
 }  // namespace fusecomm

@@ -45,7 +45,7 @@ Elements GradientStore::HomeOf(size_t tensor) const {
 
 GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
   const Bucket& planned = plan_.buckets()[bucket];
-  if (!NeedsStaging(planned)) return {.buffer = {homes_[planned.tensors[0]], planned.count, planned.dtype}};
+  if (!NeedsStaging(planned)) return {.buffer = {homes_[planned.tensors[0]], planned.count, planned.dtype}, .tensors = planned.tensors.size()};
 
   const DType wire = options_.WireDTypeOf(planned);
   CopyList& pack = packs_[bucket];
@@ -63,7 +63,7 @@ GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
     filled += home.count;
   }
   pack.entries.push_back({nullptr, staging_.get() + filled * ElementBytes(wire), planned.count - filled});
-  return {.buffer = {staging_.get(), planned.count, wire}, .pack = &pack, .unpack = &unpack};
+  return {.buffer = {staging_.get(), planned.count, wire}, .pack = &pack, .unpack = &unpack, .tensors = planned.tensors.size()};
 }
 
 }  // namespace fusecomm

@@ -24,6 +24,7 @@ class GradientStore {
     // Null if the bucket is communicated where it lies. Valid until the bucket's next parcel.
     const CopyList* pack = nullptr;
     const CopyList* unpack = nullptr;
+    size_t tensors = 0;
   };
   Parcel ParcelOf(size_t bucket);
 

@@ -42,11 +42,12 @@ absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(std::shared_p
 }
 
 absl::Status GradientSync::SetUp() {
+  if (options_.site.memory == Memory::kDevice) FUSECOMM_RETURN_IF_ERROR(comm_->OpenGpu());
   if (sharded() && options_.shard_group == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(const Grid grid,
                               Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
     const auto group = [&](Axis axis) {
-      return CreateGroup(*comm_, grid.GroupOf(axis, comm_->rank()), comm_->settings());
+      return CreateGridGroup(*comm_, grid, axis, comm_->settings().sharp);
     };
     FUSECOMM_ASSIGN_OR_RETURN(options_.shard_group, group(Axis::kSharding));
     FUSECOMM_ASSIGN_OR_RETURN(options_.replica_group, group(Axis::kReplica));
@@ -260,7 +261,7 @@ absl::Status GradientSync::Finish() {
   for (size_t i = 0; i < in_flight_.size(); ++i) {
     const RequestPtr request = in_flight_[i];
     guard.unlock();
-    status.Update(comm_->Await(*request, options_.site));
+    status.Update(Await(*request, options_.site));
     guard.lock();
   }
   // Work on a device may go on, and must still be drained before the buckets are freed.

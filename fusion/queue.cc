@@ -34,7 +34,7 @@ class FusionQueue::Batch final : public Promise {
     const std::string label = absl::StrCat(pack_.entries.size(), " queued all-reduces, hash ", absl::Hex(members_hash_));
     Call call = fused_;
     call.label = label;
-    return comm.Start(call, {.site = site, .before = &pack_, .after = &unpack_});
+    return comm.Start(call, {.site = site, .before = &pack_, .after = &unpack_, .fused_tensors = pack_.entries.size()});
   }
 
  private:
@@ -56,7 +56,7 @@ absl::StatusOr<std::shared_ptr<FusionQueue>> FusionQueue::Create(std::shared_ptr
 }
 
 absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
-  FUSECOMM_RETURN_IF_ERROR(comm_->Check(all_reduce, site_));
+  FUSECOMM_RETURN_IF_ERROR(comm_->Check(all_reduce));
   const std::scoped_lock lock(mutex_);
   while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_)) FUSECOMM_RETURN_IF_ERROR(Flush());
   if (all_reduce.bytes() > bucket_bytes_) return comm_->Start(all_reduce, {.site = site_});

@@ -23,7 +23,7 @@ class ReplicatedReducer final : public Reducer {
                          .count = parcel.buffer.count,
                          .scale = weighting.scale,
                          .label = LabelOf(bucket)},
-                    {.site = options_.site, .before = parcel.pack, .after = parcel.unpack}));
+                    {.site = options_.site, .before = parcel.pack, .after = parcel.unpack, .fused_tensors = parcel.tensors}));
     return Started{.result = std::move(reduced), .first_bucket = bucket, .buckets = 1};
   }
 
@@ -94,7 +94,7 @@ class ShardedReducer final : public Reducer {
     scaling.scale = weighting.scale / (weighting.average ? (scale_first ? replica_group : shard_group).size() : 1);
 
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr scattered,
-                              shard_group.Start(scatter, {.site = options_.site, .before = parcel.pack}));
+                              shard_group.Start(scatter, {.site = options_.site, .before = parcel.pack, .fused_tensors = parcel.tensors}));
     if (!has_second_step) return Started{.result = scattered, .first_bucket = bucket, .buckets = 1};
     if (++run.scattered < run.buckets) return Started{.first_step = scattered};
 

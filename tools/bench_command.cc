@@ -8,6 +8,7 @@
 #include "tools/input/words.h"
 #include "tools/ranks/bench_run.h"
 #include "tools/ranks/buffers.h"
+#include "tools/sharp_report.h"
 
 namespace fusecomm::tools {
 namespace {
@@ -62,7 +63,7 @@ class BenchCommand final : public Command {
     flags.Integer("-a,--average", setting_.average, 0, 3, "Report rank 0's time (0), the mean (1, default), least (2) or most (3)");
     flags.Choice("--memory", bucket_memory_, {"user", "bucket"}, "Ordinary memory (default), or that of fusecomm_alloc");
     flags.Integer("-R,--local_register", bucket_memory_, 0, 1, "1 is --memory bucket");
-    flags.Integer("-z,--blocking", ignored_, 0, 1, "Accepted for nccl-tests' sake: host calls always block");
+    flags.Integer("-z,--blocking", ignored_, 0, 1, "Accepted for nccl-tests' sake: calls on the host always block, and on a GPU never");
     flags.Integer("-g,--ngpus", ignored_, 1, 1, "Only 1: a rank is a process");
     flags.Integer("-t,--nthreads", ignored_, 1, 1, "Only 1: a rank is a process");
     flags.Text("-J,--output_file", "FILE", json_file_, "Also write the JSON to this file");
@@ -116,9 +117,9 @@ class BenchCommand final : public Command {
   }
 
   Outcome RunRank() {
-    const Team team(job_.comm_options());
+    const Team team = job_.Join();
     FUSECOMM_RETURN_IF_ERROR(CheckFor(team.size(), team.info().local_size));
-    const std::string backend = job_.memory == FUSECOMM_DEVICE ? "nccl" : team.info().backend;
+    const std::string backend = team.backend();
     const bool prints_table = team.is_first() && !json_;
     for (int cycle = 0; cycle < cycles_; ++cycle) {
       for (const auto& dtype_and_op : cases_) {
@@ -137,11 +138,12 @@ class BenchCommand final : public Command {
     if (!team.is_first()) return 0;
     const Json report = {{"collective", collective_}, {"backend", backend}, {"ranks", team.size()},
                          {"hosts", team.info().hosts}, {"startup_ms", team.startup_ms()},
-                         {"most_connections", static_cast<int>(connections)}, {"rows", rows_}};
+                         {"most_connections", static_cast<int>(connections)}, {"sharp", SharpJson(team.comm())}, {"rows", rows_}};
     if (!json_file_.empty()) std::ofstream(json_file_) << report << "\n";
     if (json_) {
       PrintJson(report);
     } else {
+      absl::PrintF("%s", SharpLine(team.comm(), "# "));
       absl::PrintF("# Out of bounds values : %d %s\n# Avg bus bandwidth    : %g\n#\n# Collective test concluded: %s\n", wrong_,
                    wrong_ == 0 ? "OK" : "FAILED", bandwidth_sum_ / timings_, collective_);
     }

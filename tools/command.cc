@@ -54,19 +54,23 @@ absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
 void JobFlags::Declare(Flags& flags) {
   flags.Integer("--ranks", ranks, 1, kMaxLaunchedRanks, "Start this many local ranks; without it, join a launcher's job");
   flags.Choice("--device", memory, {"cpu", "cuda"}, "Where the data is (default: cpu)");
+  flags.Choice("--sharp", sharp, {"off", "auto", "require"}, "Whether GPUs reduce in the switch (default: FUSECOMM_SHARP, or off)");
+  flags.Switch("--reproducible", reproducible, "GPUs sum in the fixed order too");
   flags.Number("-T,--timeout", timeout_seconds, "Seconds that a call may take (default: FUSECOMM_TIMEOUT, or 1800)");
 }
 
 Outcome JobFlags::Run(const std::function<Outcome()>& body) const {
   FUSECOMM_RETURN_IF_ERROR(Settings::FromEnvironment().status());  // Once, rather than by every rank.
+  if (sharp == 2 && memory == FUSECOMM_HOST) return Unsupported("SHARP is required, but it works only on a GPU; add --device cuda");
   if (ranks > 0) return RunRanks(ranks, /*bind=*/true, /*pass_bad_usage=*/true, [&] { return ExitStatusOf(body); });
   FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> seat, SeatFromEnvironment());
   if (!seat) return Invalid("give --ranks N, or start this with fusecomm run, torchrun, mpirun or srun");
   return body();
 }
 
-fusecomm_comm_options JobFlags::comm_options() const {
-  return {.struct_size = sizeof(fusecomm_comm_options), .timeout_seconds = timeout_seconds};
+Team JobFlags::Join() const {
+  return {{.struct_size = sizeof(fusecomm_comm_options), .timeout_seconds = timeout_seconds,
+           .sharp = sharp < 0 ? FUSECOMM_SHARP_DATA_PARALLEL : FUSECOMM_SHARP_OFF + sharp, .reproducible = reproducible ? 1 : 0}, memory};
 }
 
 Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body) {

@@ -10,6 +10,7 @@
 #include "fusecomm.hpp"
 #include "fusion/plan.h"
 #include "tools/flags.h"
+#include "tools/ranks/team.h"
 
 namespace fusecomm::tools {
 
@@ -31,6 +32,7 @@ std::unique_ptr<Command> MakeBatchCommand();
 std::unique_ptr<Command> MakeBenchCommand();
 std::unique_ptr<Command> MakeDoctorCommand();
 std::unique_ptr<Command> MakeGridCommand();
+std::unique_ptr<Command> MakePipelineCommand();
 std::unique_ptr<Command> MakePlanCommand();
 std::unique_ptr<Command> MakeRunCommand();
 std::unique_ptr<Command> MakeSyncCommand();
@@ -58,11 +60,14 @@ struct JobFlags {
   void Declare(Flags& flags);
   // Runs `body` in each of --ranks new processes, or here as one rank of a launcher's job.
   Outcome Run(const std::function<Outcome()>& body) const;
-  fusecomm_comm_options comm_options() const;
+  // Collective. The group counts as data-parallel.
+  Team Join() const;
 
   int ranks = 0;
   fusecomm_memory memory = FUSECOMM_HOST;
   double timeout_seconds = 0;
+  int sharp = -1;  // Off, auto or require; negative for FUSECOMM_SHARP.
+  bool reproducible = false;
 };
 
 // Starts ranks and waits. Reports the first failure; with `pass_bad_usage`, a rank's exit status of

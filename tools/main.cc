@@ -19,6 +19,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"plan", "Show how a model's gradients are packed into buckets", MakePlanCommand},
     {"bench", "Time and check a collective, with the flags and columns of nccl-tests", MakeBenchCommand},
     {"run", "Start local ranks of a program: run -n N -- PROGRAM ARGS", MakeRunCommand},
+    {"pipeline", "Simulate, draw or run a pipeline schedule, with overlap off and on", MakePipelineCommand},
     {"grid", "Show the tensor-, data-, pipeline- and sharding-parallel groups", MakeGridCommand},
     {"batch", "Work out global batch, micro-batch, accumulation and steps", MakeBatchCommand},
     {"doctor", "Report what this machine offers, and what to do about what is missing", MakeDoctorCommand},

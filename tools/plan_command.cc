@@ -4,6 +4,7 @@
 #include "comm/core/text.h"
 #include "tools/command.h"
 #include "tools/ranks/launch.h"
+#include "fusion/prediction.h"
 
 namespace fusecomm::tools {
 namespace {
@@ -47,6 +48,11 @@ class PlanCommand final : public Command {
     flags.Bytes("--bucket-size", policy_.bucket_bytes, "The bound on a bucket (default: 32M)");
     flags.Bytes("--first-bucket-size", policy_.first_bucket_bytes, "A smaller bound on the first bucket");
     flags.Integer("--sharding", policy_.shards, 1, kMaxLaunchedRanks, "Pad each bucket to this many equal shards");
+    flags.Switch("--predict", predict_, "Also model a step's exposed communication on a cluster, and suggest a bucket size");
+    flags.Integer("--hosts", hosts_, 1, 1 << 20, "For --predict (default: 2)");
+    flags.Number("--latency-us", latency_us_, "For --predict: from host to host (default: 5)");
+    flags.Number("--bandwidth-gbs", bandwidth_gbs_, "For --predict: a host's, in gigabytes a second each way (default: 12.5, which is 100 Gbit/s)");
+    flags.Number("--backward-ms", backward_ms_, "For --predict: the backward pass, which hides communication (default: 0)");
     DeclareJson(flags, json_);
   }
 
@@ -54,17 +60,55 @@ class PlanCommand final : public Command {
     FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, model_.Read());
     const absl::StatusOr<Plan> plan = Plan::Create(std::move(tensors), policy_);
     if (!plan.ok()) return WithContext(model_.name(), plan.status());
-    if (json_) {
-      PrintJson(ToJson(*plan));
-    } else {
-      PrintTable(model_.name(), *plan);
+    Json prediction;
+    if (predict_) {
+      FUSECOMM_ASSIGN_OR_RETURN(prediction, PredictionFor(*plan));
     }
+    if (!json_) {
+      PrintTable(model_.name(), *plan);
+      if (predict_) PrintPrediction(prediction);
+      return 0;
+    }
+    Json report = ToJson(*plan);
+    if (predict_) report["prediction"] = prediction;
+    PrintJson(report);
     return 0;
   }
 
  private:
+  absl::StatusOr<Json> PredictionFor(const Plan& plan) const {
+    if (bandwidth_gbs_ == 0) return Invalid("--bandwidth-gbs must be over 0");
+    const Cluster cluster{hosts_, latency_us_ / 1e6, bandwidth_gbs_ * 1e9};
+    const double backward = backward_ms_ / 1e3;
+    FUSECOMM_ASSIGN_OR_RETURN(const std::vector<Plan> candidates, CandidatePlans(plan));
+    Json prediction = {{"note", "a model, not a measurement"}, {"hosts", hosts_}, {"latency_us", latency_us_}, {"bandwidth_gbs", bandwidth_gbs_}, {"backward_ms", backward_ms_}};
+    for (size_t i = 0; i < kAlgorithmNames.size(); ++i) {
+      const auto algorithm = static_cast<Algorithm>(i);
+      const Prediction given = Predict(plan, algorithm, cluster, backward);
+      const Plan& suggested = SuggestPlan(candidates, algorithm, cluster, backward);
+      prediction[kAlgorithmNames[i]] = {{"communication_ms", given.communication * 1e3}, {"exposed_ms", given.exposed * 1e3}, {"suggested_bucket_size", suggested.policy().bucket_bytes},
+                                        {"suggested_exposed_ms", Predict(suggested, algorithm, cluster, backward).exposed * 1e3}};
+    }
+    return prediction;
+  }
+
+  void PrintPrediction(const Json& prediction) const {
+    absl::PrintF("\nA model, not a measurement: %d hosts, %g us, %g GB/s, a backward pass of %g ms\n\n", hosts_, latency_us_, bandwidth_gbs_, backward_ms_);
+    absl::PrintF("%-9s  %16s  %10s  %21s  %15s\n", "algorithm", "communication ms", "exposed ms", "suggested bucket size", "exposed ms then");
+    for (const std::string_view name : kAlgorithmNames) {
+      const Json& row = prediction[name];
+      absl::PrintF("%-9s  %16.2f  %10.2f  %21s  %15.2f\n", name, row["communication_ms"].get<double>(), row["exposed_ms"].get<double>(), FormatBytes(row["suggested_bucket_size"]), row["suggested_exposed_ms"].get<double>());
+    }
+  }
+
+
   ModelFlags model_;
   PlanPolicy policy_;
+  bool predict_ = false;
+  int hosts_ = 2;
+  double latency_us_ = 5;
+  double bandwidth_gbs_ = 12.5;
+  double backward_ms_ = 0;
   bool json_ = false;
 };
 

@@ -9,6 +9,7 @@
 #include "tools/ranks/buffers.h"
 #include "tools/ranks/launch.h"
 #include "tools/ranks/sync_run.h"
+#include "tools/sharp_report.h"
 
 namespace fusecomm::tools {
 namespace {
@@ -99,7 +100,7 @@ class SyncCommand final : public Command {
   }
 
   Outcome RunRank() const {
-    const Team team(job_.comm_options());
+    const Team team = job_.Join();
     RequireMemory(team.info().local_size);
     std::vector<Variant> variants = Variants();
     size_t wrong = 0;
@@ -125,7 +126,7 @@ class SyncCommand final : public Command {
   Json ToJson(const Team& team, const std::vector<Variant>& variants, size_t wrong) const {
     Json report = {{"model", model_.name()}, {"tensors", tensors_.size()}, {"bytes", bytes_},
                    {"ranks", team.size()}, {"hosts", team.info().hosts}, {"sharding", policy_.shards},
-                   {"backend", BackendName(team)}, {"verified", wrong == 0}, {"wrong", wrong}};
+                   {"backend", team.backend()}, {"sharp", SharpJson(team.comm())}, {"verified", wrong == 0}, {"wrong", wrong}};
     for (const auto& [key, setting, result] : variants) {
       const Json row = {{"collectives", result.collectives},
                         {"all_reduces", AllReduces(result)},
@@ -149,14 +150,13 @@ class SyncCommand final : public Command {
   // With sharding, each bucket also has a reduce-scatter and an all-gather.
   size_t AllReduces(const SyncResult& result) const { return result.collectives - (sharded() ? 2 * result.buckets : 0); }
 
-  std::string BackendName(const Team& team) const { return job_.memory == FUSECOMM_DEVICE ? "nccl" : team.info().backend; }
+  
 
   void PrintTable(const Team& team, const std::vector<Variant>& variants, size_t wrong) const {
     absl::PrintF("%s: %s tensors, %s of gradients a rank\n", model_.name(), WithCommas(tensors_.size()), FormatBytes(bytes_));
     absl::PrintF("%d ranks%s on %d %s over %s; %s\n\n", team.size(),
                  sharded() ? absl::StrFormat(" (%d replicas x %d shards)", team.size() / policy_.shards, policy_.shards) : "",
-                 team.info().hosts, team.info().hosts == 1 ? "host" : "hosts", BackendName(team),
-                 tune_ ? "buckets sized automatically" : "buckets of at most " + FormatBytes(policy_.bucket_bytes));
+                 team.info().hosts, team.info().hosts == 1 ? "host" : "hosts", team.backend(), tune_ ? "buckets sized automatically" : "buckets of at most " + FormatBytes(policy_.bucket_bytes));
     const bool overlapped = backward_ms_ > 0;
     absl::PrintF("%-24s %11s%s %10s %10s  %s\n", "", "collectives", sharded() ? " all-reduces" : "", "step ms",
                  overlapped ? "exposed ms" : "busbw GB/s", "(least to most)");
@@ -172,6 +172,7 @@ class SyncCommand final : public Command {
                  100 - 100 * static_cast<double>(fused.collectives) / static_cast<double>(unfused.collectives),
                  unfused.step_ms.median / fused.step_ms.median, steps_,
                  overlapped ? "; the backward pass is emulated by sleeping" : "");
+    absl::PrintF("%s", SharpLine(team.comm()));
     if (wrong == 0) {
       absl::PrintF("Verified: every element of every step, on every rank, matches the reference.\n");
     } else {

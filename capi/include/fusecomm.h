@@ -16,6 +16,8 @@
 #include "fusecomm/collectives.h"
 #include "fusecomm/comm.h"
 #include "fusecomm/grid.h"
+#include "fusecomm/inspect.h"
+#include "fusecomm/pipeline.h"
 #include "fusecomm/queue.h"
 #include "fusecomm/request.h"
 #include "fusecomm/sync.h"

@@ -38,6 +38,8 @@ Struct Sized() {
 
 struct Destroy {
   void operator()(fusecomm_comm* comm) const { fusecomm_comm_destroy(comm); }
+  void operator()(fusecomm_exchange* exchange) const { fusecomm_exchange_destroy(exchange); }
+  void operator()(fusecomm_pipeline* pipeline) const { fusecomm_pipeline_destroy(pipeline); }
   void operator()(fusecomm_grid* grid) const { fusecomm_grid_destroy(grid); }
   void operator()(fusecomm_plan* plan) const { fusecomm_plan_destroy(plan); }
   void operator()(fusecomm_queue* queue) const { fusecomm_queue_destroy(queue); }

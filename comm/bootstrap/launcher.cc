@@ -64,7 +64,7 @@ absl::StatusOr<std::string> BesideTorchStore() {
 absl::StatusOr<Seat> SeatFrom(const Launcher& launcher) {
   Seat seat{.all_local = Text(launcher.local_size) == Text(launcher.size),
             .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
-            .job = launcher.job()};
+            .job = launcher.job(), .secret = Text("FUSECOMM_SECRET")};
   FUSECOMM_ASSIGN_OR_RETURN(seat.rank, Number(launcher.rank));
   FUSECOMM_ASSIGN_OR_RETURN(seat.size, Number(launcher.size));
   if (!absl::SimpleAtoi(Text(launcher.local_rank), &seat.local_rank)) seat.local_rank = -1;

@@ -9,13 +9,14 @@
 #include "comm/core/backend.h"
 #include "comm/core/text.h"
 #include "comm/core/wire.h"
+#include "comm/bootstrap/hello.h"
 
 namespace fusecomm {
 namespace {
 
 using std::chrono::milliseconds;
 
-constexpr std::string_view kMagic = "fusecomm";
+
 constexpr size_t kMaxHelloBytes = kKiB;
 constexpr size_t kMaxEntryBytes = 256 * kKiB;
 // Connections that have not said who they are, beyond one for each rank.
@@ -25,30 +26,6 @@ constexpr milliseconds kLinger(700);
 // The others wait this much longer than rank 0, whose verdict names the rank at fault.
 constexpr milliseconds kVerdictTime(1500);
 
-// The first frame on a connection. Its first four fields are the same in every protocol version.
-struct Hello {
-  uint64_t version = kProtocolVersion;
-  uint64_t rank = 0;
-  uint64_t size = 0;
-  uint64_t job_hash = 0;
-  uint64_t milliseconds_left = 0;
-
-  std::string Encode() const {
-    WireWriter writer;
-    writer.Text(kMagic).Number(version).Number(rank).Number(size);
-    return writer.Number(job_hash).Number(milliseconds_left).bytes();
-  }
-  static std::optional<Hello> Decode(std::string_view frame) {
-    WireReader reader(frame);
-    if (reader.Text() != kMagic) return std::nullopt;
-    Hello hello{reader.Number(), reader.Number(), reader.Number()};
-    if (!reader.ok()) return std::nullopt;
-    hello.job_hash = reader.Number();
-    hello.milliseconds_left = reader.Number();
-    return hello;
-  }
-};
-
 absl::Status Gone(int rank) {
   return PeerLost("start-up: ", DescribeDeparture(rank, Departure::kVanished));
 }
@@ -57,12 +34,15 @@ class Hub final : public Bootstrap {
  public:
   Hub(const Seat& seat, SocketAddress address)
       : Bootstrap(0, seat.size),
-        job_hash_(MixHash(0, seat.job)),
-        address_(std::move(address)),
+        job_hash_(MixHash(0, seat.job)), secret_(seat.secret), address_(std::move(address)),
         members_(seat.size) {}
 
  private:
   using Entry = std::optional<std::string>;
+  struct Stranger {
+    FramedSocket socket;
+    std::string challenge;
+  };
 
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
     deadline_ = std::min(deadline_, deadline);
@@ -98,7 +78,7 @@ class Hub final : public Bootstrap {
   bool Serve(Time deadline) {
     std::vector<pollfd> watched;
     for (const FramedSocket& member : members_) watched.push_back({member.fd(), POLLIN});
-    for (const FramedSocket& stranger : strangers_) watched.push_back({stranger.fd(), POLLIN});
+    for (const Stranger& stranger : strangers_) watched.push_back({stranger.socket.fd(), POLLIN});
     watched.push_back({listener_.get(), POLLIN});
     if (Now() >= deadline || !PollUntil(watched, deadline)) return false;
     for (int rank = 1; rank < size(); ++rank) {
@@ -107,7 +87,7 @@ class Hub final : public Bootstrap {
     for (size_t i = 0; i < strangers_.size(); ++i) {
       if (watched[size() + i].revents != 0) ReadHello(strangers_[i]);
     }
-    std::erase_if(strangers_, [](const FramedSocket& stranger) { return !stranger.valid(); });
+    std::erase_if(strangers_, [](const Stranger& stranger) { return !stranger.socket.valid(); });
     if (watched.back().revents != 0) AcceptOne();
     return true;
   }
@@ -118,17 +98,22 @@ class Hub final : public Bootstrap {
       failure_.Update(WithContext("rank 0", accepted.status()));
       listener_ = {};
     } else if (accepted->valid()) {
-      strangers_.emplace_back(*std::move(accepted));
+      const Stranger& stranger = strangers_.emplace_back(FramedSocket(*std::move(accepted)), NewChallenge());
+      stranger.socket.Send(stranger.challenge, Now()).IgnoreError();
       if (strangers_.size() > kMaxStrangers + size() - joined_) strangers_.pop_front();
     }
   }
 
-  void ReadHello(FramedSocket& stranger) {
-    const absl::StatusOr<std::optional<std::string>> frame = stranger.TryReceive(kMaxHelloBytes);
+  void ReadHello(Stranger& stranger) {
+    const absl::StatusOr<std::optional<std::string>> frame = stranger.socket.TryReceive(kMaxHelloBytes);
     if (frame.ok() && !frame->has_value()) return;
-    FramedSocket socket = std::exchange(stranger, {});
-    const std::optional<Hello> hello = frame.ok() ? Hello::Decode(**frame) : std::nullopt;
+    FramedSocket socket = std::exchange(stranger.socket, {});
+    const std::optional<Hello> hello = frame.ok() ? Hello::Decode(**frame, secret_, stranger.challenge) : std::nullopt;
     if (!hello) return;
+    if (!hello->knows_secret) {
+      ++refused_;
+      return Refuse(socket, Mismatch("the rendezvous ", address_.text, " has refused this rank: it is another job's, or FUSECOMM_SECRET differs from rank 0's"));
+    }
     if (hello->version == kProtocolVersion && hello->job_hash != job_hash_) {
       return Refuse(socket, Mismatch("another job is using the rendezvous ", address_.text));
     }
@@ -160,7 +145,7 @@ class Hub final : public Bootstrap {
       if (!entries_[rank]) missing.push_back(rank);
     }
     return TimedOut("start-up timed out at ", address_.text, ": ", NameRanks(missing),
-                    missing.size() == 1 ? " has" : " have", " not arrived");
+                    missing.size() == 1 ? " has" : " have", " not arrived", refused_ == 0 ? "" : absl::StrCat(" (", refused_, " were refused for another FUSECOMM_SECRET)"));
   }
 
   static void Refuse(const FramedSocket& socket, const absl::Status& reason) {
@@ -177,12 +162,14 @@ class Hub final : public Bootstrap {
   }
 
   const uint64_t job_hash_;
+  const std::string secret_;
   const SocketAddress address_;
   Descriptor listener_;
-  std::deque<FramedSocket> strangers_;
+  std::deque<Stranger> strangers_;
   std::vector<FramedSocket> members_;
   std::vector<Entry> entries_;
   int joined_ = 1;
+  int refused_ = 0;
   Time deadline_ = Time::max();
   absl::Status failure_;
 };
@@ -190,20 +177,23 @@ class Hub final : public Bootstrap {
 class Spoke final : public Bootstrap {
  public:
   Spoke(const Seat& seat, std::vector<SocketAddress> addresses)
-      : Bootstrap(seat.rank, seat.size), job_hash_(MixHash(0, seat.job)), addresses_(std::move(addresses)) {}
+      : Bootstrap(seat.rank, seat.size), job_hash_(MixHash(0, seat.job)), secret_(seat.secret), addresses_(std::move(addresses)) {}
 
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
     if (!hub_.valid()) FUSECOMM_RETURN_IF_ERROR(Join(deadline));
     hub_.Send(own, deadline).IgnoreError();  // A hub that has closed may have said why.
     const absl::StatusOr<std::string> table = hub_.Receive(size() * kMaxEntryBytes, deadline + kVerdictTime);
-    if (absl::IsUnavailable(table.status())) return Gone(0);
-    if (!table.ok()) return WithContext(absl::StrCat("start-up: rank 0 at ", addresses_[0].text), table.status());
+    if (!table.ok()) return Explain(table.status());
     WireReader reader(*table);
     FUSECOMM_RETURN_IF_ERROR(reader.Status());
     std::vector<std::string> all(size());
     for (std::string& entry : all) entry = reader.Text();
     return all;
+  }
+
+  absl::Status Explain(const absl::Status& failure) const {
+    return absl::IsUnavailable(failure) ? Gone(0) : WithContext(absl::StrCat("start-up: rank 0 at ", addresses_[0].text), failure);
   }
 
   // Rank 0 may start later than we do.
@@ -225,16 +215,19 @@ class Spoke final : public Bootstrap {
         pause = std::min<Duration>(pause * 5 / 4, kLongestPause);
       }
     }
+    const absl::StatusOr<std::string> challenge = hub_.Receive(kMaxHelloBytes, deadline);
+    if (!challenge.ok()) return Explain(challenge.status());
     const auto left = std::chrono::ceil<milliseconds>(std::max(deadline - Now(), Duration::zero()));
     const Hello hello{.rank = static_cast<uint64_t>(rank()),
                       .size = static_cast<uint64_t>(size()),
                       .job_hash = job_hash_,
                       .milliseconds_left = static_cast<uint64_t>(left.count())};
-    hub_.Send(hello.Encode(), deadline).IgnoreError();  // Receiving reports it.
+    hub_.Send(hello.Encode(secret_, *challenge), deadline).IgnoreError();  // Receiving reports it.
     return absl::OkStatus();
   }
 
   const uint64_t job_hash_;
+  const std::string secret_;
   const std::vector<SocketAddress> addresses_;
   FramedSocket hub_;
 };

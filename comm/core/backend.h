@@ -41,6 +41,9 @@ class Backend {
   virtual Task Run(const Call& call, uint64_t sequence) = 0;
   virtual void Finished(uint64_t sequence) = 0;
 
+  // Whether the running collective lacks something from `peer` just now.
+  virtual bool Awaits(int peer) const = 0;
+
   virtual Link& LinkTo(int peer) = 0;
   // Makes sure that DepartureOf(peer) will notice when it goes.
   virtual void Watch(int peer) = 0;
@@ -61,7 +64,7 @@ class Backend {
   virtual Presence PresenceOf(int peer) const = 0;
 
   // Tells the peers why this rank leaves (OK: it is done), and lets go of all callers' buffers.
-  // Until the task is done, Progress() and sleeping go on; afterwards, only Awaken().
+  // Until the task is done, Progress() and sleeping go on; afterwards they do nothing.
   virtual Task Leave(absl::Status reason) = 0;
 
   // Adds the descriptors that signal news. Returns false if there is news already.

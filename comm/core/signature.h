@@ -28,7 +28,7 @@ struct CallDetails {
   uint64_t label_hash = 0;
   uint64_t part_count = 0;
   std::array<uint64_t, 8> first_parts{};
-  std::array<char, 64> label{};  // Cut short if need be, and always terminated.
+  std::array<char, 80> label{};  // Cut short if need be, and always terminated.
 };
 
 struct Signature {

@@ -15,6 +15,7 @@ class SharedMemoryBackend final : public Backend {
   }
   void Finished(uint64_t sequence) override { host_.neighbours.NoteFinished(sequence); }
 
+  bool Awaits(int peer) const override { return host_.group.Awaits(peer); }
   Link& LinkTo(int /*peer*/) override { return host_.pipes; }
   void Watch(int /*peer*/) override {}
 

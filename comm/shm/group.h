@@ -36,6 +36,9 @@ class Group {
     return Until([this] { return AllAgree(); });
   }
 
+  // Whether `peer` has yet to come to the last meeting.
+  bool Awaits(int peer) const { return SlotOf(peer, meeting_).meeting.load(std::memory_order_relaxed) < meeting_; }
+
   // What `peer` brought to the last meeting.
   const std::byte* Payload(int peer, size_t bytes) const {
     return PayloadIn(SlotOf(peer, meeting_), bytes);

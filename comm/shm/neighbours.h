@@ -32,6 +32,8 @@ class Neighbours {
   }
   void Patrol(uint64_t started, const Call* running, uint64_t sequence);
   Departure DepartureOf(int peer) const { return departures_[peer]; }
+  // Whether its process has, whatever it did before.
+  bool HasEnded(int peer) const { return WaitUntilReady(contacts_[peer]->liveness.get(), POLLIN, Time()); }
   void StartRollCall();
   Presence PresenceOf(int peer) const;
   void Leave(const absl::Status& reason);

@@ -1,5 +1,5 @@
-// The layout of shared memory: one block for each local rank, then the pipes' rings, then the
-// arena. Every flag has a single writer, the block's owner, unless its comment says otherwise.
+// The layout of shared memory: one block for each local rank, then the pipes' rings, the notice
+// boards and the arena. Every flag has a single writer, the block's owner, unless its comment says otherwise.
 #pragma once
 
 #include <array>
@@ -19,6 +19,7 @@ inline constexpr size_t kStageCount = 4;
 inline constexpr size_t kPipeFrames = 64;
 inline constexpr size_t kPipeRingBytes = 512 * kKiB;
 
+inline constexpr size_t kNoticeBoardBytes = 256 * kKiB;
 // Processors prefetch cache lines in pairs, so neighbours would still disturb each other.
 inline constexpr size_t kFlagSpacing = 2 * kCacheLineBytes;
 
@@ -50,6 +51,7 @@ struct RankState {
   Flag started;    // Collectives that it has started, as of its last patrol.
   Flag heartbeat;  // Its patrols.
   Flag closed;     // 1 once it has left.
+  Flag notice_bytes;  // Written to its notice board, after a failure.
   Flag reporter;   // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   int32_t failure_code;
   std::array<char, 1020> failure_message;
@@ -93,7 +95,8 @@ class Segment {
   size_t RingOffset(int sender, int receiver) const {
     return block_bytes_ * size_ + (static_cast<size_t>(sender) * size_ + receiver) * kPipeRingBytes;
   }
-  size_t ArenaOffset() const { return RingOffset(size_, 0); }
+  size_t NoticeBoardsOffset() const { return RingOffset(size_, 0); }
+  size_t ArenaOffset() const { return NoticeBoardsOffset() + size_ * kNoticeBoardBytes; }
 
  private:
   explicit Segment(SharedFile file) : file_(std::move(file)) {}

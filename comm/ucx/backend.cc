@@ -26,8 +26,13 @@ class NetworkBackend final : public Backend {
     return count;
   }
 
-  Task Run(const Call& call, uint64_t sequence) override { return collectives_.Run(call, sequence); }
+  Task Run(const Call& call, uint64_t sequence) override { notes_.NoteStarted(sequence);
+    return collectives_.Run(call, sequence); }
   void Finished(uint64_t sequence) override { neighbours_.NoteFinished(sequence); }
+
+  bool Awaits(int peer) const override {
+    return fabric_.IsLocal(peer) ? fabric_.local.group.Awaits(fabric_.topology.LocalRankOf(peer)) : worker_->CollectiveNeeds(peer);
+  }
 
   Link& LinkTo(int peer) override {
     return fabric_.IsLocal(peer) ? static_cast<Link&>(fabric_.local.pipes) : notes_;
@@ -37,6 +42,7 @@ class NetworkBackend final : public Backend {
   }
 
   bool Progress(bool messages) override {
+    if (worker_->closed()) return false;
     bool worked = worker_->Progress();
     worked |= notes_.Progress();
     worked |= messages && fabric_.local.pipes.Progress();
@@ -46,7 +52,7 @@ class NetworkBackend final : public Backend {
 
   void Patrol(uint64_t started, const Call* running, uint64_t sequence) override {
     constexpr int kMostTurns = 256;
-    notes_.set_started(started);
+    notes_.NoteStarted(started);
     for (int turn = 0; turn < kMostTurns && Progress(false); ++turn) {
     }
     fabric_.local.Patrol(started, running, sequence);
@@ -82,6 +88,7 @@ class NetworkBackend final : public Backend {
 
   bool PrepareToSleep(std::vector<pollfd>& descriptors) override {
     neighbours_.PrepareToSleep(descriptors);
+    if (worker_->closed()) return true;
     descriptors.push_back({.fd = worker_->event_fd(), .events = POLLIN});
     return worker_->Arm();
   }

@@ -25,7 +25,7 @@ class Notes final : public Link {
   // Handles the notes that have arrived, and reports finished messages.
   bool Progress();
 
-  void set_started(uint64_t started) { started_ = started; }
+  void NoteStarted(uint64_t started) { started_ = std::max(started_, started); }
   Departure DepartureOf(int peer) const;
   void AskForPresence(int peer);
   Presence PresenceOf(int peer) const { return answers_[peer]; }

@@ -16,6 +16,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
   const Api& api = context->api();
   const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  const std::vector<int> listening_before = ListeningSockets();
   ucp_worker_h handle = nullptr;
   FUSECOMM_RETURN_IF_ERROR(
       api.Check("create a worker", api.ucp_worker_create(context->handle(), &params, &handle)));
@@ -32,6 +33,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
   }
   FUSECOMM_RETURN_IF_ERROR(
       api.Check("signal events", api.ucp_worker_get_efd(handle, &worker->event_fd_)));
+  std::vector<int> own = {worker->event_fd_};
+  std::ranges::set_difference(ListeningSockets(), listening_before, std::back_inserter(own));
+  worker->fork_guard_.emplace(std::move(own));
   return worker;
 }
 
@@ -186,6 +190,7 @@ std::optional<Worker::Note> Worker::NextNote() {
 
 void Worker::Close() {
   if (worker_ == nullptr) return;
+  fork_guard_.reset();
   std::vector<void*> closing;
   for (Peer& peer : peers_) {
     if (peer.endpoint == nullptr) continue;

@@ -15,6 +15,7 @@
 #include "comm/core/task.h"
 #include "comm/os/clock.h"
 #include "comm/ucx/context.h"
+#include "comm/ucx/fork_guard.h"
 
 namespace fusecomm::ucx {
 
@@ -78,6 +79,7 @@ class Worker {
 
   // Drops all transfers and connections. Only the accessors work afterwards.
   void Close();
+  bool closed() const { return worker_ == nullptr; }
 
  private:
   struct Peer {
@@ -116,6 +118,7 @@ class Worker {
   ucp_worker_h worker_;
   std::string address_;
   int event_fd_ = -1;
+  std::optional<ForkGuard> fork_guard_;
   int rank_ = 0;
   std::vector<Peer> peers_;
   std::list<Transfer> in_flight_;

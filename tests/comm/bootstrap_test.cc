@@ -8,6 +8,7 @@
 #include "comm/bootstrap/venue.h"
 #include "comm/core/wire.h"
 #include "tests/support/ranks.h"
+#include "comm/bootstrap/hello.h"
 
 namespace fusecomm::test {
 namespace {
@@ -108,7 +109,8 @@ TEST_CASE("another protocol version is named") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 0) return EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "protocol version: rank 1 has 99");
     FramedSocket hub = ConnectToHub();
-    EXPECT(hub.Send(WireWriter().Text("fusecomm").Number(99).Number(1).Number(2).bytes(), Time::max()).ok());
+    const std::string challenge = hub.Receive(4096, Time::max()).value();
+    EXPECT(hub.Send(Hello{99, 1, 2}.Encode("", challenge), Time::max()).ok());
     while (hub.Receive(4096, Time::max()).ok()) {
     }
   });
@@ -122,6 +124,22 @@ TEST_CASE("garbage, oversized frames and idle connections do not disturb the ren
       const std::array<std::string, 4> noises = {"", "GET / HTTP/1.1\r\n\r\n", std::string(8, '\xff'), WireWriter().Text("hello").bytes()};
       const std::string& noise = noises[i % noises.size()];
       EXPECT(write(stranger.fd(), noise.data(), noise.size()) >= 0);
+    }
+    EXPECT_OK(TryToCreate());
+  });
+}
+
+TEST_CASE("only ranks that hold the secret are admitted") {
+  RunRanks({"aa", {{"FUSECOMM_SECRET", "open sesame"}}}, [](Rank& self) {
+    if (self.rank == 1) {
+      for (const char* guess : {"", "open barley"}) EXPECT_ERROR(TryToCreate({.secret = guess}), FUSECOMM_MISMATCH, "FUSECOMM_SECRET");
+      // A greeting that was right for one challenge is of no use for the next.
+      FramedSocket first = ConnectToHub();
+      const std::string recorded = Hello{.rank = 1, .size = 7}.Encode("open sesame", first.Receive(4096, Time::max()).value());
+      EXPECT(recorded.find("sesame") == std::string::npos);
+      FramedSocket second = ConnectToHub();
+      EXPECT(second.Receive(4096, Time::max()).ok() && second.Send(recorded, Time::max()).ok());
+      EXPECT(second.Receive(4096, Time::max()).value().find("refused") != std::string::npos);
     }
     EXPECT_OK(TryToCreate());
   });

@@ -123,6 +123,7 @@ TEST_CASE("a disagreement fails every rank at once, with both values") {
   }));
   RunRanks(GENERATE(from_range(EveryBackend(4))), [&](Rank& self) {
     const Subject subject(self.comm());
+    self.Meet();
     TrialSpec spec{.collective = disagreement.collective, .count = 100};
     if (self.rank == kCulprit) disagreement.change(spec);
     EXPECT_ERROR(Trial(subject, spec).Start(nullptr), FUSECOMM_MISMATCH, "the " + disagreement.field + " of call 2",

@@ -12,6 +12,7 @@
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 #include "tools/ranks/scalar.h"
+#include <algorithm>
 
 namespace fusecomm::test {
 namespace {

@@ -81,6 +81,12 @@ void Rank::AwaitSignals(int count, int counter) const {
   while (signals_[counter] < count) SleepMs(1);
 }
 
+void Rank::Meet() {
+  constexpr int kCounter = 3;
+  Signal(kCounter);
+  AwaitSignals(++meetings_ * size, kCounter);
+}
+
 void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   const absl::StatusOr<ReservedPort> rendezvous = ReserveLoopbackPort();
   REQUIRE(rendezvous.ok());

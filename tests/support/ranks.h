@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "fusecomm.hpp"
+#include <algorithm>
+#include <optional>
 
 // Catch2's own assertions do not work in a forked rank. These end the rank and fail the test.
 #define EXPECT(...) ::fusecomm::test::Expect(__VA_ARGS__, #__VA_ARGS__, __FILE__, __LINE__)
@@ -54,12 +56,16 @@ class Rank {
   void Signal(int counter = 0) const { ++signals_[counter]; }
   void AwaitSignals(int count, int counter = 0) const;
 
+  // Waits until every rank has come here as often.
+  void Meet();
+
   const World& world;
   const int rank;
   const int size;
 
  private:
   std::atomic<int>* signals_;
+  int meetings_ = 0;
   cpp::Comm comm_;
 };
 

@@ -7,16 +7,38 @@
 #include "comm/core/numbers.h"
 #include "comm/core/text.h"
 #include "comm/os/machine.h"
+#include "comm/cuda/gpu.h"
 
 namespace fusecomm::tools {
 
-void WriteMemory(fusecomm_memory /*memory*/, std::byte* target, const std::byte* host_source, size_t bytes) {
+namespace {
+
+const cuda::Gpu* gpu = nullptr;
+
+void CopyWithGpu(std::byte* target, const std::byte* source, size_t bytes) {
+  const absl::Status status = gpu->CopyNow(target, source, bytes, nullptr);
+  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+}
+
+}  // namespace
+
+void OpenGpu(fusecomm_comm* comm) {
+  cpp::Check(fusecomm_comm_open_gpu(comm, -1));
+  gpu = cuda::Gpu::Get(cpp::Get(fusecomm_comm_get_info, comm).gpu).value();
+}
+
+void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* host_source, size_t bytes) {
+  if (memory == FUSECOMM_DEVICE) return CopyWithGpu(target, host_source, bytes);
   std::memcpy(target, host_source, bytes);
 }
 
-const std::byte* ReadMemory(fusecomm_memory /*memory*/, const std::byte* source, size_t /*bytes*/) { return source; }
-
-void Synchronize(fusecomm_memory /*memory*/) {}
+const std::byte* ReadMemory(fusecomm_memory memory, const std::byte* source, size_t bytes) {
+  if (memory == FUSECOMM_HOST) return source;
+  static std::vector<std::byte> copy;
+  copy.resize(std::max(copy.size(), bytes));
+  CopyWithGpu(copy.data(), source, bytes);
+  return copy.data();
+}
 
 std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory, bool bucket) {
   if (bucket || memory == FUSECOMM_DEVICE) {

@@ -166,6 +166,7 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
   std::fflush(nullptr);
 
   Job job(signals);
+  if (!EnvironmentVariable("FUSECOMM_SECRET")) SetVariable("FUSECOMM_SECRET", absl::StrCat(absl::Hex(RandomIdentity(), absl::kZeroPad16), absl::Hex(RandomIdentity(), absl::kZeroPad16)));
   const pid_t launcher = getpid();
   for (int rank = 0; rank < ranks; ++rank) {
     const pid_t pid = fork();

@@ -6,12 +6,14 @@
 #include <iostream>
 
 #include "comm/os/clock.h"
+#include "tools/ranks/buffers.h"
 
 namespace fusecomm::tools {
 
-Team::Team(const fusecomm_comm_options& options) {
+Team::Team(const fusecomm_comm_options& options, fusecomm_memory memory) : memory_(memory) {
   const Time start = Now();
   comm_ = cpp::Create(fusecomm_comm_create, &options);
+  if (memory == FUSECOMM_DEVICE) OpenGpu(comm());
   startup_ms_ = ToSeconds(Now() - start) * 1e3;
   info_ = cpp::Get(fusecomm_comm_get_info, comm());
 }

@@ -10,11 +10,12 @@ namespace fusecomm::tools {
 
 class Team {
  public:
-  explicit Team(const fusecomm_comm_options& options);
+  Team(const fusecomm_comm_options& options, fusecomm_memory memory);
   ~Team() { ShowProgress(""); }
 
   fusecomm_comm* comm() const { return comm_.get(); }
   const fusecomm_comm_info& info() const { return info_; }
+  const char* backend() const { return memory_ == FUSECOMM_DEVICE ? "nccl" : info_.backend; }
   double startup_ms() const { return startup_ms_; }
   int rank() const { return fusecomm_comm_rank(comm()); }
   int size() const { return fusecomm_comm_size(comm()); }
@@ -27,6 +28,7 @@ class Team {
   void ShowProgress(std::string_view text) const;
 
  private:
+  fusecomm_memory memory_;
   cpp::Comm comm_;
   fusecomm_comm_info info_{};
   double startup_ms_ = 0;

@@ -7,7 +7,11 @@
  * On host memory, ranks compare the collective, count, dtype, op, root, scale and label of every
  * call, and a difference is FUSECOMM_MISMATCH on all of them. Every element is reduced in one fixed
  * order, so all ranks get the same bits, however the data is cut into calls.
- */
+ *
+ * On device memory both are options of the communicator. Operations run one after another on its
+ * stream, so both halves of an exchange belong in one fusecomm_send_recv(); messages need tag 0, a
+ * named peer and equal lengths; reduced buffers must be aligned to their element; and graph capture
+ * is refused. A blocking call blocks the host; see fusecomm_stream_wait(). */
 #ifndef FUSECOMM_COLLECTIVES_H_
 #define FUSECOMM_COLLECTIVES_H_
 

@@ -36,6 +36,24 @@ typedef struct fusecomm_store {
 } fusecomm_store;
 enum { FUSECOMM_STORE_MISSING = -1, FUSECOMM_STORE_FAILED = -2 };
 
+/* Whether to reduce in the InfiniBand switch, through NCCL. Asking opens the GPU at creation. */
+typedef int32_t fusecomm_sharp;
+enum {
+  FUSECOMM_SHARP_DEFAULT = 0, /* Off; for the data-parallel groups of a grid, FUSECOMM_SHARP. */
+  FUSECOMM_SHARP_OFF = 1,
+  FUSECOMM_SHARP_AUTO = 2,         /* Ask for it, and do without if need be. */
+  FUSECOMM_SHARP_REQUIRE = 3,      /* Fail on every rank unless NCCL shows that it uses it. */
+  FUSECOMM_SHARP_DATA_PARALLEL = 4 /* The group is data-parallel: as FUSECOMM_SHARP says. */
+};
+
+/* For the option `gpu`, whose zero is the default. */
+#define FUSECOMM_GPU(ordinal) ((ordinal) + 1)
+
+typedef int32_t fusecomm_log_level;
+enum { FUSECOMM_LOG_ERROR = 0, FUSECOMM_LOG_WARNING = 1, FUSECOMM_LOG_INFO = 2 };
+/* Called from any thread, perhaps under the library's locks, so it must not call the library. */
+typedef void (*fusecomm_log_callback)(fusecomm_log_level level, const char* message, void* context);
+
 typedef struct fusecomm_comm_options {
   size_t struct_size;
   int32_t rank;       /* Counts only with `world_size`. */
@@ -46,6 +64,13 @@ typedef struct fusecomm_comm_options {
   fusecomm_backend backend;
   int32_t no_progress_thread; /* Operations then advance only inside the library's calls. */
   const char* host_name;      /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
+  const char* secret; /* What ranks prove to the rendezvous. Default: FUSECOMM_SECRET. */
+  fusecomm_log_callback log; /* Told of start-up, stalls, SHARP fallbacks and failures. */
+  void* log_context;
+  int32_t gpu; /* FUSECOMM_GPU(n). Default: the local rank's. */
+  fusecomm_sharp sharp;
+  int32_t reproducible; /* GPU reductions keep the fixed order too. Excludes SHARP. */
+  int32_t compare_gpu_calls; /* Compare GPU calls across ranks too, which blocks the host. */
 } fusecomm_comm_options;
 
 /* Collective. */
@@ -59,6 +84,16 @@ fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
 /* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
 
+/* After a failure: every survivor calls this, and gets a communicator without the ranks that are
+ * gone, in the old order. A rank that has not called it after `wait_seconds` (0: the timeout) is
+ * left out, provided that the others outnumber such ranks. It aborts `comm` if that has not failed;
+ * destroy it afterwards. `options` are as for a group. A group that spans hosts cannot shrink. */
+fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds, const fusecomm_comm_options* options, fusecomm_comm** shrunk);
+
+/* Collective. Starts NCCL on the GPU `ordinal`, or on that of the options if it is negative. The
+ * first use of device memory does the same, and then needs all ranks, even if it is a send. */
+fusecomm_status fusecomm_comm_open_gpu(fusecomm_comm* comm, int ordinal);
+
 /* -1 for NULL. */
 int fusecomm_comm_rank(const fusecomm_comm* comm);
 int fusecomm_comm_size(const fusecomm_comm* comm);
@@ -71,12 +106,15 @@ typedef struct fusecomm_comm_info {
   int32_t local_rank;
   int32_t local_size;
   int64_t connections; /* Ranks that this one has connected to over UCX so far. */
+  int32_t gpu; /* Its ordinal, or -1 until it is open. */
+  int32_t reserved;
 } fusecomm_comm_info;
 
 /* Set `info->struct_size` first, here and for every other struct that the library fills in. */
 fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_info* info);
 
-/* A group is a communicator of its own. It has its parent's settings except where `options` differ;
+/* A group is a communicator of its own. It has its parent's settings except SHARP and
+ * where `options` differ;
  * their rank, world_size, rendezvous and store must be zero. */
 
 /* Collective. Ranks of one colour form a group, ordered by key and then by rank. A negative colour

@@ -25,6 +25,8 @@ typedef struct fusecomm_grid_options {
   int32_t pp;        /* Default: 1. */
   int32_t sharding;  /* Divides dp. Default: 1. */
   const char* order; /* The axis of adjacent ranks comes first. Default: "tp-dp-pp". */
+  fusecomm_sharp sharp; /* For the dp, sharding and replica groups, which are created first. */
+  int32_t reserved;
 } fusecomm_grid_options;
 
 /* Local. Sets `*count` to the size of `rank`'s group, and lists its members if `capacity` allows. */

@@ -1,5 +1,6 @@
-// One communicator's pending operations on host memory: it runs the collectives in order and the
-// messages beside them, watches their deadlines, and ends them all when the communicator fails.
+// One communicator's pending operations: it runs the host's collectives in order and the messages
+// beside them, follows those on the device, watches all their deadlines, and ends them all when the
+// communicator fails.
 #pragma once
 
 #include <atomic>
@@ -8,22 +9,38 @@
 
 #include "comm/core/backend.h"
 #include "comm/engine.h"
+#include "comm/journal.h"
 #include "comm/mailbox.h"
 #include "comm/operation.h"
+#include "comm/watchdog.h"
 
 namespace fusecomm {
 
-// Unless noted, methods need the engine's lock.
-class HostQueue final : public Engine::Client {
+// What the queue needs from the GPU side. Neither call waits for another thread.
+class DeviceControl {
  public:
-  HostQueue(Engine& engine, int rank, int size, Duration timeout)
-      : engine_(engine), rank_(rank), size_(size), timeout_(timeout), mailbox_(rank, health_) {}
+  // Whether the stream has passed `operation`.
+  virtual absl::StatusOr<bool> HasPassed(const Operation& operation) = 0;
+  // Ends the kernels that wait for peers. False if a thread is inside NCCL.
+  virtual bool TryAbort() = 0;
+
+ protected:
+  ~DeviceControl() = default;
+};
+
+// Unless noted, methods need the engine's lock.
+class OperationQueue final : public Engine::Client {
+ public:
+  OperationQueue(Engine& engine, int rank, int size, const Settings& settings)
+      : engine_(engine), rank_(rank), mailbox_(rank, health_), journal_(rank, size, settings), watchdog_(rank, size, settings.timeout, journal_) {}
 
   // For building the back end, which Connect() then hands over.
   Health& health() { return health_; }
   LinkListener& listener() { return mailbox_; }
   void Connect(std::unique_ptr<Backend> backend);
+  void ConnectDevice(DeviceControl* device) { device_ = device; }
   const Backend& backend() const { return *backend_; }
+  const Journal& journal() const { return journal_; }
 
   void Admit(Request& request) override;
   bool Progress() override;
@@ -34,8 +51,9 @@ class HostQueue final : public Engine::Client {
   // Leaves the communicator, with nothing pending unless `health` has failed.
   void Close() { closing_ = true; }
 
-  // These two need no lock.
+  // These three need no lock.
   size_t pending() const { return pending_.load(std::memory_order_relaxed); }
+  bool is_open() const { return state_.load(std::memory_order_acquire) == State::kOpen; }
   bool has_left() const { return state_.load(std::memory_order_acquire) == State::kLeft; }
 
   // Whether a pending operation has a buffer that starts in this range.
@@ -47,29 +65,31 @@ class HostQueue final : public Engine::Client {
   bool ProgressOpen();
   bool ProgressLeaving();
   bool StepCollective();
+  bool FollowDevice();
+  bool MayStillFinish();
   Task RunWithExtras(const Operation& operation);
-  void CheckDeadlines(Time now);
-  Duration TimeoutOf(const Operation& operation) const;
+  Task Leave();
   void Finish(OperationList& list, Operation& operation, const absl::Status& status);
 
   Engine& engine_;
   const int rank_;
-  const int size_;
-  const Duration timeout_;
   Health health_;
   Mailbox mailbox_;
   std::unique_ptr<Backend> backend_;
+  DeviceControl* device_ = nullptr;
+  Journal journal_;
+  Watchdog watchdog_;
 
   std::atomic<State> state_ = State::kOpen;
   std::atomic<size_t> pending_ = 0;
   bool closing_ = false;
-  OperationList collectives_;
-  OperationList batches_;
-  uint64_t started_ = 0;
+  Pending lists_;
+  uint64_t started_ = 0;  // Collectives, on the host and on the device.
   bool front_is_running_ = false;
   Task running_;
   Task leaving_;
-  std::optional<Time> roll_call_started_;
+  std::optional<Time> failed_at_;
+  std::optional<Time> device_idle_since_;
 };
 
 }  // namespace fusecomm

@@ -1,0 +1,57 @@
+/* Looking into a communicator: its last calls, its counters, and whether it has SHARP. Each call is
+ * local, works from any thread, and works after a failure too.
+ */
+#ifndef FUSECOMM_INSPECT_H_
+#define FUSECOMM_INSPECT_H_
+
+#include "fusecomm/comm.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* This rank's last 64 calls, one a line, oldest first, each "done", "pending" or "failed". The text
+ * is valid until this thread's next call of this function. */
+fusecomm_status fusecomm_comm_last_calls(const fusecomm_comm* comm, const char** text);
+
+/* Since creation, with the library's own calls. */
+typedef struct fusecomm_counters {
+  size_t struct_size;
+  uint64_t collectives;
+  uint64_t collective_bytes; /* Their counts times their element sizes. */
+  uint64_t messages;         /* Sends and recvs. */
+  uint64_t message_bytes;
+  uint64_t fused_collectives; /* Buckets of syncs and queues, */
+  uint64_t fused_tensors;     /* and the tensors in them. */
+  double fusion_ratio;        /* Tensors a bucket; 0 without any. */
+  /* The rank that this one has waited for most, or -1, and for how long. Waits under 10 ms may be
+   * missed. Across hosts, that rank may only be passing on the delay of another. */
+  double slowest_rank_seconds;
+  int32_t slowest_rank;
+  int32_t reserved;
+} fusecomm_counters;
+
+fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_counters* counters);
+
+typedef int32_t fusecomm_evidence;
+enum { FUSECOMM_NO = 0, FUSECOMM_YES = 1, FUSECOMM_UNKNOWN = 2 };
+
+typedef struct fusecomm_sharp_status {
+  size_t struct_size;
+  fusecomm_sharp requested; /* Off, auto or require. */
+  fusecomm_evidence active; /* Yes only if NCCL named a switch algorithm for the probe on every rank. */
+  fusecomm_evidence nvls;   /* Whether NVLink SHARP has been used, which needs no asking. */
+  int32_t reserved;
+  uint64_t in_switch; /* Collectives since the probe that used it, */
+  uint64_t fallbacks; /* and, if it is active, those that did not. */
+  /* Why it is not active, or why calls fell back; otherwise empty. Valid until this thread's next
+   * call of this function. */
+  const char* reason;
+} fusecomm_sharp_status;
+
+fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_sharp_status* status);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

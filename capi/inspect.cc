@@ -1,0 +1,53 @@
+#include <algorithm>
+
+#include "capi/boundary.h"
+#include "comm/device.h"
+
+using namespace fusecomm;
+using namespace fusecomm::capi;
+
+namespace {
+
+template <typename Body>
+fusecomm_status Inspect(const fusecomm_comm* comm, Body body) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    return body(*comm->comm);
+  });
+}
+
+}  // namespace
+
+fusecomm_status fusecomm_comm_last_calls(const fusecomm_comm* comm, const char** text) {
+  return Inspect(comm, [&](const Communicator& self) {
+    FUSECOMM_REQUIRE(text);
+    thread_local std::string calls;
+    calls = self.LastCalls();
+    *text = calls.c_str();
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_counters* counters) {
+  return Inspect(comm, [&](const Communicator& self) {
+    const Counters now = self.counters();
+    const auto slowest = std::ranges::max_element(now.waited_for);
+    const double ratio = static_cast<double>(now.fused_tensors) / static_cast<double>(std::max<uint64_t>(now.fused_collectives, 1));
+    return WriteSized({0, now.collectives, now.collective_bytes, now.messages, now.message_bytes, now.fused_collectives, now.fused_tensors, ratio,
+                       ToSeconds(*slowest), *slowest > Duration::zero() ? static_cast<int32_t>(slowest - now.waited_for.begin()) : -1}, counters);
+  });
+}
+
+fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_sharp_status* status) {
+  return Inspect(comm, [&](const Communicator& self) {
+    thread_local SharpReport report;
+    report = self.sharp();
+    return WriteSized({.requested = FUSECOMM_SHARP_OFF + static_cast<fusecomm_sharp>(self.settings().sharp),
+                       .active = static_cast<fusecomm_evidence>(report.verdict.state),
+                       .nvls = static_cast<fusecomm_evidence>(report.nvls),
+                       .in_switch = report.in_switch,
+                       .fallbacks = report.fallbacks,
+                       .reason = report.verdict.reason.c_str()}, status);
+  });
+}

@@ -1,0 +1,109 @@
+#include "pipeline/program.h"
+
+#include <algorithm>
+#include <map>
+
+// All ranks' steps are laid on one clock, each on the earliest tick after its input's. Both halves
+// of a transfer are posted right after the tick that produces it, together with the rank's other
+// halves of that tick. So all ranks post in one global order, opposing transfers meet, and nothing
+// needs a buffer. Overlap only moves recvs earlier and waits later.
+
+namespace fusecomm::pipeline {
+namespace {
+
+// A recv is then waiting even for a neighbour that is a little ahead.
+constexpr int kTicksAhead = 2;
+
+class Ticks {
+ public:
+  // With `pairs`, the forward and the backward step of the steady phase share a tick, so that
+  // ranks stay in phase however the two differ in length.
+  Ticks(const Program& program, bool pairs) : schedule_(program.schedule), ranks_(program.ranks), pairs_(pairs), ticks_(schedule_.index_count()), placed_(ranks_.size()) {
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+        while (PlaceNext(static_cast<int>(rank))) moved = true;
+      }
+    }
+  }
+
+  int Of(const Step& step) const { return ticks_[schedule_.IndexOf(step)]; }
+
+  std::optional<Step> FirstStuck() const {
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      if (placed_[rank] < ranks_[rank].steps.size()) return ranks_[rank].steps[placed_[rank]];
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool PlaceNext(int rank) {
+    const std::vector<Step>& steps = ranks_[rank].steps;
+    const size_t first = placed_[rank];
+    if (first == steps.size()) return false;
+    const bool paired = pairs_ && steps[first].forward && first >= static_cast<size_t>(schedule_.WarmUpOf(rank));
+    const size_t end = first + (paired ? 2 : 1);
+    int latest = first == 0 ? 0 : Of(steps[first - 1]);
+    for (size_t i = first; i < end; ++i) {
+      const Step own_forward{true, steps[i].micro_batch, steps[i].part};
+      if (!steps[i].forward && Of(own_forward) == 0 && own_forward != steps[first]) return false;
+      const std::optional<Step> source = schedule_.SourceOf(steps[i]);
+      if (!source) continue;
+      if (Of(*source) == 0) return false;
+      latest = std::max(latest, Of(*source));
+    }
+    for (; placed_[rank] < end; ++placed_[rank]) ticks_[schedule_.IndexOf(steps[placed_[rank]])] = latest + 1;
+    return true;
+  }
+
+  const Schedule& schedule_;
+  const std::vector<RankProgram>& ranks_;
+  bool pairs_;
+  std::vector<int> ticks_;  // From 1; 0 for a step that has none.
+  std::vector<size_t> placed_;
+};
+
+void AddPostings(const Schedule& schedule, const Ticks& ticks, Mode mode, RankProgram& rank) {
+  const int ahead = mode.overlap && !mode.batch ? kTicksAhead : 0;
+  std::map<int, std::vector<Half>> by_tick;
+  for (const Step& step : rank.steps) {
+    if (const std::optional<Step> source = schedule.SourceOf(step)) by_tick[ticks.Of(*source) - ahead].push_back({*source, false});
+    if (schedule.TargetOf(step)) by_tick[ticks.Of(step)].push_back({step, true});
+  }
+  size_t before = 0;
+  for (auto& [tick, halves] : by_tick) {
+    while (before < rank.steps.size() && ticks.Of(rank.steps[before]) <= tick) ++before;
+    // Forward first on both sides: with two stages and no tags, only the order tells them apart.
+    std::ranges::stable_partition(halves, [](const Half& half) { return half.producer.forward; });
+    rank.postings.push_back({before, std::move(halves)});
+  }
+}
+
+absl::Status DescribeDeadlock(const Schedule& schedule, const Step& stuck) {
+  Shape working = schedule.shape();
+  const int rest = working.micro_batches % working.contiguous;
+  const int shortest = rest == 0 ? working.contiguous : rest;
+  working.contiguous = 0;
+  return Invalid(schedule.Describe(), " would deadlock: rank ", schedule.RankOf(stuck), " waits for the input of the ",
+                 stuck.forward ? "forward" : "backward", " step of micro-batch ", stuck.micro_batch, " in chunk ", schedule.ChunkOf(stuck),
+                 ", because a group of ", shortest, " contiguous micro-batches does not fill ", working.stages,
+                 " stages; contiguous ", Schedule::Create(working)->shape().contiguous, " works");
+}
+
+}  // namespace
+
+absl::StatusOr<Program> Program::Create(const Shape& shape, Mode mode) {
+  FUSECOMM_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Create(shape));
+  Program program{schedule, mode};
+  for (int rank = 0; rank < shape.stages; ++rank) program.ranks.push_back({schedule.StepsOf(rank)});
+
+  std::optional<Ticks> ticks;
+  if (!mode.overlap && shape.chunks > 1) ticks.emplace(program, /*pairs=*/true);
+  if (!ticks || ticks->FirstStuck()) ticks.emplace(program, /*pairs=*/false);
+  if (const std::optional<Step> stuck = ticks->FirstStuck()) return DescribeDeadlock(schedule, *stuck);
+  if (shape.stages == 1) return program;
+  for (RankProgram& rank : program.ranks) AddPostings(schedule, *ticks, mode, rank);
+  return program;
+}
+
+}  // namespace fusecomm::pipeline

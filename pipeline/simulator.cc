@@ -1,0 +1,200 @@
+#include "pipeline/simulator.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <span>
+
+namespace fusecomm::pipeline {
+namespace {
+
+class Simulation {
+ public:
+  Simulation(const Program& program, const Costs& costs, bool one_at_a_time)
+      : program_(program), schedule_(program.schedule), costs_(costs), one_at_a_time_(one_at_a_time), ranks_(program.ranks.size()), transfers_(schedule_.index_count()) {
+    timeline_.steps.resize(ranks_.size());
+    timeline_.transfers.resize(transfers_.size());
+  }
+
+  absl::StatusOr<Timeline> Run() {
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+        while (Advance(rank) || StartQueued(ranks_[rank])) moved = true;
+      }
+    }
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      const RankProgram& program = program_.ranks[rank];
+      const auto ended = [this](const Posting& posting) { return EndOf(posting.halves).has_value(); };
+      if (timeline_.steps[rank].size() < program.steps.size() || !std::ranges::all_of(program.postings, ended)) {
+        return Invalid("the transfers of ", schedule_.Describe(), " would deadlock: rank ", rank, " stops after ", timeline_.steps[rank].size(), " steps");
+      }
+      timeline_.length = std::max(timeline_.length, ranks_[rank].now);
+    }
+    return std::move(timeline_);
+  }
+
+ private:
+  using Halves = std::span<const Half>;  // Of one request.
+
+  struct Transfer {
+    int started_halves = 0;
+    Halves recv_request;
+  };
+  // A communicator: one for batches, and otherwise one for each of the four kinds of half.
+  struct Lane {
+    std::deque<std::pair<Halves, double>> queued;
+    Halves running;
+  };
+  struct Rank {
+    double now = 0;
+    size_t posted = 0;
+    Halves awaited;
+    std::array<Lane, 4> lanes;
+  };
+
+  std::optional<double> EndOf(Halves halves) const {
+    double end = 0;
+    for (const Half& half : halves) {
+      const size_t index = schedule_.IndexOf(half.producer);
+      if (transfers_[index].started_halves < 2) return std::nullopt;
+      end = std::max(end, timeline_.transfers[index].end);
+    }
+    return end;
+  }
+
+  bool Await(Rank& rank, Halves halves) const {
+    const std::optional<double> end = EndOf(halves);
+    rank.now = std::max(rank.now, end.value_or(0));
+    return end.has_value();
+  }
+
+  void Start(Halves request, double when) {
+    for (const Half& half : request) {
+      const size_t index = schedule_.IndexOf(half.producer);
+      ++transfers_[index].started_halves;
+      if (!half.is_send) transfers_[index].recv_request = request;
+      Interval& interval = timeline_.transfers[index];
+      interval.start = std::max(interval.start, when);
+      interval.end = interval.start + costs_.transfer;
+    }
+  }
+
+  bool StartQueued(Rank& rank) {
+    for (Lane& lane : rank.lanes) {
+      const std::optional<double> free_from = lane.queued.empty() ? std::nullopt : EndOf(lane.running);
+      if (!free_from) continue;
+      lane.running = lane.queued.front().first;
+      Start(lane.running, std::max(*free_from, lane.queued.front().second));
+      lane.queued.pop_front();
+      return true;
+    }
+    return false;
+  }
+
+  void Post(Rank& rank, Halves halves) {
+    const bool batch = program_.mode.batch;
+    const size_t length = batch ? halves.size() : 1;
+    for (size_t i = 0; i < halves.size(); i += length) {
+      if (one_at_a_time_) {
+        const size_t lane = batch ? 0 : (halves[i].is_send ? 2 : 0) + (halves[i].producer.forward ? 1 : 0);
+        rank.lanes[lane].queued.emplace_back(halves.subspan(i, length), rank.now);
+      } else {
+        Start(halves.subspan(i, length), rank.now);
+      }
+    }
+    if (!program_.mode.overlap) rank.awaited = halves;
+  }
+
+  // Takes the rank's next action, if it can.
+  bool Advance(size_t number) {
+    Rank& rank = ranks_[number];
+    const RankProgram& program = program_.ranks[number];
+    std::vector<Interval>& computed = timeline_.steps[number];
+    if (!Await(rank, rank.awaited)) return false;
+    if (rank.posted < program.postings.size() && program.postings[rank.posted].before == computed.size()) {
+      Post(rank, program.postings[rank.posted++].halves);
+      return true;
+    }
+    if (computed.size() == program.steps.size()) return false;
+
+    const Step& step = program.steps[computed.size()];
+    if (const std::optional<Step> source = schedule_.SourceOf(step); source && ranks_.size() > 1) {
+      const Halves request = transfers_[schedule_.IndexOf(*source)].recv_request;
+      if (request.empty() || !Await(rank, request)) return false;
+    }
+    computed.push_back({rank.now, rank.now + (step.forward ? costs_.forward : costs_.backward)});
+    rank.now = computed.back().end;
+    return true;
+  }
+
+  const Program& program_;
+  const Schedule& schedule_;
+  const Costs costs_;
+  const bool one_at_a_time_;
+  std::vector<Rank> ranks_;
+  std::vector<Transfer> transfers_;
+  Timeline timeline_;
+};
+
+// Without tags, the nth send on a connection meets its nth recv.
+absl::Status CheckMatching(const Program& program) {
+  struct Connection {
+    std::vector<Step> sent;
+    std::vector<Step> expected;
+  };
+  const Schedule& schedule = program.schedule;
+  std::map<std::tuple<int, int, bool>, Connection> connections;
+  for (const RankProgram& rank : program.ranks) {
+    for (const Posting& posting : rank.postings) {
+      for (const auto& [producer, is_send] : posting.halves) {
+        if (is_send && std::ranges::count(std::span(rank.steps).first(posting.before).last(std::min<size_t>(posting.before, 2)), producer) == 0) {
+          return Invalid("rank ", schedule.RankOf(producer), " would send what it has not just computed");
+        }
+        const int receiver = schedule.RankOf(schedule.TargetOf(producer).value_or(producer));
+        Connection& connection = connections[{schedule.RankOf(producer), receiver, !program.mode.batch && producer.forward}];
+        (is_send ? connection.sent : connection.expected).push_back(producer);
+      }
+    }
+  }
+  for (const auto& [ends, connection] : connections) {
+    if (connection.sent == connection.expected) continue;
+    return Invalid("rank ", std::get<1>(ends), " would receive from rank ", std::get<0>(ends), " in another order than that sends");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Timeline> Simulate(const Program& program, const Costs& costs) {
+  return Simulation(program, costs, /*one_at_a_time=*/false).Run();
+}
+
+absl::Status Check(const Program& program) {
+  FUSECOMM_RETURN_IF_ERROR(CheckMatching(program));
+  return Simulation(program, {}, /*one_at_a_time=*/true).Run().status();
+}
+
+absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs) {
+  const Shape& shape = program.schedule.shape();
+  FUSECOMM_ASSIGN_OR_RETURN(const Timeline real, Simulate(program, costs));
+  FUSECOMM_ASSIGN_OR_RETURN(const Program unhindered, Program::Create(shape, {}));
+  FUSECOMM_ASSIGN_OR_RETURN(const Timeline ideal, Simulate(unhindered, {costs.forward, costs.backward, 0}));
+  const double busy = (costs.forward + costs.backward) * shape.micro_batches * shape.chunks;
+  Summary summary{.step = real.length, .bubble_fraction = busy > 0 ? (ideal.length - busy) / busy : 0, .exposed = real.length - ideal.length};
+  for (int rank = 0; rank < shape.stages; ++rank) {
+    summary.peak_activations = std::max(summary.peak_activations, PeakActivations(program.ranks[rank].steps));
+    summary.steady_idle += SteadyIdle(program.schedule, rank, real.steps[rank]) / shape.stages;
+  }
+  return summary;
+}
+
+double SteadyIdle(const Schedule& schedule, int rank, const std::vector<Interval>& steps) {
+  const size_t warm_up = schedule.WarmUpOf(rank);
+  double idle = 0;
+  for (size_t i = warm_up + 2; i + warm_up + 1 < steps.size(); ++i) idle += steps[i].start - steps[i - 1].end;
+  return idle;
+}
+
+}  // namespace fusecomm::pipeline

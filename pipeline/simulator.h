@@ -1,0 +1,46 @@
+// Plays a program through without running it: to time it, and to prove that it ends.
+#pragma once
+
+#include <vector>
+
+#include "pipeline/program.h"
+
+namespace fusecomm::pipeline {
+
+// In any one unit. A transfer takes its time from when both halves are posted.
+struct Costs {
+  double forward = 1;
+  double backward = 2;
+  double transfer = 0;
+};
+
+struct Interval {
+  double start = 0;
+  double end = 0;
+};
+
+struct Timeline {
+  std::vector<std::vector<Interval>> steps;  // By rank, in the order of its steps.
+  std::vector<Interval> transfers;           // By the index of the producer.
+  double length = 0;
+};
+
+absl::StatusOr<Timeline> Simulate(const Program& program, const Costs& costs);
+
+// Proves that the program ends, and that each recv gets its own send, on the strictest transport:
+// nothing is buffered, messages have no tags, and a communicator runs one request at a time.
+absl::Status Check(const Program& program);
+
+struct Summary {
+  double step = 0;
+  double bubble_fraction = 0;  // Idle over busy time, if transfers took none.
+  double exposed = 0;          // What transfers add to the step.
+  double steady_idle = 0;  // The mean over the ranks.
+  int peak_activations = 0;
+};
+absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs);
+
+// How long the rank idles between its first backward step and its last forward one.
+double SteadyIdle(const Schedule& schedule, int rank, const std::vector<Interval>& steps);
+
+}  // namespace fusecomm::pipeline

@@ -1,0 +1,75 @@
+#include "sharp/verdict.h"
+
+#include <dlfcn.h>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "comm/os/machine.h"
+#include "sharp/profiler.h"
+
+namespace fusecomm::sharp {
+namespace {
+
+// Older releases ignore the request without a word.
+constexpr int kFirstVersionWithOption = 22700;
+constexpr int kMostRanksOnANode = 8;
+
+std::optional<std::string> OverridingVariable() {
+  if (EnvironmentVariable("NCCL_COLLNET_ENABLE") == "0") return "NCCL_COLLNET_ENABLE=0";
+  if (EnvironmentVariable("NCCL_SHARP_DISABLE") == "1") return "NCCL_SHARP_DISABLE=1";
+  if (EnvironmentVariable("NCCL_NET_PLUGIN") == "none") return "NCCL_NET_PLUGIN=none";
+  const std::optional<std::string> allowed = EnvironmentVariable("NCCL_ALGO");
+  if (!allowed) return std::nullopt;
+  const bool names_it = absl::StrContains(absl::AsciiStrToLower(*allowed), "collnet");
+  if (names_it == absl::StrContains(*allowed, '^')) return "NCCL_ALGO=" + *allowed;
+  return std::nullopt;
+}
+
+// Under any of the names that NCCL tries, and in any version of the interface.
+bool HasCollNetPlugin() {
+  const std::string name = EnvironmentVariable("NCCL_NET_PLUGIN").value_or("libnccl-net.so");
+  for (const std::string& file : {name, absl::StrCat("libnccl-net-", name, ".so")}) {
+    void* const library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    for (int version = 6; library != nullptr && version < 32; ++version) {
+      if (dlsym(library, absl::StrCat("ncclCollNetPlugin_v", version).c_str()) != nullptr) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<std::string> FindObstacle(const Circumstances& circumstances) {
+  if (circumstances.nccl_version < kFirstVersionWithOption) {
+    return "NCCL cannot be asked for SHARP group by group before release 2.27";
+  }
+  if (const std::optional<std::string> variable = OverridingVariable()) return *variable + " overrides the request";
+  int least_nodes = 0;
+  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""), &least_nodes)) least_nodes = 2;
+  if (circumstances.ranks == 1 || circumstances.nodes < least_nodes) {
+    return absl::StrCat("too few nodes: the group has ", circumstances.nodes, ", and NCCL uses SHARP from ", least_nodes);
+  }
+  if (!HasCollNetPlugin()) {
+    return "no plugin: put libnccl-net.so of nccl-rdma-sharp-plugins (it comes with HPC-X) on LD_LIBRARY_PATH";
+  }
+  if (circumstances.most_on_a_node > kMostRanksOnANode) {
+    return absl::StrCat("a node has ", circumstances.most_on_a_node, " ranks, and NCCL uses SHARP with up to ", kMostRanksOnANode);
+  }
+  return std::nullopt;
+}
+
+Verdict Judge(const Tally& tally, Circumstances circumstances) {
+  if (tally.in_switch > 0) return {State::kActive};
+  if (tally.nodes > 0) circumstances.nodes = tally.nodes;
+  if (tally.elsewhere == 0 && circumstances.ranks > 1) {
+    const std::optional<std::string> obstacle = FindObstacle(circumstances);
+    return {State::kUnknown, absl::StrCat("no evidence: ", WhyNoEvidence(), obstacle ? "; besides, " + *obstacle : "")};
+  }
+  return {State::kInactive,
+          FindObstacle(circumstances).value_or("NCCL ran the probe without it: the switch has refused the group, or NCCL expects "
+                                               "another algorithm to be faster (NCCL_DEBUG=WARN shows a refusal)")};
+}
+
+}  // namespace fusecomm::sharp

@@ -1,0 +1,26 @@
+// Runs a pipeline on real ranks, times it, and verifies its gradients. Compute is a small real model
+// plus a sleep, since ranks may outnumber the cores.
+#pragma once
+
+#include "pipeline/simulator.h"
+#include "tools/ranks/team.h"
+
+namespace fusecomm::tools {
+
+struct PipelineSetting {
+  pipeline::Costs ms;  // Its transfer time is emulated, on top of the link's own.
+  size_t message_bytes = 0;
+  int steps = 0;  // Timed, after one that is not.
+};
+
+struct PipelineResult {
+  double step_ms = 0;
+  double steady_idle_ms = 0;
+  bool verified = false;
+};
+
+// All collective.
+double MeasureLinkMs(const Team& team, size_t message_bytes);
+absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program, const PipelineSetting& setting);
+
+}  // namespace fusecomm::tools

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Usage: install.sh BUILD_ENVIRONMENT DIR. Fills DIR with a tree that works wherever it is moved.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+environment=$1
+target=$2
+private=$target/lib/fusecomm
+version=$(sed -n 's/^#define FUSECOMM_VERSION "\(.*\)"/\1/p' "$root/capi/include/fusecomm/types.h")
+
+patchelf() { "$environment/bin/patchelf" "$@"; }
+
+# Copies what $1 needs from the build environment, under names of our own, so that the loader never
+# takes a host program's Abseil for ours or ours for its. The C++ runtime stays the system's.
+bundle_dependencies() {
+  local file=$1 needed copy
+  for needed in $(patchelf --print-needed "$file"); do
+    [[ $needed =~ ^lib(absl_|hwy|sodium) ]] || continue
+    copy=libfusecomm_${needed#lib}
+    patchelf --replace-needed "$needed" "$copy" "$file"
+    [[ -e $private/$copy ]] && continue
+    install -m 755 "$environment/lib/$needed" "$private/$copy"
+    patchelf --set-soname "$copy" "$private/$copy"
+    patchelf --set-rpath "\$ORIGIN" "$private/$copy"
+    bundle_dependencies "$private/$copy"
+  done
+}
+
+install_binary() {
+  install -D -m 755 "$root/bazel-bin/$1" "$target/$2"
+  patchelf --set-rpath "\$ORIGIN/../lib/fusecomm" "$target/$2"
+  bundle_dependencies "$target/$2"
+}
+
+install_template() {
+  mkdir -p "$target/lib/$2"
+  sed "s/@VERSION@/$version/" "$root/packaging/$1" >"$target/lib/$2/$1"
+}
+
+mkdir -p "$private" "$target/include"
+rm -f "$private"/libfusecomm_*
+install_binary tools/fusecomm bin/fusecomm
+install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
+ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
+ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
+cp -R "$root/capi/include/." "$target/include"
+install_template fusecomm.pc pkgconfig
+install_template fusecommConfig.cmake cmake/fusecomm
+install_template fusecommConfigVersion.cmake cmake/fusecomm
+install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "comm/os/socket.h"
+#include "tools/ranks/buffers.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
@@ -33,6 +34,8 @@ struct Board {
       {"FUSECOMM_RENDEZVOUS", absl::StrCat("127.0.0.1:", port)},
       {"FUSECOMM_HOST", world.hosts.substr(rank, 1)},
       {"FUSECOMM_TIMEOUT", "100"},
+      // NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
+      {"NCCL_HOSTID", std::to_string(rank)},
       {"UCX_TLS", "tcp"},
       {"UCX_NET_DEVICES", "lo"}};
   variables.insert(variables.end(), world.variables.begin(), world.variables.end());
@@ -64,16 +67,24 @@ void ExpectStatus(fusecomm_status actual, fusecomm_status wanted, std::initializ
   for (const std::string& word : words) Expect(got.find(word) != std::string::npos, absl::StrCat("'", word, "'", got), file, line);
 }
 
+World World::With(const std::string& name, const std::string& value) const {
+  World changed = *this;
+  changed.variables.emplace_back(name, value);
+  return changed;
+}
+
 std::vector<World> EveryBackend(int ranks) {
   std::string mixed(ranks, 'b');
-  mixed[0] = mixed[1] = 'a';
+  mixed.replace(0, 2, "aa");
   std::vector<World> worlds = {{std::string(ranks, 'a'), {}}, {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
   if (ranks > 2) worlds.push_back({mixed, {}});
   return worlds;
 }
 
 fusecomm_comm* Rank::comm() {
-  if (comm_ == nullptr) comm_ = cpp::Create(fusecomm_comm_create, nullptr);
+  if (comm_ != nullptr) return comm_.get();
+  comm_ = cpp::Create(fusecomm_comm_create, nullptr);
+  if (world.memory == FUSECOMM_DEVICE) tools::OpenGpu(comm_.get());
   return comm_.get();
 }
 

@@ -35,9 +35,11 @@ struct World {
       : hosts(std::move(host_letters)), variables(std::move(environment)) {}
 
   int size() const { return static_cast<int>(hosts.size()); }
+  World With(const std::string& name, const std::string& value) const;
 
   std::string hosts;
   std::vector<std::pair<std::string, std::string>> variables;
+  fusecomm_memory memory = FUSECOMM_HOST;  // Where the test keeps its buffers.
   int may_die = -1;  // This rank may end any way, and is killed if it outlasts the others.
 };
 

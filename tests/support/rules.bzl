@@ -1,12 +1,13 @@
 """The two kinds of test."""
 
-def catch_test(name, deps = [], **kwargs):
-    """A Catch2 test in NAME.cc. The tags "asan" and "tsan" also run it under those sanitizers."""
+def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
+    """A Catch2 test, by default in NAME.cc. The tags "asan" and "tsan" also run it under those."""
     native.cc_test(
         name = name,
-        srcs = [name + ".cc"],
-        copts = ["-O1"],
+        srcs = srcs or [name + ".cc"],
+        copts = ["-O0"],  # Compiling the tests takes longer than running them.
         deps = ["//tests/support"] + deps,
+        data = ["//tests/doubles"] + data,
         **kwargs
     )
 

@@ -45,6 +45,7 @@ std::string TrialSpec::Describe() const {
 
 Subject::Subject(fusecomm_comm* comm, fusecomm_memory memory, bool fixed_order)
     : comm(comm), memory(memory), fixed_order(fixed_order), hosts(fusecomm_comm_size(comm), 'a') {
+  if (memory == FUSECOMM_DEVICE) tools::OpenGpu(comm);
   // Devices reduce all ranks at once, like ranks that are each alone on a host.
   const char own = static_cast<char>('0' + (memory == FUSECOMM_DEVICE ? fusecomm_comm_rank(comm) : cpp::Get(fusecomm_comm_get_info, comm).host));
   EXPECT_OK(fusecomm_all_gather(comm, &own, hosts.data(), 1, FUSECOMM_UINT8, nullptr, nullptr));

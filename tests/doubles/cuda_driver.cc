@@ -1,0 +1,193 @@
+// The CUDA driver's functions on the pretended GPU. Kernels run thread by thread on the host.
+#include <cuda.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <memory>
+#include <thread>
+#include <bit>
+
+#include "comm/cuda/kernel_bodies.h"
+#include "tests/doubles/device.h"
+
+struct CUevent_st {
+  CUstream stream = CUstream_st::Of(nullptr);
+  size_t steps = 0;
+};
+
+namespace fusecomm::doubles {
+namespace {
+
+constexpr int kGpus = 8;
+constexpr int kUrgent = -5;
+constexpr auto kKernels = std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares"});
+
+thread_local int pushed_contexts = 0;
+
+std::unique_lock<std::mutex> EnterContext(const char* function) {
+  if (pushed_contexts == 0) Misuse(std::string(function) + " was called without a current context");
+  return Enter(function);
+}
+
+void* PointerOf(CUdeviceptr address) { return std::bit_cast<void*>(address); }
+
+void EnqueueNow(CUstream stream, const std::function<void()>& work) {
+  Enqueue(stream, [work] {
+    work();
+    return true;
+  });
+}
+
+template <typename Table>
+std::shared_ptr<Table> ReachTable(const void* argument) {
+  auto table = std::make_shared<Table>(*static_cast<const Table*>(argument));
+  for (unsigned i = 0; i < table->head.entries; ++i) {
+    cuda::TableEntry& entry = table->entries.at(i);
+    entry.from = Reach(entry.from);
+    entry.to = Reach(entry.to);
+  }
+  return table;
+}
+
+using Thread = std::function<void(cuda::Place)>;
+
+template <typename Table>
+Thread CopyKernel(void** arguments) {
+  return [table = ReachTable<Table>(arguments[0])](cuda::Place place) { cuda::CopyThread(table->head, table->entries.data(), place); };
+}
+
+// Takes a copy of the arguments, as a launch does.
+Thread BindKernel(std::string_view name, void** arguments) {
+  if (name == "CopyShort") return CopyKernel<cuda::ShortTable>(arguments);
+  if (name == "CopyLong") return CopyKernel<cuda::LongTable>(arguments);
+  if (name == "Squares") {
+    auto* const sums = reinterpret_cast<double*>(Reach(*static_cast<void**>(arguments[1])));
+    return [table = ReachTable<cuda::ShortTable>(arguments[0]), sums](cuda::Place place) { cuda::SquaresThread(*table, sums, place); };
+  }
+  auto params = *static_cast<const cuda::ReduceParams*>(arguments[0]);
+  params.own = Reach(params.own);
+  params.cells = Reach(params.cells);
+  params.out = Reach(params.out);
+  return [params](cuda::Place place) { cuda::ReduceThread(params, place); };
+}
+
+template <typename T>
+CUresult Give(T* result, T value) {
+  *result = value;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return Give(version, CUDA_VERSION); }
+CUresult cuDeviceGetCount(int* count) { return Give(count, kGpus); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return Give(device, ordinal); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return Give(context, CUcontext{}); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult error, const char** text) { return Give<const char*>(text, "out of memory"); }
+CUresult cuModuleLoadData(CUmodule* module, const void* image) { return Give(module, CUmodule{}); }
+CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
+
+CUresult cuCtxPushCurrent(CUcontext context) { return Give(&pushed_contexts, pushed_contexts + 1); }
+CUresult cuCtxPopCurrent(CUcontext* context) { return Give(&pushed_contexts, pushed_contexts - 1); }
+
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  return Give(greatest, kUrgent);
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  const auto lock = EnterContext("cuMemAlloc");
+  *address = std::bit_cast<CUdeviceptr>(Allocate(bytes));
+  return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  const auto lock = EnterContext("cuMemFree");
+  Free(PointerOf(address));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  const auto lock = EnterContext("cuMemcpyAsync");
+  const auto reach = [](void* pointer) { return IsOnDevice(pointer) ? Reach(pointer) : pointer; };
+  EnqueueNow(stream, [=] { std::memcpy(reach(PointerOf(to)), reach(PointerOf(from)), bytes); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  const auto lock = EnterContext("cuMemsetD8Async");
+  EnqueueNow(stream, [=] { std::memset(Reach(PointerOf(to)), value, bytes); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  const auto* const kernel = std::ranges::find(kKernels, name);
+  return kernel == kKernels.end() ? CUDA_ERROR_NOT_FOUND : Give(function, std::bit_cast<CUfunction>(kernel));
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
+                        unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+  const auto lock = EnterContext("cuLaunchKernel");
+  if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
+  // Last to first, since nothing may depend on the order of blocks.
+  EnqueueNow(stream, [=, kernel = BindKernel(*std::bit_cast<const std::string_view*>(function), arguments)] {
+    for (size_t block = blocks; block-- > 0;) {
+      for (unsigned thread = 0; thread < threads; ++thread) kernel({block, blocks, thread});
+    }
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  const auto lock = EnterContext("cuStreamCreateWithPriority");
+  *stream = CUstream_st::Create();
+  return Give(&(*stream)->urgent, priority == kUrgent);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { return Give(&stream->capturing, true); }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  const auto lock = EnterContext("cuStreamIsCapturing");
+  return Give(status, CUstream_st::Of(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  auto lock = EnterContext("cuStreamSynchronize");
+  stream = CUstream_st::Of(stream);
+  for (const size_t end = stream->end(); !RunUntil(stream, end); lock.lock()) {
+    RunUrgentStreams();  // The peer may be waiting for one of them first.
+    lock.unlock();
+    std::this_thread::yield();
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  static auto& events = *new std::list<CUevent_st>;
+  const auto lock = EnterContext("cuEventCreate");
+  return Give(event, &events.emplace_back());
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  const auto lock = EnterContext("cuEventRecord");
+  return Give(event, {CUstream_st::Of(stream), CUstream_st::Of(stream)->end()});
+}
+
+CUresult cuEventQuery(CUevent event) {
+  const auto lock = EnterContext("cuEventQuery");
+  return RunUntil(event->stream, event->steps) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  const auto lock = EnterContext("cuStreamWaitEvent");
+  Enqueue(stream, [recorded = *event] { return RunUntil(recorded.stream, recorded.steps); });
+  return CUDA_SUCCESS;
+}
+
+}  // extern "C"
+}  // namespace fusecomm::doubles

@@ -1,0 +1,56 @@
+// How the ranks of a pretended NCCL communicator reach each other: one shared file.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace fusecomm::doubles {
+
+// One side of a message. Nothing is buffered: a send ends only after its recv has taken it all.
+struct Transfer {
+  bool is_send;
+  bool is_collective;  // Collectives and messages have connections of their own.
+  int peer;
+  std::byte* data;
+  size_t bytes;
+  size_t moved = 0;
+  bool begun = false;
+  bool done = false;
+};
+
+class Wire {
+ public:
+  static constexpr int kMostRanks = 8;
+
+  // The name under which all ranks find a new file.
+  static std::string NewName();
+
+  Wire(const std::string& name, int rank, int size);
+  ~Wire();
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+
+  bool AllHaveJoined() const;
+  int nodes() const;
+
+  // Moves what it can, in order on each connection. Returns whether all are done.
+  bool Advance(std::vector<Transfer>& transfers);
+  bool lengths_differed() const { return lengths_differed_; }
+
+ private:
+  struct Connection;
+  struct Shared;
+
+  void Advance(Transfer& transfer, Connection& connection);
+
+  Shared* shared_;
+  int rank_;
+  int size_;
+  int own_file_ = -1;
+  bool lengths_differed_ = false;
+};
+
+}  // namespace fusecomm::doubles

@@ -18,34 +18,52 @@ CONTROL = "control"
 def measure(name: str, suite: Suite, rounds: int, only: str) -> Times:
     # Timing one program against itself shows how much of a ratio is noise.
     first = suite.ours[0]
-    entries = [column for column in suite.columns if re.search(only, column.title) or column in suite.ours]
+    entries = [
+        column for column in suite.columns if re.search(only, column.title) or column in suite.ours
+    ]
     entries.append(Column(CONTROL, first.contestant, first.cases))
     times: Times = {column.title: [[] for _ in suite.rows] for column in entries}
     shuffler = random.Random(0)
     for done in range(rounds):
         for column in shuffler.sample(entries, len(entries)):
             if sys.stderr.isatty():
-                print(f"\r\033[K{name}, round {done + 1} of {rounds}: {column.title}", end="\r", file=sys.stderr)
-            for samples, sample in zip(times[column.title], column.contestant.time(column.cases), strict=True):
+                print(
+                    f"\r\033[K{name}, round {done + 1} of {rounds}: {column.title}",
+                    end="\r",
+                    file=sys.stderr,
+                )
+            for samples, sample in zip(
+                times[column.title], column.contestant.time(column.cases), strict=True
+            ):
                 samples.append(sample)
     return times
 
 
 def cell(samples: list[float]) -> str:
     median = statistics.median(samples)
-    low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    low, _, high = (
+        statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    )
     digits = 2 if median < 10 else 1 if median < 100 else 0
     return f"{median:,.{digits}f} ±{(high - low) / 2 / median:.0%}"
 
 
 def table(suite: Suite, times: Times) -> str:
-    medians = {title: [statistics.median(samples) for samples in rows] for title, rows in times.items()}
+    medians = {
+        title: [statistics.median(samples) for samples in rows] for title, rows in times.items()
+    }
     peers = [column.title for column in suite.peers if column.title in times]
     ours = [column.title for column in suite.ours]
     hidden = [] if suite.show_every_peer else peers
-    shown = [column.title for column in suite.columns if column.title in times and column.title not in hidden]
+    shown = [
+        column.title
+        for column in suite.columns
+        if column.title in times and column.title not in hidden
+    ]
     header = ["µs", *(["Best peer"] if hidden else []), *shown]
-    header += ["Speed-up" + (f", {title.split(', ')[-1]}" if len(ours) > 1 else "") for title in ours]
+    header += [
+        "Speed-up" + (f", {title.split(', ')[-1]}" if len(ours) > 1 else "") for title in ours
+    ]
     lines = [header, ["---", *["---:"] * (len(header) - 1)]]
     speedups: dict[str, list[float]] = {title: [] for title in ours}
     for row, label in enumerate(suite.rows):
@@ -76,13 +94,26 @@ def plot(suite: Suite, times: Times, file: Path) -> None:
     from matplotlib import pyplot  # noqa: PLC0415 (only --write needs it)
 
     sizes = [int(case.rsplit(":", 1)[1]) for case in suite.ours[0].cases]
-    best = [min(statistics.median(times[peer.title][row]) for peer in suite.peers) for row in range(len(sizes))]
+    best = [
+        min(statistics.median(times[peer.title][row]) for peer in suite.peers)
+        for row in range(len(sizes))
+    ]
     figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
     for column in suite.columns:
-        speeds = [fastest / statistics.median(samples) for fastest, samples in zip(best, times[column.title], strict=True)]
+        speeds = [
+            fastest / statistics.median(samples)
+            for fastest, samples in zip(best, times[column.title], strict=True)
+        ]
         style = "o-" if column in suite.ours else ":" if column in suite.marks else "-"
-        axes.plot(sizes, speeds, style, label=column.title, linewidth=2.5 if column in suite.ours else 1.2)
-    axes.set(xscale="log", ylim=(0, None), ylabel="Speed relative to the best peer", title="All-reduce, 2 ranks")
+        axes.plot(
+            sizes, speeds, style, label=column.title, linewidth=2.5 if column in suite.ours else 1.2
+        )
+    axes.set(
+        xscale="log",
+        ylim=(0, None),
+        ylabel="Speed relative to the best peer",
+        title="All-reduce, 2 ranks",
+    )
     axes.set_xticks(sizes, suite.rows)
     axes.minorticks_off()
     axes.grid(alpha=0.3)
@@ -92,10 +123,14 @@ def plot(suite: Suite, times: Times, file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev compare", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the peers that match")
-    parser.add_argument("--write", action="store_true", help="also update docs/performance.md and its plot")
+    parser.add_argument(
+        "--write", action="store_true", help="also update docs/performance.md and its plot"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(SUITES)}")

@@ -71,7 +71,9 @@ def _fits(ranks: int) -> bool:
     return ranks <= len(os.sched_getaffinity(0))
 
 
-def _open_mpi(name: str, ranks: int, settings: dict[str, str], environment: dict[str, str] | None = None) -> Contestant:
+def _open_mpi(
+    name: str, ranks: int, settings: dict[str, str], environment: dict[str, str] | None = None
+) -> Contestant:
     prefix = os.environ["OPENMPI_PREFIX"]
     placement = ["--bind-to", "core"] if _fits(ranks) else ["--oversubscribe", "--bind-to", "none"]
     settings = {**settings, "mpi_yield_when_idle": "0" if _fits(ranks) else "1"}
@@ -98,7 +100,10 @@ SEGMENTED_RING = {
 
 
 def shared_memory_peers(ranks: int = 2, ring: bool = True) -> list[Contestant]:
-    peers = [_open_mpi("Open MPI", ranks, OWN_SHARED_MEMORY), _open_mpi("Open MPI + UCX", ranks, THROUGH_UCX)]
+    peers = [
+        _open_mpi("Open MPI", ranks, OWN_SHARED_MEMORY),
+        _open_mpi("Open MPI + UCX", ranks, THROUGH_UCX),
+    ]
     if ring:
         peers.append(_open_mpi("Open MPI, ring", ranks, OWN_SHARED_MEMORY | SEGMENTED_RING))
     # These two spin without yielding, and take milliseconds a call when ranks share cores.

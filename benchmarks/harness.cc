@@ -39,7 +39,8 @@ class Harness {
  public:
   explicit Harness(Library& library)
       : library_(library),
-        desks_(reinterpret_cast<Desk*>(MapShared("desks", library.size() * sizeof(Desk))), library.size()),
+        desks_(reinterpret_cast<Desk*>(MapShared("desks", library.size() * sizeof(Desk))),
+               library.size()),
         crowded_(library.size() > sysconf(_SC_NPROCESSORS_ONLN)) {}
 
   double MedianMicroseconds(const Case& timed) {
@@ -47,14 +48,18 @@ class Harness {
     const size_t stride = (bytes / kPageBytes + 1) * kPageBytes;
     const bool in_place = timed.name == "all_reduce" || timed.name == "broadcast";
     const size_t total = in_place ? stride : 2 * stride;
-    const std::unique_ptr<void, decltype(&std::free)> user(std::aligned_alloc(kPageBytes, total), &std::free);
-    std::byte* const in = timed.memory == "bucket" ? library_.BucketMemory(total) : static_cast<std::byte*>(user.get());
+    const std::unique_ptr<void, decltype(&std::free)> user(std::aligned_alloc(kPageBytes, total),
+                                                           &std::free);
+    std::byte* const in = timed.memory == "bucket" ? library_.BucketMemory(total)
+                                                   : static_cast<std::byte*>(user.get());
     const std::function<void()> call = library_.Prepare(timed, in, in + stride);
     // The bits are a float near 1 in every dtype.
     const std::span<uint32_t> words(reinterpret_cast<uint32_t*>(in), bytes / sizeof(uint32_t));
     const double estimate = Time(call, words, kWarmups);
     CheckSum(timed, words);
-    return Time(call, words, std::clamp(static_cast<size_t>(kMicrosecondsACase / estimate), kFewestCalls, kMostCalls));
+    return Time(
+        call, words,
+        std::clamp(static_cast<size_t>(kMicrosecondsACase / estimate), kFewestCalls, kMostCalls));
   }
 
  private:
@@ -66,7 +71,8 @@ class Harness {
       Barrier();
       const Clock::time_point start = Clock::now();
       call();
-      desks_[library_.rank()].microseconds[i] = std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+      desks_[library_.rank()].microseconds[i] =
+          std::chrono::duration<double, std::micro>(Clock::now() - start).count();
       if (crowded_) Barrier();  // Rewriting must not take the core from a rank that is being timed.
     }
     Barrier();
@@ -86,7 +92,8 @@ class Harness {
   void CheckSum(const Case& timed, std::span<const uint32_t> words) const {
     if (timed.name != "all_reduce" || timed.dtype != "float32") return;
     const float sum = std::bit_cast<float>(kInput) * static_cast<float>(library_.size());
-    if (!std::ranges::all_of(words, [sum](uint32_t word) { return std::bit_cast<float>(word) == sum; })) {
+    if (!std::ranges::all_of(words,
+                             [sum](uint32_t word) { return std::bit_cast<float>(word) == sum; })) {
       throw std::runtime_error("the all-reduce gave a wrong sum");
     }
   }
@@ -109,8 +116,10 @@ class Harness {
 Case ParseCase(const std::string& text) {
   Case parsed;
   std::istringstream fields(text);
-  for (std::string* field : {&parsed.name, &parsed.dtype, &parsed.memory}) std::getline(fields, *field, ':');
-  for (std::string size; std::getline(fields, size, ',');) parsed.sizes.push_back(std::stoull(size));
+  for (std::string* field : {&parsed.name, &parsed.dtype, &parsed.memory})
+    std::getline(fields, *field, ':');
+  for (std::string size; std::getline(fields, size, ',');)
+    parsed.sizes.push_back(std::stoull(size));
   return parsed;
 }
 
@@ -118,7 +127,8 @@ Case ParseCase(const std::string& text) {
 
 std::byte* MapShared(const std::string& name, size_t bytes) {
   const char* folder = std::getenv("BENCHMARK_SCRATCH");
-  if (folder == nullptr) throw std::runtime_error("BENCHMARK_SCRATCH must name an empty folder in /dev/shm");
+  if (folder == nullptr)
+    throw std::runtime_error("BENCHMARK_SCRATCH must name an empty folder in /dev/shm");
   const int file = open((folder + ("/" + name)).c_str(), O_RDWR | O_CREAT, 0600);
   void* data = posix_fallocate(file, 0, static_cast<off_t>(bytes)) == 0
                    ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)

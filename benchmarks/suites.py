@@ -10,8 +10,17 @@ from contestants import Contestant
 
 KIB, MIB = 1 << 10, 1 << 20
 COLLECTIVES = [
-    "reduce_scatter", "reduce_scatterv", "all_gather", "all_gatherv", "broadcast", "reduce",
-    "gather", "scatter", "alltoall", "alltoallv", "sendrecv",
+    "reduce_scatter",
+    "reduce_scatterv",
+    "all_gather",
+    "all_gatherv",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "alltoall",
+    "alltoallv",
+    "sendrecv",
 ]
 
 
@@ -36,10 +45,18 @@ class Suite:
 
 
 def size_name(size: int) -> str:
-    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+    return (
+        f"{size // MIB} MiB"
+        if size >= MIB
+        else f"{size // KIB} KiB"
+        if size >= KIB
+        else f"{size} B"
+    )
 
 
-def case(sizes: list[int], name: str = "all_reduce", memory: str = "user", dtype: str = "float32") -> str:
+def case(
+    sizes: list[int], name: str = "all_reduce", memory: str = "user", dtype: str = "float32"
+) -> str:
     return f"{name}:{dtype}:{memory}:{','.join(map(str, sizes))}"
 
 
@@ -52,9 +69,15 @@ def _both_memories(rows: list[str], calls: list[list[int]]) -> Suite:
     bucket = [case(sizes, memory="bucket") for sizes in calls]
     return Suite(
         rows,
-        ours=[Column("fusecomm, user", contestants.ours(), user), Column("fusecomm, bucket", contestants.ours(), bucket)],
+        ours=[
+            Column("fusecomm, user", contestants.ours(), user),
+            Column("fusecomm, bucket", contestants.ours(), bucket),
+        ],
         peers=columns(contestants.shared_memory_peers(), user),
-        marks=[Column("Limit, user", contestants.bare_loop(), user), Column("Limit, bucket", contestants.bare_loop(), bucket)],
+        marks=[
+            Column("Limit, user", contestants.bare_loop(), user),
+            Column("Limit, bucket", contestants.bare_loop(), bucket),
+        ],
     )
 
 
@@ -65,7 +88,9 @@ def all_reduce() -> Suite:
 
 def gradients() -> Suite:
     plan = subprocess.check_output([contestants.FUSECOMM, "plan", "--model", "gpt2-124m", "--json"])
-    return _both_memories(["gpt2-124m"], [[bucket["bytes"] for bucket in json.loads(plan)["buckets"]]])
+    return _both_memories(
+        ["gpt2-124m"], [[bucket["bytes"] for bucket in json.loads(plan)["buckets"]]]
+    )
 
 
 def halves() -> Suite:
@@ -73,7 +98,11 @@ def halves() -> Suite:
         cases = [case([32 * MIB], memory=memory, dtype=dtype) for memory in ("user", "bucket")]
         return Column(dtype, contestants.ours(), cases)
 
-    return Suite(["32 MiB, user", "32 MiB, bucket"], [column("bfloat16"), column("float16")], [column("float32")])
+    return Suite(
+        ["32 MiB, user", "32 MiB, bucket"],
+        [column("bfloat16"), column("float16")],
+        [column("float32")],
+    )
 
 
 def collectives() -> Suite:
@@ -106,7 +135,11 @@ def _queue(over_tcp: bool) -> Suite:
     own = contestants.ours(tcp=over_tcp)
     sizes = [256] * 1000
     row = f"1,000 x 256 B, {'TCP' if over_tcp else 'shared memory'}"
-    return Suite([row], [Column("Queued", own, [case(sizes, "queue")])], [Column("One by one", own, [case(sizes)])])
+    return Suite(
+        [row],
+        [Column("Queued", own, [case(sizes, "queue")])],
+        [Column("One by one", own, [case(sizes)])],
+    )
 
 
 SUITES: dict[str, Callable[[], Suite]] = {

@@ -33,18 +33,21 @@ class BareLoop final : public Library {
   }
 
   std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* /*out*/) override {
-    return ForEachSize(timed, [this, in, bucket = timed.memory == "bucket"](size_t offset, size_t bytes) {
-      float* const own = reinterpret_cast<float*>(in + offset);
-      if (bucket && bytes > kLargestCopiedBucketBytes) {
-        SumInPlace(own, peer_bucket_ + offset / sizeof(float), bytes / sizeof(float));
-      } else {
-        SumThroughSlots(own, bytes / sizeof(float));
-      }
-    });
+    return ForEachSize(
+        timed, [this, in, bucket = timed.memory == "bucket"](size_t offset, size_t bytes) {
+          float* const own = reinterpret_cast<float*>(in + offset);
+          if (bucket && bytes > kLargestCopiedBucketBytes) {
+            SumInPlace(own, peer_bucket_ + offset / sizeof(float), bytes / sizeof(float));
+          } else {
+            SumThroughSlots(own, bytes / sizeof(float));
+          }
+        });
   }
 
  private:
-  Slot& SlotOf(int rank, uint64_t meeting) const { return slots_[2 * static_cast<size_t>(rank) + meeting % 2]; }
+  Slot& SlotOf(int rank, uint64_t meeting) const {
+    return slots_[2 * static_cast<size_t>(rank) + meeting % 2];
+  }
 
   void Meet() {
     ++meeting_;
@@ -54,7 +57,9 @@ class BareLoop final : public Library {
   }
 
   void SumThroughSlots(float* __restrict data, size_t count) {
-    const auto payload = [count](Slot& slot) { return count <= kFloatsBesideFlag ? slot.few.data() : slot.many.data(); };
+    const auto payload = [count](Slot& slot) {
+      return count <= kFloatsBesideFlag ? slot.few.data() : slot.many.data();
+    };
     for (size_t start = 0; start < count; start += kSlotFloats) {
       const size_t length = std::min(kSlotFloats, count - start);
       std::copy_n(data + start, length, payload(SlotOf(rank_, meeting_ + 1)));
@@ -66,7 +71,8 @@ class BareLoop final : public Library {
 
   void SumInPlace(float* __restrict own, float* __restrict theirs, size_t count) {
     Meet();
-    for (size_t i = rank_ * count / 2; i < (rank_ + 1) * count / 2; ++i) theirs[i] = own[i] = own[i] + theirs[i];
+    for (size_t i = rank_ * count / 2; i < (rank_ + 1) * count / 2; ++i)
+      theirs[i] = own[i] = own[i] + theirs[i];
     Meet();
   }
 

@@ -23,11 +23,14 @@ class Fusecomm final : public Library {
 
   std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* out) override {
     fusecomm_comm* const comm = comm_.get();
-    const fusecomm_dtype dtype = timed.dtype == "float32" ? FUSECOMM_FLOAT32 : timed.dtype == "float16" ? FUSECOMM_FLOAT16 : FUSECOMM_BFLOAT16;
+    const fusecomm_dtype dtype = timed.dtype == "float32"   ? FUSECOMM_FLOAT32
+                                 : timed.dtype == "float16" ? FUSECOMM_FLOAT16
+                                                            : FUSECOMM_BFLOAT16;
     const size_t element = timed.element_bytes();
     if (timed.name == "all_reduce") {
       return ForEachSize(timed, [=](size_t offset, size_t bytes) {
-        cpp::Check(fusecomm_all_reduce(comm, in + offset, in + offset, bytes / element, dtype, FUSECOMM_SUM, nullptr, nullptr));
+        cpp::Check(fusecomm_all_reduce(comm, in + offset, in + offset, bytes / element, dtype,
+                                       FUSECOMM_SUM, nullptr, nullptr));
       });
     }
     if (timed.name == "queue") return Queued(timed, in);
@@ -36,20 +39,50 @@ class Fusecomm final : public Library {
     const size_t part = count / size();
     const std::vector<size_t> parts(size(), part);
     const std::array<fusecomm_message, 2> ring = {
-        {{1, (rank() + 1) % size(), 0, in, count, dtype}, {0, (rank() + size() - 1) % size(), 0, out, count, dtype}}};
+        {{1, (rank() + 1) % size(), 0, in, count, dtype},
+         {0, (rank() + size() - 1) % size(), 0, out, count, dtype}}};
     const auto checked = [](auto call) { return [call] { cpp::Check(call()); }; };
     const std::string& name = timed.name;
-    if (name == "reduce") return checked([=] { return fusecomm_reduce(comm, in, out, count, dtype, FUSECOMM_SUM, 0, nullptr, nullptr); });
-    if (name == "broadcast") return checked([=] { return fusecomm_broadcast(comm, in, in, count, dtype, 0, nullptr, nullptr); });
-    if (name == "reduce_scatter") return checked([=] { return fusecomm_reduce_scatter(comm, in, out, part, dtype, FUSECOMM_SUM, nullptr, nullptr); });
-    if (name == "reduce_scatterv") return checked([=] { return fusecomm_reduce_scatterv(comm, in, out, parts.data(), dtype, FUSECOMM_SUM, nullptr, nullptr); });
-    if (name == "all_gather") return checked([=] { return fusecomm_all_gather(comm, in, out, part, dtype, nullptr, nullptr); });
-    if (name == "all_gatherv") return checked([=] { return fusecomm_all_gatherv(comm, in, out, parts.data(), dtype, nullptr, nullptr); });
-    if (name == "gather") return checked([=] { return fusecomm_gather(comm, in, out, part, dtype, 0, nullptr, nullptr); });
-    if (name == "scatter") return checked([=] { return fusecomm_scatter(comm, in, out, part, dtype, 0, nullptr, nullptr); });
-    if (name == "alltoall") return checked([=] { return fusecomm_alltoall(comm, in, out, part, dtype, nullptr, nullptr); });
-    if (name == "alltoallv") return checked([=] { return fusecomm_alltoallv(comm, in, parts.data(), out, parts.data(), dtype, nullptr, nullptr); });
-    if (name == "sendrecv") return checked([=] { return fusecomm_send_recv(comm, ring.data(), ring.size(), nullptr, nullptr); });
+    if (name == "reduce")
+      return checked([=] {
+        return fusecomm_reduce(comm, in, out, count, dtype, FUSECOMM_SUM, 0, nullptr, nullptr);
+      });
+    if (name == "broadcast")
+      return checked(
+          [=] { return fusecomm_broadcast(comm, in, in, count, dtype, 0, nullptr, nullptr); });
+    if (name == "reduce_scatter")
+      return checked([=] {
+        return fusecomm_reduce_scatter(comm, in, out, part, dtype, FUSECOMM_SUM, nullptr, nullptr);
+      });
+    if (name == "reduce_scatterv")
+      return checked([=] {
+        return fusecomm_reduce_scatterv(comm, in, out, parts.data(), dtype, FUSECOMM_SUM, nullptr,
+                                        nullptr);
+      });
+    if (name == "all_gather")
+      return checked(
+          [=] { return fusecomm_all_gather(comm, in, out, part, dtype, nullptr, nullptr); });
+    if (name == "all_gatherv")
+      return checked([=] {
+        return fusecomm_all_gatherv(comm, in, out, parts.data(), dtype, nullptr, nullptr);
+      });
+    if (name == "gather")
+      return checked(
+          [=] { return fusecomm_gather(comm, in, out, part, dtype, 0, nullptr, nullptr); });
+    if (name == "scatter")
+      return checked(
+          [=] { return fusecomm_scatter(comm, in, out, part, dtype, 0, nullptr, nullptr); });
+    if (name == "alltoall")
+      return checked(
+          [=] { return fusecomm_alltoall(comm, in, out, part, dtype, nullptr, nullptr); });
+    if (name == "alltoallv")
+      return checked([=] {
+        return fusecomm_alltoallv(comm, in, parts.data(), out, parts.data(), dtype, nullptr,
+                                  nullptr);
+      });
+    if (name == "sendrecv")
+      return checked(
+          [=] { return fusecomm_send_recv(comm, ring.data(), ring.size(), nullptr, nullptr); });
     if (name == "barrier") return checked([=] { return fusecomm_barrier(comm, nullptr, nullptr); });
     throw std::invalid_argument("unknown collective " + name);
   }
@@ -59,8 +92,9 @@ class Fusecomm final : public Library {
   std::function<void()> Queued(const Case& timed, std::byte* data) {
     if (queue_ == nullptr) queue_ = cpp::Create(fusecomm_queue_create, comm_.get(), nullptr);
     const auto submit = ForEachSize(timed, [this, data](size_t offset, size_t bytes) {
-      requests_.push_back(cpp::Get(fusecomm_queue_all_reduce, queue_.get(), data + offset, data + offset,
-                                   bytes / sizeof(float), FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr));
+      requests_.push_back(cpp::Get(fusecomm_queue_all_reduce, queue_.get(), data + offset,
+                                   data + offset, bytes / sizeof(float), FUSECOMM_FLOAT32,
+                                   FUSECOMM_SUM, nullptr));
     });
     return [this, submit] {
       requests_.clear();

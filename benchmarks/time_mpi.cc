@@ -19,7 +19,9 @@ class Mpi final : public Library {
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
-  std::byte* BucketMemory(size_t /*bytes*/) override { throw std::invalid_argument("MPI has no bucket memory"); }
+  std::byte* BucketMemory(size_t /*bytes*/) override {
+    throw std::invalid_argument("MPI has no bucket memory");
+  }
 
   std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* out) override {
     MPI_Comm comm = MPI_COMM_WORLD;
@@ -27,7 +29,8 @@ class Mpi final : public Library {
     const std::string& name = timed.name;
     if (name == "all_reduce") {
       return ForEachSize(timed, [=](size_t offset, size_t bytes) {
-        MPI_Allreduce(MPI_IN_PLACE, in + offset, static_cast<int>(bytes / sizeof(float)), type, MPI_SUM, comm);
+        MPI_Allreduce(MPI_IN_PLACE, in + offset, static_cast<int>(bytes / sizeof(float)), type,
+                      MPI_SUM, comm);
       });
     }
     const int count = static_cast<int>(timed.sizes[0] / sizeof(float));
@@ -39,15 +42,26 @@ class Mpi final : public Library {
     const int previous = (rank_ + size_ - 1) % size_;
     if (name == "reduce") return [=] { MPI_Reduce(in, out, count, type, MPI_SUM, 0, comm); };
     if (name == "broadcast") return [=] { MPI_Bcast(in, count, type, 0, comm); };
-    if (name == "reduce_scatter") return [=] { MPI_Reduce_scatter_block(in, out, part, type, MPI_SUM, comm); };
-    if (name == "reduce_scatterv") return [=] { MPI_Reduce_scatter(in, out, parts.data(), type, MPI_SUM, comm); };
+    if (name == "reduce_scatter")
+      return [=] { MPI_Reduce_scatter_block(in, out, part, type, MPI_SUM, comm); };
+    if (name == "reduce_scatterv")
+      return [=] { MPI_Reduce_scatter(in, out, parts.data(), type, MPI_SUM, comm); };
     if (name == "all_gather") return [=] { MPI_Allgather(in, part, type, out, part, type, comm); };
-    if (name == "all_gatherv") return [=] { MPI_Allgatherv(in, part, type, out, parts.data(), starts.data(), type, comm); };
+    if (name == "all_gatherv")
+      return [=] { MPI_Allgatherv(in, part, type, out, parts.data(), starts.data(), type, comm); };
     if (name == "gather") return [=] { MPI_Gather(in, part, type, out, part, type, 0, comm); };
     if (name == "scatter") return [=] { MPI_Scatter(in, part, type, out, part, type, 0, comm); };
     if (name == "alltoall") return [=] { MPI_Alltoall(in, part, type, out, part, type, comm); };
-    if (name == "alltoallv") return [=] { MPI_Alltoallv(in, parts.data(), starts.data(), type, out, parts.data(), starts.data(), type, comm); };
-    if (name == "sendrecv") return [=] { MPI_Sendrecv(in, count, type, next, 0, out, count, type, previous, 0, comm, MPI_STATUS_IGNORE); };
+    if (name == "alltoallv")
+      return [=] {
+        MPI_Alltoallv(in, parts.data(), starts.data(), type, out, parts.data(), starts.data(), type,
+                      comm);
+      };
+    if (name == "sendrecv")
+      return [=] {
+        MPI_Sendrecv(in, count, type, next, 0, out, count, type, previous, 0, comm,
+                     MPI_STATUS_IGNORE);
+      };
     if (name == "barrier") return [=] { MPI_Barrier(comm); };
     throw std::invalid_argument("unknown collective " + name);
   }

@@ -36,7 +36,8 @@ static_assert(static_cast<int>(Memory::kDevice) == FUSECOMM_DEVICE);
 
 fusecomm_status CodeOf(const absl::Status& status) {
   const auto* kind = std::ranges::find(kStatusKinds, status.code(), &StatusKind::code);
-  return kind == kStatusKinds.end() ? FUSECOMM_SYSTEM_ERROR : static_cast<fusecomm_status>(kind - kStatusKinds.begin());
+  return kind == kStatusKinds.end() ? FUSECOMM_SYSTEM_ERROR
+                                    : static_cast<fusecomm_status>(kind - kStatusKinds.begin());
 }
 
 absl::Status StatusOf(fusecomm_status code, std::string_view message) {
@@ -51,20 +52,23 @@ fusecomm_status Report(const absl::Status& failure) noexcept {
 
 absl::Status CheckStructSize(size_t struct_size) {
   constexpr size_t kLargest = 4096;
-  if (struct_size >= sizeof(size_t) && struct_size <= kLargest && struct_size % sizeof(int32_t) == 0) {
+  if (struct_size >= sizeof(size_t) && struct_size <= kLargest &&
+      struct_size % sizeof(int32_t) == 0) {
     return absl::OkStatus();
   }
   return Invalid("struct_size is ", struct_size, "; set it to the sizeof of the struct");
 }
 
 absl::StatusOr<Site> SiteOf(fusecomm_memory memory, void* stream) {
-  if (memory == FUSECOMM_HOST || memory == FUSECOMM_DEVICE) return Site{static_cast<Memory>(memory), stream};
+  if (memory == FUSECOMM_HOST || memory == FUSECOMM_DEVICE)
+    return Site{static_cast<Memory>(memory), stream};
   return Invalid("memory is ", memory, "; it must be FUSECOMM_HOST or FUSECOMM_DEVICE");
 }
 
 absl::StatusOr<sharp::Mode> SharpModeOf(fusecomm_sharp choice, const Settings& settings) {
   if (choice == FUSECOMM_SHARP_DATA_PARALLEL) return settings.data_parallel_sharp;
-  if (choice >= FUSECOMM_SHARP_OFF && choice <= FUSECOMM_SHARP_REQUIRE) return static_cast<sharp::Mode>(choice - FUSECOMM_SHARP_OFF);
+  if (choice >= FUSECOMM_SHARP_OFF && choice <= FUSECOMM_SHARP_REQUIRE)
+    return static_cast<sharp::Mode>(choice - FUSECOMM_SHARP_OFF);
   return Invalid("sharp ", choice, " is not one of the FUSECOMM_SHARP_* values");
 }
 
@@ -91,7 +95,8 @@ const char* fusecomm_last_error(void) { return fusecomm::capi::last_error.data()
 
 const char* fusecomm_status_name(fusecomm_status status) {
   using fusecomm::capi::kStatusKinds;
-  return static_cast<size_t>(status) < kStatusKinds.size() ? kStatusKinds[status].name : "unknown status";
+  return static_cast<size_t>(status) < kStatusKinds.size() ? kStatusKinds[status].name
+                                                           : "unknown status";
 }
 
 size_t fusecomm_dtype_bytes(fusecomm_dtype dtype) {

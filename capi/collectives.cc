@@ -1,6 +1,5 @@
 #include <cstddef>
 
-
 #include "absl/container/inlined_vector.h"
 #include "capi/boundary.h"
 
@@ -16,7 +15,8 @@ static_assert(sizeof(Receipt) == sizeof(fusecomm_receipt) &&
 template <typename Work>
 absl::Status RunOrStart(fusecomm_comm* comm, const Work& work, const CallOptions& options,
                         fusecomm_request** request) {
-  return request == nullptr ? comm->comm->Run(work, options) : HandOut(comm->comm->Start(work, options), request);
+  return request == nullptr ? comm->comm->Run(work, options)
+                            : HandOut(comm->comm->Start(work, options), request);
 }
 
 fusecomm_status Submit(fusecomm_comm* comm, Call&& call, const fusecomm_call_options* given,
@@ -30,8 +30,9 @@ fusecomm_status Submit(fusecomm_comm* comm, Call&& call, const fusecomm_call_opt
   });
 }
 
-fusecomm_status SubmitUneven(fusecomm_comm* comm, Call&& call, const size_t* counts, const size_t* recv_counts,
-                             const fusecomm_call_options* given, fusecomm_request** request) {
+fusecomm_status SubmitUneven(fusecomm_comm* comm, Call&& call, const size_t* counts,
+                             const size_t* recv_counts, const fusecomm_call_options* given,
+                             fusecomm_request** request) {
   if (counts == nullptr || recv_counts == nullptr) {
     if (request != nullptr) *request = nullptr;
     return Report(Invalid(Name(call.collective), ": the counts are null"));
@@ -57,68 +58,85 @@ absl::StatusOr<Message> MessageOf(const fusecomm_message& given) {
 
 fusecomm_status fusecomm_all_reduce(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                     fusecomm_dtype dtype, fusecomm_op op,
-                                    const fusecomm_call_options* options, fusecomm_request** request) {
-  return Submit(comm, {Collective::kAllReduce, DType{dtype}, Op{op}, 0, in, out, count}, options, request);
+                                    const fusecomm_call_options* options,
+                                    fusecomm_request** request) {
+  return Submit(comm, {Collective::kAllReduce, DType{dtype}, Op{op}, 0, in, out, count}, options,
+                request);
 }
 
 fusecomm_status fusecomm_reduce(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                 fusecomm_dtype dtype, fusecomm_op op, int root,
                                 const fusecomm_call_options* options, fusecomm_request** request) {
-  return Submit(comm, {Collective::kReduce, DType{dtype}, Op{op}, root, in, out, count}, options, request);
+  return Submit(comm, {Collective::kReduce, DType{dtype}, Op{op}, root, in, out, count}, options,
+                request);
 }
 
-fusecomm_status fusecomm_reduce_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                        fusecomm_dtype dtype, fusecomm_op op,
-                                        const fusecomm_call_options* options, fusecomm_request** request) {
-  return Submit(comm, {Collective::kReduceScatter, DType{dtype}, Op{op}, 0, in, out, count}, options, request);
+fusecomm_status fusecomm_reduce_scatter(fusecomm_comm* comm, const void* in, void* out,
+                                        size_t count, fusecomm_dtype dtype, fusecomm_op op,
+                                        const fusecomm_call_options* options,
+                                        fusecomm_request** request) {
+  return Submit(comm, {Collective::kReduceScatter, DType{dtype}, Op{op}, 0, in, out, count},
+                options, request);
 }
 
-fusecomm_status fusecomm_reduce_scatterv(fusecomm_comm* comm, const void* in, void* out, const size_t* counts,
-                                         fusecomm_dtype dtype, fusecomm_op op,
-                                         const fusecomm_call_options* options, fusecomm_request** request) {
-  return SubmitUneven(comm, {Collective::kReduceScatter, DType{dtype}, Op{op}, 0, in, out}, counts, counts, options, request);
+fusecomm_status fusecomm_reduce_scatterv(fusecomm_comm* comm, const void* in, void* out,
+                                         const size_t* counts, fusecomm_dtype dtype, fusecomm_op op,
+                                         const fusecomm_call_options* options,
+                                         fusecomm_request** request) {
+  return SubmitUneven(comm, {Collective::kReduceScatter, DType{dtype}, Op{op}, 0, in, out}, counts,
+                      counts, options, request);
 }
 
 fusecomm_status fusecomm_all_gather(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                     fusecomm_dtype dtype, const fusecomm_call_options* options,
                                     fusecomm_request** request) {
-  return Submit(comm, {Collective::kAllGather, DType{dtype}, {}, 0, in, out, count}, options, request);
+  return Submit(comm, {Collective::kAllGather, DType{dtype}, {}, 0, in, out, count}, options,
+                request);
 }
 
-fusecomm_status fusecomm_all_gatherv(fusecomm_comm* comm, const void* in, void* out, const size_t* counts,
-                                     fusecomm_dtype dtype, const fusecomm_call_options* options,
+fusecomm_status fusecomm_all_gatherv(fusecomm_comm* comm, const void* in, void* out,
+                                     const size_t* counts, fusecomm_dtype dtype,
+                                     const fusecomm_call_options* options,
                                      fusecomm_request** request) {
-  return SubmitUneven(comm, {Collective::kAllGather, DType{dtype}, {}, 0, in, out}, counts, counts, options, request);
+  return SubmitUneven(comm, {Collective::kAllGather, DType{dtype}, {}, 0, in, out}, counts, counts,
+                      options, request);
 }
 
 fusecomm_status fusecomm_broadcast(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                   fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
+                                   fusecomm_dtype dtype, int root,
+                                   const fusecomm_call_options* options,
                                    fusecomm_request** request) {
-  return Submit(comm, {Collective::kBroadcast, DType{dtype}, {}, root, in, out, count}, options, request);
+  return Submit(comm, {Collective::kBroadcast, DType{dtype}, {}, root, in, out, count}, options,
+                request);
 }
 
 fusecomm_status fusecomm_gather(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
-                                fusecomm_request** request) {
-  return Submit(comm, {Collective::kGather, DType{dtype}, {}, root, in, out, count}, options, request);
+                                fusecomm_dtype dtype, int root,
+                                const fusecomm_call_options* options, fusecomm_request** request) {
+  return Submit(comm, {Collective::kGather, DType{dtype}, {}, root, in, out, count}, options,
+                request);
 }
 
 fusecomm_status fusecomm_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                 fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
-                                 fusecomm_request** request) {
-  return Submit(comm, {Collective::kScatter, DType{dtype}, {}, root, in, out, count}, options, request);
+                                 fusecomm_dtype dtype, int root,
+                                 const fusecomm_call_options* options, fusecomm_request** request) {
+  return Submit(comm, {Collective::kScatter, DType{dtype}, {}, root, in, out, count}, options,
+                request);
 }
 
 fusecomm_status fusecomm_alltoall(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                   fusecomm_dtype dtype, const fusecomm_call_options* options,
                                   fusecomm_request** request) {
-  return Submit(comm, {Collective::kAllToAll, DType{dtype}, {}, 0, in, out, count}, options, request);
+  return Submit(comm, {Collective::kAllToAll, DType{dtype}, {}, 0, in, out, count}, options,
+                request);
 }
 
-fusecomm_status fusecomm_alltoallv(fusecomm_comm* comm, const void* in, const size_t* send_counts, void* out,
-                                   const size_t* recv_counts, fusecomm_dtype dtype,
-                                   const fusecomm_call_options* options, fusecomm_request** request) {
-  return SubmitUneven(comm, {Collective::kUnevenAllToAll, DType{dtype}, {}, 0, in, out}, send_counts, recv_counts, options, request);
+fusecomm_status fusecomm_alltoallv(fusecomm_comm* comm, const void* in, const size_t* send_counts,
+                                   void* out, const size_t* recv_counts, fusecomm_dtype dtype,
+                                   const fusecomm_call_options* options,
+                                   fusecomm_request** request) {
+  return SubmitUneven(comm, {Collective::kUnevenAllToAll, DType{dtype}, {}, 0, in, out},
+                      send_counts, recv_counts, options, request);
 }
 
 fusecomm_status fusecomm_barrier(fusecomm_comm* comm, const fusecomm_call_options* options,
@@ -126,9 +144,9 @@ fusecomm_status fusecomm_barrier(fusecomm_comm* comm, const fusecomm_call_option
   return Submit(comm, {Collective::kBarrier}, options, request);
 }
 
-fusecomm_status fusecomm_send(fusecomm_comm* comm, const void* data, size_t count, fusecomm_dtype dtype,
-                              int peer, int64_t tag, const fusecomm_call_options* options,
-                              fusecomm_request** request) {
+fusecomm_status fusecomm_send(fusecomm_comm* comm, const void* data, size_t count,
+                              fusecomm_dtype dtype, int peer, int64_t tag,
+                              const fusecomm_call_options* options, fusecomm_request** request) {
   const fusecomm_message message{1, peer, tag, const_cast<void*>(data), count, dtype, nullptr};
   return fusecomm_send_recv(comm, &message, 1, options, request);
 }
@@ -140,8 +158,9 @@ fusecomm_status fusecomm_recv(fusecomm_comm* comm, void* data, size_t count, fus
   return fusecomm_send_recv(comm, &message, 1, options, request);
 }
 
-fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* messages, size_t count,
-                                   const fusecomm_call_options* options, fusecomm_request** request) {
+fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* messages,
+                                   size_t count, const fusecomm_call_options* options,
+                                   fusecomm_request** request) {
   return Guarded([&] {
     if (request != nullptr) *request = nullptr;
     FUSECOMM_REQUIRE(comm);

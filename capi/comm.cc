@@ -15,7 +15,8 @@ class CallbackStore final : public Store {
   explicit CallbackStore(const fusecomm_store& store) : store_(store) {}
 
   absl::Status Set(const std::string& key, std::string_view value) override {
-    if (store_.set(store_.context, key.c_str(), value.data(), value.size()) == 0) return absl::OkStatus();
+    if (store_.set(store_.context, key.c_str(), value.data(), value.size()) == 0)
+      return absl::OkStatus();
     return SystemFailure("the store failed to set '", key, "'");
   }
 
@@ -46,7 +47,8 @@ absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options
   if (options.no_progress_thread != 0) settings.progress_thread = false;
   if (options.host_name != nullptr) settings.host_name = options.host_name;
   if (options.log != nullptr) {
-    settings.log = [log = options.log, context = options.log_context](LogLevel level, const std::string& message) {
+    settings.log = [log = options.log, context = options.log_context](LogLevel level,
+                                                                      const std::string& message) {
       log(static_cast<fusecomm_log_level>(level), message.c_str(), context);
     };
   }
@@ -69,7 +71,9 @@ absl::StatusOr<Seat> SeatOf(const fusecomm_comm_options& options) {
   } else {
     seat = {.rank = options.rank,
             .size = options.world_size,
-            .local_rank = SeatFromEnvironment().value_or(std::nullopt).value_or(Seat()).local_rank, .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""), .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+            .local_rank = SeatFromEnvironment().value_or(std::nullopt).value_or(Seat()).local_rank,
+            .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
+            .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
   }
   if (options.rendezvous != nullptr) seat.rendezvous = options.rendezvous;
   if (options.secret != nullptr) seat.secret = options.secret;
@@ -83,13 +87,14 @@ absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fuse
 }
 
 // Checks what the ways of making one communicator from another share.
-absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent, const fusecomm_comm_options* given,
-                                       fusecomm_comm** group) {
+absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
+                                       const fusecomm_comm_options* given, fusecomm_comm** group) {
   FUSECOMM_REQUIRE(group);
   *group = nullptr;
   FUSECOMM_REQUIRE(parent);
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options options, ReadSized(given));
-  if (options.rank != 0 || options.world_size != 0 || options.rendezvous != nullptr || options.store != nullptr) {
+  if (options.rank != 0 || options.world_size != 0 || options.rendezvous != nullptr ||
+      options.store != nullptr) {
     return Invalid("a group takes its ranks from its parent, not from the options");
   }
   return Override(parent->comm->GroupSettings(), options);
@@ -123,7 +128,8 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
 }
 
 fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm) {
-  return DestroyHandle(comm, comm != nullptr && comm->comm->inherited(), [&] { return comm->comm->Close(); });
+  return DestroyHandle(comm, comm != nullptr && comm->comm->inherited(),
+                       [&] { return comm->comm->Close(); });
 }
 
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
@@ -135,12 +141,15 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
   });
 }
 
-fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds, const fusecomm_comm_options* options, fusecomm_comm** shrunk) {
+fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
+                                     const fusecomm_comm_options* options, fusecomm_comm** shrunk) {
   return Guarded([&] {
     FUSECOMM_ASSIGN_OR_RETURN(Settings settings, GroupSettings(comm, options, shrunk));
     FUSECOMM_ASSIGN_OR_RETURN(const Duration patience, TimeoutOf(wait_seconds));
     settings.is_group = comm->comm->settings().is_group;
-    return HandOut(Shrink(*comm->comm, patience > Duration::zero() ? patience : settings.timeout, settings), shrunk);
+    return HandOut(
+        Shrink(*comm->comm, patience > Duration::zero() ? patience : settings.timeout, settings),
+        shrunk);
   });
 }
 
@@ -151,9 +160,13 @@ fusecomm_status fusecomm_comm_open_gpu(fusecomm_comm* comm, int ordinal) {
   });
 }
 
-int fusecomm_comm_rank(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->rank(); }
+int fusecomm_comm_rank(const fusecomm_comm* comm) {
+  return comm == nullptr ? -1 : comm->comm->rank();
+}
 
-int fusecomm_comm_size(const fusecomm_comm* comm) { return comm == nullptr ? -1 : comm->comm->size(); }
+int fusecomm_comm_size(const fusecomm_comm* comm) {
+  return comm == nullptr ? -1 : comm->comm->size();
+}
 
 fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_info* info) {
   return Guarded([&] {
@@ -167,7 +180,8 @@ fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_
                        .host = host,
                        .local_rank = topology.LocalRankOf(rank),
                        .local_size = static_cast<int32_t>(topology.RanksOn(host).size()),
-                       .connections = comm->comm->connections(), .gpu = comm->comm->gpu()},
+                       .connections = comm->comm->connections(),
+                       .gpu = comm->comm->gpu()},
                       info);
   });
 }
@@ -181,7 +195,8 @@ fusecomm_status fusecomm_comm_split(fusecomm_comm* parent, int colour, int key,
 }
 
 fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ranks, size_t count,
-                                           const fusecomm_comm_options* options, fusecomm_comm** group) {
+                                           const fusecomm_comm_options* options,
+                                           fusecomm_comm** group) {
   return Guarded([&] {
     FUSECOMM_ASSIGN_OR_RETURN(const Settings settings, GroupSettings(parent, options, group));
     FUSECOMM_REQUIRE(ranks);
@@ -189,7 +204,8 @@ fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ran
   });
 }
 
-fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes, const fusecomm_alloc_options* options, void** data) {
+fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
+                               const fusecomm_alloc_options* options, void** data) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(data);
     *data = nullptr;

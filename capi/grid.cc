@@ -25,12 +25,14 @@ absl::StatusOr<Grid> GridOf(const fusecomm_grid_options* given, int world_size) 
 }  // namespace
 
 fusecomm_status fusecomm_grid_ranks(const fusecomm_grid_options* options, int world_size, int rank,
-                                    fusecomm_axis axis, int* ranks, size_t capacity, size_t* count) {
+                                    fusecomm_axis axis, int* ranks, size_t capacity,
+                                    size_t* count) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(count);
     if (capacity > 0) FUSECOMM_REQUIRE(ranks);
     if (!IsAxis(axis)) return Invalid("axis ", axis, " is not one of the FUSECOMM_AXIS_* values");
-    if (rank < 0 || rank >= world_size) return Invalid("rank ", rank, " is not in a world of ", world_size);
+    if (rank < 0 || rank >= world_size)
+      return Invalid("rank ", rank, " is not in a world of ", world_size);
     FUSECOMM_ASSIGN_OR_RETURN(const Grid grid, GridOf(options, world_size));
     const std::vector<int> group = grid.GroupOf(Axis{axis}, rank);
     *count = group.size();
@@ -47,7 +49,10 @@ fusecomm_status fusecomm_grid_create(fusecomm_comm* world, const fusecomm_grid_o
     FUSECOMM_REQUIRE(world);
     FUSECOMM_ASSIGN_OR_RETURN(const Grid shape, GridOf(options, world->comm->size()));
     const fusecomm_sharp choice = ReadSized(options)->sharp;
-    FUSECOMM_ASSIGN_OR_RETURN(const sharp::Mode mode, SharpModeOf(choice == FUSECOMM_SHARP_DEFAULT ? FUSECOMM_SHARP_DATA_PARALLEL : choice, world->comm->settings()));
+    FUSECOMM_ASSIGN_OR_RETURN(
+        const sharp::Mode mode,
+        SharpModeOf(choice == FUSECOMM_SHARP_DEFAULT ? FUSECOMM_SHARP_DATA_PARALLEL : choice,
+                    world->comm->settings()));
     FUSECOMM_ASSIGN_OR_RETURN(const GridGroups groups, CreateGridGroups(*world->comm, shape, mode));
     *grid = new fusecomm_grid;
     for (size_t axis = 0; axis < groups.size(); ++axis) (*grid)->groups[axis].comm = groups[axis];

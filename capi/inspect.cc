@@ -33,9 +33,13 @@ fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_c
   return Inspect(comm, [&](const Communicator& self) {
     const Counters now = self.counters();
     const auto slowest = std::ranges::max_element(now.waited_for);
-    const double ratio = static_cast<double>(now.fused_tensors) / static_cast<double>(std::max<uint64_t>(now.fused_collectives, 1));
-    return WriteSized({0, now.collectives, now.collective_bytes, now.messages, now.message_bytes, now.fused_collectives, now.fused_tensors, ratio,
-                       ToSeconds(*slowest), *slowest > Duration::zero() ? static_cast<int32_t>(slowest - now.waited_for.begin()) : -1}, counters);
+    const double ratio = static_cast<double>(now.fused_tensors) /
+                         static_cast<double>(std::max<uint64_t>(now.fused_collectives, 1));
+    return WriteSized(
+        {0, now.collectives, now.collective_bytes, now.messages, now.message_bytes,
+         now.fused_collectives, now.fused_tensors, ratio, ToSeconds(*slowest),
+         *slowest > Duration::zero() ? static_cast<int32_t>(slowest - now.waited_for.begin()) : -1},
+        counters);
   });
 }
 
@@ -43,11 +47,13 @@ fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_shar
   return Inspect(comm, [&](const Communicator& self) {
     thread_local SharpReport report;
     report = self.sharp();
-    return WriteSized({.requested = FUSECOMM_SHARP_OFF + static_cast<fusecomm_sharp>(self.settings().sharp),
-                       .active = static_cast<fusecomm_evidence>(report.verdict.state),
-                       .nvls = static_cast<fusecomm_evidence>(report.nvls),
-                       .in_switch = report.in_switch,
-                       .fallbacks = report.fallbacks,
-                       .reason = report.verdict.reason.c_str()}, status);
+    return WriteSized(
+        {.requested = FUSECOMM_SHARP_OFF + static_cast<fusecomm_sharp>(self.settings().sharp),
+         .active = static_cast<fusecomm_evidence>(report.verdict.state),
+         .nvls = static_cast<fusecomm_evidence>(report.nvls),
+         .in_switch = report.in_switch,
+         .fallbacks = report.fallbacks,
+         .reason = report.verdict.reason.c_str()},
+        status);
   });
 }

@@ -20,15 +20,17 @@ fusecomm_status fusecomm_queue_create(fusecomm_comm* comm, const fusecomm_queue_
     FUSECOMM_ASSIGN_OR_RETURN(const Site site, SiteOf(known.memory, known.stream));
     FUSECOMM_ASSIGN_OR_RETURN(
         std::shared_ptr<FusionQueue> created,
-        FusionQueue::Create(comm->comm, known.bucket_bytes == 0 ? kDefaultBucketBytes : known.bucket_bytes, site));
+        FusionQueue::Create(
+            comm->comm, known.bucket_bytes == 0 ? kDefaultBucketBytes : known.bucket_bytes, site));
     *queue = new fusecomm_queue{std::move(created)};
     return absl::OkStatus();
   });
 }
 
-fusecomm_status fusecomm_queue_all_reduce(fusecomm_queue* queue, const void* in, void* out, size_t count,
-                                          fusecomm_dtype dtype, fusecomm_op op,
-                                          const fusecomm_call_options* options, fusecomm_request** request) {
+fusecomm_status fusecomm_queue_all_reduce(fusecomm_queue* queue, const void* in, void* out,
+                                          size_t count, fusecomm_dtype dtype, fusecomm_op op,
+                                          const fusecomm_call_options* options,
+                                          fusecomm_request** request) {
   return Guarded([&] {
     if (request != nullptr) *request = nullptr;
     FUSECOMM_REQUIRE(queue);
@@ -47,5 +49,6 @@ fusecomm_status fusecomm_queue_flush(fusecomm_queue* queue) {
 }
 
 fusecomm_status fusecomm_queue_destroy(fusecomm_queue* queue) {
-  return DestroyHandle(queue, queue != nullptr && queue->queue->comm().inherited(), [&] { return queue->queue->Drain(); });
+  return DestroyHandle(queue, queue != nullptr && queue->queue->comm().inherited(),
+                       [&] { return queue->queue->Drain(); });
 }

@@ -55,14 +55,16 @@ fusecomm_status fusecomm_wait_any(fusecomm_request** requests, size_t count, siz
     for (const fusecomm_request* request : std::span(requests, count)) {
       pending.push_back(request == nullptr ? nullptr : request->request.get());
     }
-    *index = std::ranges::any_of(pending, std::identity()) ? WaitAny(pending).value_or(count) : count;
+    *index =
+        std::ranges::any_of(pending, std::identity()) ? WaitAny(pending).value_or(count) : count;
     if (*index == count) return absl::OkStatus();
     const std::unique_ptr<fusecomm_request> owned(std::exchange(requests[*index], nullptr));
     return owned->request->status();
   });
 }
 
-fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callback callback, void* context) {
+fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callback callback,
+                                       void* context) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(request);
     FUSECOMM_REQUIRE(callback);

@@ -10,11 +10,13 @@ namespace {
 
 absl::StatusOr<std::vector<Tensor>> TensorsOf(const fusecomm_tensor* tensors, size_t count) {
   if (count > 0) FUSECOMM_REQUIRE(tensors);
-  if (count > kMaxTensors) return Invalid("there are ", count, " tensors; the limit is ", kMaxTensors);
+  if (count > kMaxTensors)
+    return Invalid("there are ", count, " tensors; the limit is ", kMaxTensors);
   std::vector<Tensor> list;
   list.reserve(count);
   for (const fusecomm_tensor& tensor : std::span(tensors, count)) {
-    list.push_back({tensor.name != nullptr ? tensor.name : absl::StrCat(list.size()), tensor.count, DType{tensor.dtype}});
+    list.push_back({tensor.name != nullptr ? tensor.name : absl::StrCat(list.size()), tensor.count,
+                    DType{tensor.dtype}});
   }
   return list;
 }
@@ -78,7 +80,8 @@ size_t fusecomm_plan_bucket_count(const fusecomm_plan* plan) {
   return plan == nullptr ? 0 : plan->plan->buckets().size();
 }
 
-fusecomm_status fusecomm_plan_bucket(const fusecomm_plan* plan, size_t bucket, fusecomm_bucket_info* info) {
+fusecomm_status fusecomm_plan_bucket(const fusecomm_plan* plan, size_t bucket,
+                                     fusecomm_bucket_info* info) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(plan);
     FUSECOMM_RETURN_IF_ERROR(plan->plan->CheckBucket(bucket));
@@ -91,7 +94,8 @@ fusecomm_status fusecomm_plan_bucket(const fusecomm_plan* plan, size_t bucket, f
   });
 }
 
-fusecomm_status fusecomm_plan_locate(const fusecomm_plan* plan, size_t tensor, size_t* bucket, size_t* offset) {
+fusecomm_status fusecomm_plan_locate(const fusecomm_plan* plan, size_t tensor, size_t* bucket,
+                                     size_t* offset) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(plan);
     FUSECOMM_RETURN_IF_ERROR(plan->plan->CheckTensor(tensor));
@@ -101,8 +105,9 @@ fusecomm_status fusecomm_plan_locate(const fusecomm_plan* plan, size_t tensor, s
   });
 }
 
-fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor* tensors, size_t count,
-                                     const fusecomm_sync_options* options, fusecomm_sync** sync) {
+fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor* tensors,
+                                     size_t count, const fusecomm_sync_options* options,
+                                     fusecomm_sync** sync) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(sync);
     *sync = nullptr;
@@ -114,7 +119,8 @@ fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor*
 }
 
 fusecomm_status fusecomm_sync_destroy(fusecomm_sync* sync) {
-  return DestroyHandle(sync, sync != nullptr && sync->sync->comm()->inherited(), [&] { return sync->sync->Drain(); });
+  return DestroyHandle(sync, sync != nullptr && sync->sync->comm()->inherited(),
+                       [&] { return sync->sync->Drain(); });
 }
 
 const fusecomm_plan* fusecomm_sync_plan(const fusecomm_sync* sync) {
@@ -138,7 +144,9 @@ fusecomm_status fusecomm_sync_bind(fusecomm_sync* sync, size_t tensor, void* dat
   return WithSync(sync, [&](GradientSync& self) { return self.Bind(tensor, data); });
 }
 
-fusecomm_status fusecomm_sync_zero(fusecomm_sync* sync) { return WithSync(sync, std::mem_fn(&GradientSync::Zero)); }
+fusecomm_status fusecomm_sync_zero(fusecomm_sync* sync) {
+  return WithSync(sync, std::mem_fn(&GradientSync::Zero));
+}
 
 fusecomm_status fusecomm_sync_mark_ready(fusecomm_sync* sync, size_t tensor) {
   return WithSync(sync, [&](GradientSync& self) { return self.MarkReady(tensor); });
@@ -172,7 +180,8 @@ fusecomm_status fusecomm_sync_start_bucket(fusecomm_sync* sync, size_t bucket) {
   return WithSync(sync, [&](GradientSync& self) { return self.StartBucket(bucket); });
 }
 
-fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket, fusecomm_request** request) {
+fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket,
+                                             fusecomm_request** request) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_REQUIRE(request);
     *request = nullptr;
@@ -180,9 +189,13 @@ fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket,
   });
 }
 
-fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync) { return WithSync(sync, std::mem_fn(&GradientSync::Flush)); }
+fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync) {
+  return WithSync(sync, std::mem_fn(&GradientSync::Flush));
+}
 
-fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync) { return WithSync(sync, std::mem_fn(&GradientSync::Finish)); }
+fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync) {
+  return WithSync(sync, std::mem_fn(&GradientSync::Finish));
+}
 
 fusecomm_status fusecomm_sync_norm(fusecomm_sync* sync, double* norm, int* non_finite) {
   return WithSync(sync, [&](GradientSync& self) {
@@ -202,7 +215,8 @@ fusecomm_status fusecomm_sync_unused(fusecomm_sync* sync, uint8_t* unused) {
   });
 }
 
-fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how, fusecomm_sync** rebuilt) {
+fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
+                                      fusecomm_sync** rebuilt) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_REQUIRE(rebuilt);
     *rebuilt = nullptr;
@@ -216,7 +230,11 @@ fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
 fusecomm_status fusecomm_sync_shard(fusecomm_sync* sync, size_t tensor, fusecomm_shard* shard) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_ASSIGN_OR_RETURN(const GradientSync::Shard own, self.ShardOf(tensor));
-    return WriteSized({.start = own.slice.start, .count = own.slice.count, .gradient = own.gradient.data, .parameter = own.parameter}, shard);
+    return WriteSized({.start = own.slice.start,
+                       .count = own.slice.count,
+                       .gradient = own.gradient.data,
+                       .parameter = own.parameter},
+                      shard);
   });
 }
 
@@ -232,7 +250,8 @@ fusecomm_status fusecomm_sync_gather_parameters(fusecomm_sync* sync) {
   return WithSync(sync, std::mem_fn(&GradientSync::GatherParameters));
 }
 
-fusecomm_status fusecomm_sync_parameter_request(fusecomm_sync* sync, size_t bucket, fusecomm_request** request) {
+fusecomm_status fusecomm_sync_parameter_request(fusecomm_sync* sync, size_t bucket,
+                                                fusecomm_request** request) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_REQUIRE(request);
     *request = nullptr;

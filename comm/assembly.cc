@@ -51,7 +51,8 @@ absl::Status CompareSettings(size_t rank, WireReader theirs, WireReader first) {
     theirs.Text();
     const std::string_view usual = first.Text();
     if (const std::string_view odd = theirs.Text(); odd != usual) {
-      return Mismatch("ranks disagree on ", name, ": rank ", rank, " has ", odd, "; rank 0 has ", usual);
+      return Mismatch("ranks disagree on ", name, ": rank ", rank, " has ", odd, "; rank 0 has ",
+                      usual);
     }
   }
   return absl::OkStatus();
@@ -92,7 +93,8 @@ bool IsCrowded(std::span<const Card> cards, std::string_view kernel) {
 absl::StatusOr<Topology> TopologyOf(std::span<const Card> cards, BackendChoice backend) {
   std::vector<std::string> hosts;
   for (const Card& card : cards) {
-    FUSECOMM_RETURN_IF_ERROR(CompareSettings(hosts.size(), WireReader(card.shared_settings), WireReader(cards[0].shared_settings)));
+    FUSECOMM_RETURN_IF_ERROR(CompareSettings(hosts.size(), WireReader(card.shared_settings),
+                                             WireReader(cards[0].shared_settings)));
     hosts.push_back(card.host);
   }
   Topology topology(hosts);
@@ -102,7 +104,8 @@ absl::StatusOr<Topology> TopologyOf(std::span<const Card> cards, BackendChoice b
                    "namespace or of another user; use auto");
   }
   if (topology.most_on_a_host() > shm::kMaxLocalRanks) {
-    return Invalid(topology.most_on_a_host(), " ranks share a host; the limit is ", shm::kMaxLocalRanks);
+    return Invalid(topology.most_on_a_host(), " ranks share a host; the limit is ",
+                   shm::kMaxLocalRanks);
   }
   return topology;
 }
@@ -121,8 +124,8 @@ absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Hands
   std::vector<std::shared_ptr<const Contact>> contacts;
   contacts.reserve(ranks.size());
   for (size_t i = 0; i < ranks.size(); ++i) {
-    contacts.push_back(runtime.contacts().Share(cards[ranks[i]].runtime_id,
-                                                std::move(neighbourhood.contacts[i])));
+    contacts.push_back(
+        runtime.contacts().Share(cards[ranks[i]].runtime_id, std::move(neighbourhood.contacts[i])));
   }
   const bool crowded = IsCrowded(cards, cards[ranks[0]].kernel);
   if (crowded) runtime.engine().NoteCrowded();
@@ -155,13 +158,14 @@ absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const 
   absl::StatusOr<std::unique_ptr<ucx::Worker>> spare = nullptr;
   if (topology.host_count() > 1 && !settings.is_group) spare = OpenWorker(runtime);
   WireWriter own_addresses;
-  for (const auto* each : {&worker, &spare}) own_addresses.Text(each->ok() && **each != nullptr ? (**each)->address() : "");
+  for (const auto* each : {&worker, &spare})
+    own_addresses.Text(each->ok() && **each != nullptr ? (**each)->address() : "");
   absl::Status status = worker.status();
   status.Update(spare.status());
-  status.Update(handshake.Offer(cards[local_ranks[0]].token, local_rank, runtime.engine().contact(), deadline));
-  FUSECOMM_ASSIGN_OR_RETURN(
-      std::vector<std::string> addresses,
-      bootstrap.Share(status, own_addresses.bytes(), deadline));
+  status.Update(handshake.Offer(cards[local_ranks[0]].token, local_rank, runtime.engine().contact(),
+                                deadline));
+  FUSECOMM_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
+                            bootstrap.Share(status, own_addresses.bytes(), deadline));
 
   absl::StatusOr<std::unique_ptr<shm::Host>> local =
       OpenHost(runtime, handshake, cards, local_ranks, local_rank, queue, deadline);
@@ -183,8 +187,8 @@ absl::StatusOr<Assembly> Assemble(Runtime& runtime, Bootstrap& bootstrap, const 
     assembly.backend = shm::MakeBackend(*assembly.local);
   } else {
     (*worker)->Introduce(rank, std::move(addresses));
-    assembly.backend = ucx::MakeBackend(rank, assembly.topology, *assembly.local, *std::move(worker),
-                                        queue.listener(), queue.health());
+    assembly.backend = ucx::MakeBackend(rank, assembly.topology, *assembly.local,
+                                        *std::move(worker), queue.listener(), queue.health());
   }
   return assembly;
 }

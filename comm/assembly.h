@@ -4,12 +4,12 @@
 #include <memory>
 
 #include "comm/bootstrap/bootstrap.h"
+#include "comm/core/courier.h"
 #include "comm/core/topology.h"
 #include "comm/operation_queue.h"
 #include "comm/runtime.h"
 #include "comm/settings.h"
 #include "comm/shm/host.h"
-#include "comm/core/courier.h"
 
 namespace fusecomm {
 

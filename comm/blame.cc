@@ -24,7 +24,8 @@ absl::Status BlameAnySource(const Message& recv, int rank, int size, Backend& ba
 }
 
 // "rank 1 has ..." or "rank 1 and rank 2 have ...".
-void AddClaim(std::vector<std::string>& claims, const std::vector<int>& ranks, std::string_view what) {
+void AddClaim(std::vector<std::string>& claims, const std::vector<int>& ranks,
+              std::string_view what) {
   if (ranks.empty()) return;
   claims.push_back(absl::StrCat(NameRanks(ranks), ranks.size() == 1 ? " has " : " have ", what));
 }
@@ -40,7 +41,8 @@ absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& 
       continue;
     }
     backend.Watch(message.peer);
-    if (const Departure departure = backend.DepartureOf(message.peer); departure != Departure::kNone) {
+    if (const Departure departure = backend.DepartureOf(message.peer);
+        departure != Departure::kNone) {
       return PeerLost(Describe(message), ": ", DescribeDeparture(message.peer, departure));
     }
   }
@@ -70,7 +72,8 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
     claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
                                                   : "its other half has not been posted");
   }
-  return TimedOut(Describe(operation), " timed out after ", ToSeconds(timeout), " s: ", absl::StrJoin(claims, "; "));
+  return TimedOut(Describe(operation), " timed out after ", ToSeconds(timeout),
+                  " s: ", absl::StrJoin(claims, "; "));
 }
 
 }  // namespace fusecomm

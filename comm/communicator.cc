@@ -15,7 +15,9 @@ constexpr std::chrono::seconds kTimeToFinishOnClose(1);
 // From this size on, waking the progress thread costs little beside the work itself.
 constexpr size_t kUrgentBytes = 64 * kKiB;
 
-absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started) { return started.ok() ? (*started)->Wait() : started.status(); }
+absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started) {
+  return started.ok() ? (*started)->Wait() : started.status();
+}
 
 }  // namespace
 
@@ -26,16 +28,17 @@ Communicator::Communicator(std::shared_ptr<Runtime> runtime, int rank, int size,
       settings_(std::move(settings)),
       queue_(std::make_unique<OperationQueue>(engine(), rank, size, settings_)) {}
 
-absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_ptr<Runtime> runtime,
-                                                                   Bootstrap& bootstrap,
-                                                                   const Settings& settings, const std::function<void()>& after_bootstrap) {
+absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
+    std::shared_ptr<Runtime> runtime, Bootstrap& bootstrap, const Settings& settings,
+    const std::function<void()>& after_bootstrap) {
   FUSECOMM_RETURN_IF_ERROR(settings.Validate());
   std::shared_ptr<Communicator> comm(
       new Communicator(std::move(runtime), bootstrap.rank(), bootstrap.size(), settings));
   FUSECOMM_ASSIGN_OR_RETURN(Assembly assembly,
                             Assemble(*comm->runtime_, bootstrap, settings, *comm->queue_));
   if (after_bootstrap) after_bootstrap();
-  if (settings.local_rank < 0) comm->settings_.local_rank = assembly.topology.LocalRankOf(comm->rank_);
+  if (settings.local_rank < 0)
+    comm->settings_.local_rank = assembly.topology.LocalRankOf(comm->rank_);
   comm->courier_ = std::move(assembly.courier);
   comm->topology_ = std::move(assembly.topology);
   comm->local_ = std::move(assembly.local);
@@ -49,7 +52,9 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
   if (settings.progress_thread && comm->topology().host_count() > 1) {
     comm->engine().EnableProgressThread();
   }
-  settings.Log(LogLevel::kInfo, comm->rank_, absl::StrCat("joined ", comm->size_, " ranks on ", comm->topology().host_count(), " hosts over ", comm->backend_name()));
+  settings.Log(LogLevel::kInfo, comm->rank_,
+               absl::StrCat("joined ", comm->size_, " ranks on ", comm->topology().host_count(),
+                            " hosts over ", comm->backend_name()));
   if (settings.sharp != sharp::Mode::kOff) FUSECOMM_RETURN_IF_ERROR(comm->RequestSharp());
   return comm;
 }
@@ -103,7 +108,8 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
 }
 
 absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
-  if (options.site.memory == Memory::kDevice) [[unlikely]] return WaitFor(Start(call, options));
+  if (options.site.memory == Memory::kDevice) [[unlikely]]
+    return WaitFor(Start(call, options));
   FUSECOMM_RETURN_IF_ERROR(Check(call));
   Operation operation;
   operation.call = &call;
@@ -113,7 +119,8 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
 }
 
 absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
-  if (options.site.memory == Memory::kDevice) [[unlikely]] return WaitFor(Start(messages, options));
+  if (options.site.memory == Memory::kDevice) [[unlikely]]
+    return WaitFor(Start(messages, options));
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
   std::array<Operation::Transfer, 2> few;
   std::vector<Operation::Transfer> many(messages.size() > few.size() ? messages.size() : 0);
@@ -151,7 +158,9 @@ absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, Memory memory) {
   if (bytes > kMaxBufferBytes) {
     return Invalid("alloc: ", FormatBytes(bytes), " is over the limit of 2^48 bytes");
   }
-  FUSECOMM_RETURN_IF_ERROR(Run(Call{.collective = Collective::kAlloc, .count = bytes, .label = memory == Memory::kDevice ? "device memory" : ""}));
+  FUSECOMM_RETURN_IF_ERROR(Run(Call{.collective = Collective::kAlloc,
+                                    .count = bytes,
+                                    .label = memory == Memory::kDevice ? "device memory" : ""}));
   if (memory == Memory::kDevice) return AllocateOnDevice(bytes);
   // All ranks see how much memory is free before any of them takes some.
   absl::StatusOr<std::unique_ptr<shm::Allocation>> allocation = local_->arena.Prepare(bytes);
@@ -176,7 +185,8 @@ absl::Status Communicator::Free(void* data) {
     const Engine::Lock lock(engine());
     const shm::Allocation* allocation = local_->arena.StartingAt(data);
     if (allocation != nullptr || device_ == nullptr) {
-      FUSECOMM_RETURN_IF_ERROR(CheckFreeable(data, allocation == nullptr ? 0 : allocation->bytes()));
+      FUSECOMM_RETURN_IF_ERROR(
+          CheckFreeable(data, allocation == nullptr ? 0 : allocation->bytes()));
       freed = local_->arena.Remove(data);
       return absl::OkStatus();
     }
@@ -191,14 +201,18 @@ void Communicator::Fail(const absl::Status& failure) {
 }
 
 void Communicator::Abort(std::string_view reason) {
-  Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " aborted the communicator", reason.empty() ? "" : ": ", reason));
+  Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " aborted the communicator",
+             reason.empty() ? "" : ": ", reason));
 }
 
 absl::StatusOr<std::unique_ptr<Courier>> Communicator::TakeCourier() {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
   const bool one_host = topology().host_count() == 1;
-  if (settings_.is_group && !one_host) return Unsupported("a group that spans hosts cannot shrink; shrink its parent, and create the group again");
-  if (std::exchange(courier_taken_, true)) return Invalid("the communicator has been shrunk already");
+  if (settings_.is_group && !one_host)
+    return Unsupported(
+        "a group that spans hosts cannot shrink; shrink its parent, and create the group again");
+  if (std::exchange(courier_taken_, true))
+    return Invalid("the communicator has been shrunk already");
   Abort("it is shrinking");
   engine().WaitUntil([this] { return queue_->has_left(); });
   if (one_host) return shm::MakeCourier(*local_);
@@ -207,9 +221,12 @@ absl::StatusOr<std::unique_ptr<Courier>> Communicator::TakeCourier() {
 
 absl::Status Communicator::Close() {
   if (!std::exchange(open_, false)) return absl::OkStatus();
-  { const Engine::Lock admit_arrivals(engine()); }
+  {
+    const Engine::Lock admit_arrivals(engine());
+  }
   absl::Status result;
-  if (!engine().WaitUntil([this] { return queue_->pending() == 0; }, Now() + kTimeToFinishOnClose)) {
+  if (!engine().WaitUntil([this] { return queue_->pending() == 0; },
+                          Now() + kTimeToFinishOnClose)) {
     const std::string reason =
         absl::StrCat("it was destroyed with ", queue_->pending(), " requests pending");
     Abort(reason);
@@ -226,13 +243,15 @@ absl::Status Communicator::Close() {
   return result;
 }
 
-absl::Status DrainRequests(std::span<const RequestPtr> requests, std::initializer_list<Communicator*> comms) {
+absl::Status DrainRequests(std::span<const RequestPtr> requests,
+                           std::initializer_list<Communicator*> comms) {
   const Time deadline = Now() + kTimeToFinishOnClose;
   const bool finished = std::ranges::all_of(requests, [deadline](const RequestPtr& request) {
     return request == nullptr || request->WaitUntil(deadline);
   });
   if (finished) return absl::OkStatus();
-  for (Communicator* comm : comms) comm->Abort("something was destroyed while its requests were pending");
+  for (Communicator* comm : comms)
+    comm->Abort("something was destroyed while its requests were pending");
   return WaitAll(requests);
 }
 

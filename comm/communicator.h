@@ -29,12 +29,16 @@ struct Host;
 class Communicator {
  public:
   // Collective. `after_bootstrap` runs once `bootstrap` is no longer needed.
-  static absl::StatusOr<std::shared_ptr<Communicator>> Create(std::shared_ptr<Runtime> runtime, Bootstrap& bootstrap, const Settings& settings, const std::function<void()>& after_bootstrap = {});
+  static absl::StatusOr<std::shared_ptr<Communicator>> Create(
+      std::shared_ptr<Runtime> runtime, Bootstrap& bootstrap, const Settings& settings,
+      const std::function<void()>& after_bootstrap = {});
   ~Communicator();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  const Topology& topology() const { return *topology_; }  // NOLINT(bugprone-unchecked-optional-access)
+  const Topology& topology() const {
+    return *topology_;
+  }  // NOLINT(bugprone-unchecked-optional-access)
   const Settings& settings() const { return settings_; }
   // What a group inherits: the GPU too, but not SHARP.
   Settings GroupSettings() const;
@@ -60,7 +64,8 @@ class Communicator {
   absl::Status Run(std::span<const Message> messages, const CallOptions& options = {});
   // Only the buffers, receipts and copy lists must outlive the request.
   absl::StatusOr<RequestPtr> Start(const Call& call, const CallOptions& options = {});
-  absl::StatusOr<RequestPtr> Start(std::span<const Message> messages, const CallOptions& options = {});
+  absl::StatusOr<RequestPtr> Start(std::span<const Message> messages,
+                                   const CallOptions& options = {});
 
   // Collective. Zeroed memory that local ranks reduce in place; it lasts until Free or destruction.
   absl::StatusOr<std::byte*> Allocate(size_t bytes, Memory memory = Memory::kHost);
@@ -128,6 +133,7 @@ inline absl::Status Await(Request& request, const Site& site) {
 
 // For the owner of memory that `requests` use, before it goes. They get a second to finish; then
 // their communicators, `comms`, are aborted to end them, and that is the result.
-absl::Status DrainRequests(std::span<const RequestPtr> requests, std::initializer_list<Communicator*> comms);
+absl::Status DrainRequests(std::span<const RequestPtr> requests,
+                           std::initializer_list<Communicator*> comms);
 
 }  // namespace fusecomm

@@ -1,6 +1,7 @@
 // The parts of Communicator that concern device memory.
 
-
+#include <algorithm>
+#include <numeric>
 #include "comm/communicator.h"
 #include "comm/consensus.h"
 #include "comm/core/signature.h"
@@ -8,8 +9,6 @@
 #include "comm/device_setup.h"
 #include "comm/kernels/copy_list.h"
 #include "comm/kernels/reduce.h"
-#include <algorithm>
-#include <numeric>
 
 namespace fusecomm {
 namespace {
@@ -17,7 +16,11 @@ namespace {
 absl::StatusOr<std::vector<Signature>> GatherSignatures(Communicator& comm, const Call& call) {
   const Signature own{KeyOf(call, 0), DetailsOf(call)};
   std::vector<Signature> all(comm.size());
-  FUSECOMM_RETURN_IF_ERROR(comm.Run(Call{.collective = Collective::kAllGather, .in = &own, .out = all.data(), .count = sizeof(own), .label = "fusecomm: a GPU call's signature"}));
+  FUSECOMM_RETURN_IF_ERROR(comm.Run(Call{.collective = Collective::kAllGather,
+                                         .in = &own,
+                                         .out = all.data(),
+                                         .count = sizeof(own),
+                                         .label = "fusecomm: a GPU call's signature"}));
   return all;
 }
 
@@ -35,10 +38,12 @@ absl::Status Communicator::ReplaceDevice(int gpu, bool collnet) {
   };
   const auto meanwhile = [this] {
     engine().Poll();
-    return queue_->is_open() ? absl::OkStatus() : Error(absl::StatusCode::kAborted, "the communicator has failed");
+    return queue_->is_open() ? absl::OkStatus()
+                             : Error(absl::StatusCode::kAborted, "the communicator has failed");
   };
   install(nullptr);
-  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, StartDevice(*this, gpu, collnet, meanwhile));
+  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
+                            StartDevice(*this, gpu, collnet, meanwhile));
   install(device.release());
   return absl::OkStatus();
 }
@@ -68,7 +73,8 @@ absl::Status Communicator::RequestSharp() {
     }
   }
   if (sharp_.state == sharp::State::kActive) return absl::OkStatus();
-  if (settings_.sharp == sharp::Mode::kRequire) return Unsupported("SHARP is required, but not active: ", sharp_.reason);
+  if (settings_.sharp == sharp::Mode::kRequire)
+    return Unsupported("SHARP is required, but not active: ", sharp_.reason);
   settings_.Log(LogLevel::kWarning, rank_, "SHARP is not active: " + sharp_.reason);
   return absl::OkStatus();
 }
@@ -79,7 +85,8 @@ SharpReport Communicator::sharp() const {
 
 absl::Status Communicator::CompareAcrossRanks(const Call& call) {
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<Signature> all, GatherSignatures(*this, call));
-  if (std::ranges::all_of(all, [&](const Signature& each) { return each.key == all[0].key; })) return absl::OkStatus();
+  if (std::ranges::all_of(all, [&](const Signature& each) { return each.key == all[0].key; }))
+    return absl::OkStatus();
   std::vector<int> ranks(size_);
   std::iota(ranks.begin(), ranks.end(), 0);
   const absl::Status mismatch = DescribeMismatch(counters().collectives + 1, ranks, all);
@@ -88,7 +95,8 @@ absl::Status Communicator::CompareAcrossRanks(const Call& call) {
 }
 
 template <typename Work>
-absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Work& work, const CallOptions& options) {
+absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Work& work,
+                                                       const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Device::Check(work));
   FUSECOMM_RETURN_IF_ERROR(OpenGpu());
   Device& device = *device_;
@@ -107,7 +115,8 @@ absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Work& work, const C
 }
 
 template absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Call&, const CallOptions&);
-template absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const std::span<const Message>&, const CallOptions&);
+template absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const std::span<const Message>&,
+                                                                const CallOptions&);
 
 absl::StatusOr<std::byte*> Communicator::AllocateOnDevice(size_t bytes) {
   FUSECOMM_RETURN_IF_ERROR(OpenGpu());
@@ -131,10 +140,12 @@ absl::Status Communicator::FreeOnDevice(void* data) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> Communicator::AllocateAlone(size_t bytes, Memory memory) {
+absl::StatusOr<std::shared_ptr<std::byte>> Communicator::AllocateAlone(size_t bytes,
+                                                                       Memory memory) {
   if (memory == Memory::kDevice) return device_.load()->gpu().Allocate(bytes);
   constexpr std::align_val_t kAlignment{256};
-  return std::shared_ptr<std::byte>(static_cast<std::byte*>(operator new(bytes, kAlignment)), [](std::byte* owned) { operator delete(owned, kAlignment); });
+  return std::shared_ptr<std::byte>(static_cast<std::byte*>(operator new(bytes, kAlignment)),
+                                    [](std::byte* owned) { operator delete(owned, kAlignment); });
 }
 
 absl::Status Communicator::Apply(const CopyList& copies, const Site& site) {
@@ -148,8 +159,10 @@ absl::Status Communicator::Apply(const CopyList& copies, const Site& site) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Communicator::SumOfSquares(std::span<const Elements> ranges, const Site& site) {
-  if (site.memory == Memory::kDevice) return device_.load()->gpu().SumOfSquares(ranges, site.stream);
+absl::StatusOr<double> Communicator::SumOfSquares(std::span<const Elements> ranges,
+                                                  const Site& site) {
+  if (site.memory == Memory::kDevice)
+    return device_.load()->gpu().SumOfSquares(ranges, site.stream);
   double sum = 0;
   for (const Elements& range : ranges) sum += kernels::SumOfSquares(range);
   return sum;

@@ -15,8 +15,10 @@ absl::StatusOr<std::vector<std::string>> GatherText(Communicator& comm, std::str
                                          .out = lengths.data(),
                                          .count = 1}));
   std::string joined(std::reduce(lengths.begin(), lengths.end()), '\0');
-  FUSECOMM_RETURN_IF_ERROR(comm.Run(Call{
-      .collective = Collective::kAllGather, .in = text.data(), .out = joined.data(), .counts = lengths}));
+  FUSECOMM_RETURN_IF_ERROR(comm.Run(Call{.collective = Collective::kAllGather,
+                                         .in = text.data(),
+                                         .out = joined.data(),
+                                         .counts = lengths}));
   std::vector<std::string> texts;
   size_t offset = 0;
   for (const size_t each : lengths) {
@@ -28,8 +30,11 @@ absl::StatusOr<std::vector<std::string>> GatherText(Communicator& comm, std::str
 
 absl::StatusOr<std::string> BroadcastText(Communicator& comm, std::string_view text, int root) {
   const auto broadcast = [&](void* data, size_t bytes) {
-    return comm.Run(Call{
-        .collective = Collective::kBroadcast, .root = root, .in = data, .out = data, .count = bytes});
+    return comm.Run(Call{.collective = Collective::kBroadcast,
+                         .root = root,
+                         .in = data,
+                         .out = data,
+                         .count = bytes});
   };
   std::string shared(text);
   size_t length = shared.size();

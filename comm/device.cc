@@ -10,15 +10,20 @@ absl::Status DeviceOperation::OrderStream(void* stream) {
 }
 
 absl::Status Device::Check(const Call& call) {
-  const uintptr_t addresses = reinterpret_cast<uintptr_t>(call.in) | reinterpret_cast<uintptr_t>(call.out);
-  if (!Reduces(call.collective) || addresses % ElementBytes(call.dtype) == 0) return absl::OkStatus();
-  return Invalid("on a GPU, buffers of ", Name(call.dtype), " must be aligned to ", ElementBytes(call.dtype), " bytes");
+  const uintptr_t addresses =
+      reinterpret_cast<uintptr_t>(call.in) | reinterpret_cast<uintptr_t>(call.out);
+  if (!Reduces(call.collective) || addresses % ElementBytes(call.dtype) == 0)
+    return absl::OkStatus();
+  return Invalid("on a GPU, buffers of ", Name(call.dtype), " must be aligned to ",
+                 ElementBytes(call.dtype), " bytes");
 }
 
 absl::Status Device::Check(std::span<const Message> messages) {
   for (const Message& message : messages) {
     if (message.tag != 0 || message.peer == kAnySource) {
-      return Unsupported(Describe(message), ": NCCL has no tags and no recv from any source; on device memory use tag 0 and name the peer");
+      return Unsupported(Describe(message),
+                         ": NCCL has no tags and no recv from any source; on device memory use tag "
+                         "0 and name the peer");
     }
   }
   return absl::OkStatus();
@@ -27,9 +32,12 @@ absl::Status Device::Check(std::span<const Message> messages) {
 absl::Status Device::CheckStream(void* stream) const {
   const cuda::Gpu::Scope scope(gpu());
   int capturing = 0;
-  FUSECOMM_RETURN_IF_ERROR(gpu().driver().Check("use the stream", gpu().driver().cuStreamIsCapturing(stream, &capturing)));
+  FUSECOMM_RETURN_IF_ERROR(gpu().driver().Check(
+      "use the stream", gpu().driver().cuStreamIsCapturing(stream, &capturing)));
   if (capturing == 0) return absl::OkStatus();
-  return Unsupported("CUDA graph capture is not supported: a replay would have no request and no deadline; make this call outside the graph");
+  return Unsupported(
+      "CUDA graph capture is not supported: a replay would have no request and no deadline; make "
+      "this call outside the graph");
 }
 
 absl::Status Device::Enqueue(DeviceOperation& operation) {
@@ -44,7 +52,8 @@ absl::Status Device::EnqueueWork(const Operation& operation) {
   const CallOptions& options = *operation.options;
   FUSECOMM_ASSIGN_OR_RETURN(const cuda::Gpu::PooledEvent ready, gpu().Record(options.site.stream));
   FUSECOMM_RETURN_IF_ERROR(gpu().Follow(session_.stream(), ready.get()));
-  if (options.prerequisite != nullptr) FUSECOMM_RETURN_IF_ERROR(options.prerequisite->OrderStream(session_.stream()));
+  if (options.prerequisite != nullptr)
+    FUSECOMM_RETURN_IF_ERROR(options.prerequisite->OrderStream(session_.stream()));
   if (operation.call != nullptr) {
     if (operation.call->op == Op::kProd) had_product_ = true;
     return collectives_.Enqueue(*operation.call, options.before, options.after);
@@ -54,8 +63,10 @@ absl::Status Device::EnqueueWork(const Operation& operation) {
     for (const Operation::Transfer& transfer : operation.transfers) {
       const Message& message = transfer.message;
       if (message.receipt != nullptr) *message.receipt = {message.bytes(), message.peer};
-      note(message.is_send ? api.ncclSend(message.data, message.bytes(), nccl::kBytes, message.peer, session_.comm(), session_.stream())
-                           : api.ncclRecv(message.data, message.bytes(), nccl::kBytes, message.peer, session_.comm(), session_.stream()));
+      note(message.is_send ? api.ncclSend(message.data, message.bytes(), nccl::kBytes, message.peer,
+                                          session_.comm(), session_.stream())
+                           : api.ncclRecv(message.data, message.bytes(), nccl::kBytes, message.peer,
+                                          session_.comm(), session_.stream()));
     }
   });
 }
@@ -81,13 +92,17 @@ void Device::EndProbe() {
 SharpReport Device::Report(const sharp::Verdict& verdict) const {
   const sharp::Tally& tally = session_.tally();
   SharpReport report{.verdict = verdict, .in_switch = tally.in_switch - probes_in_switch_};
-  report.nvls = tally.nvls > 0 ? sharp::State::kActive : tally.in_switch + tally.elsewhere > 0 ? sharp::State::kInactive : sharp::State::kUnknown;
+  report.nvls = tally.nvls > 0                          ? sharp::State::kActive
+                : tally.in_switch + tally.elsewhere > 0 ? sharp::State::kInactive
+                                                        : sharp::State::kUnknown;
   if (verdict.state != sharp::State::kActive) return report;
   report.fallbacks = tally.elsewhere - probes_elsewhere_ + collectives_.composed();
   if (had_product_ || collectives_.composed() > 0) {
     report.verdict.reason = "some calls had a dtype or op that the switch cannot do";
   } else if (report.fallbacks > 0) {
-    report.verdict.reason = "NCCL ran some calls without it, as it does for small sizes and for a dtype that the switch cannot do";
+    report.verdict.reason =
+        "NCCL ran some calls without it, as it does for small sizes and for a dtype that the "
+        "switch cannot do";
   }
   return report;
 }

@@ -13,7 +13,8 @@ namespace fusecomm {
 
 struct DeviceOperation : OwningOperation {
   template <typename Work>
-  DeviceOperation(cuda::Gpu& on, const Work& work, const CallOptions& call_options) : OwningOperation(work, call_options), gpu(on) {
+  DeviceOperation(cuda::Gpu& on, const Work& work, const CallOptions& call_options)
+      : OwningOperation(work, call_options), gpu(on) {
     enqueueing = true;
   }
 
@@ -33,8 +34,10 @@ struct SharpReport {
 
 class Device final : public DeviceControl {
  public:
-  Device(const nccl::Api& api, cuda::Gpu& gpu, int rank, int size, bool reproducible, std::function<absl::Status()> meanwhile)
-      : session_(api, gpu, rank, size, std::move(meanwhile)), collectives_(session_, reproducible) {}
+  Device(const nccl::Api& api, cuda::Gpu& gpu, int rank, int size, bool reproducible,
+         std::function<absl::Status()> meanwhile)
+      : session_(api, gpu, rank, size, std::move(meanwhile)),
+        collectives_(session_, reproducible) {}
 
   nccl::Session& session() { return session_; }
   cuda::Gpu& gpu() const { return session_.gpu(); }

@@ -1,10 +1,10 @@
 #include "comm/diagnosis.h"
 
-#include "comm/shm/handshake.h"
-#include "comm/os/machine.h"
-#include "comm/ucx/worker.h"
 #include "comm/cuda/launcher.h"
 #include "comm/nccl/api.h"
+#include "comm/os/machine.h"
+#include "comm/shm/handshake.h"
+#include "comm/ucx/worker.h"
 #include "sharp/verdict.h"
 
 namespace fusecomm {
@@ -21,7 +21,8 @@ absl::Status TryUcx(Finding& finding) {
   FUSECOMM_ASSIGN_OR_RETURN(const ucx::Api* api, ucx::Api::Get());
   finding.version = api->version;
   finding.library = api->path;
-  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<const ucx::Context> context, ucx::Context::Create());
+  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<const ucx::Context> context,
+                            ucx::Context::Create());
   finding.transports = context->Transports();
   return ucx::Worker::Create(context).status();
 }
@@ -33,7 +34,8 @@ absl::Status TryNccl(Finding& finding) {
     finding.library = (*api)->path;
   }
   FUSECOMM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Get());
-  finding.transports = {absl::StrCat(driver->gpus, " GPUs, with a driver for CUDA ", driver->version)};
+  finding.transports = {
+      absl::StrCat(driver->gpus, " GPUs, with a driver for CUDA ", driver->version)};
   return api.ok() ? cuda::Launcher::CheckBuilt() : api.status();
 }
 
@@ -49,7 +51,8 @@ std::vector<Finding> DiagnoseBackends() {
 
 std::optional<std::string> DiagnoseSharp() {
   Finding nccl;
-  if (const absl::Status status = TryNccl(nccl); !status.ok()) return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
+  if (const absl::Status status = TryNccl(nccl); !status.ok())
+    return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
   constexpr int kManyNodes = 1 << 20;
   return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1});
 }

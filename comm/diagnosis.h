@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/os/status.h"
 #include <optional>
+#include "comm/os/status.h"
 
 namespace fusecomm {
 

@@ -59,7 +59,8 @@ void Engine::Finish(Request& request, const absl::Status& status) {
 }
 
 void Engine::AdmitArrivals() {
-  if (!has_arrivals_) [[likely]] return;
+  if (!has_arrivals_) [[likely]]
+    return;
   std::vector<Arrival> arrivals;
   {
     const std::scoped_lock lock(arrivals_mutex_);

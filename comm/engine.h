@@ -1,5 +1,6 @@
 // The progress engine: it drives all of a rank's communicators, so that waiting on one never
-// starves another. Whoever waits or polls drives it; the progress thread does when nobody else does.
+// starves another. Whoever waits or polls drives it; the progress thread does when nobody else
+// does.
 #pragma once
 
 #include <poll.h>

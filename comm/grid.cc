@@ -20,7 +20,8 @@ absl::StatusOr<int> DataDegree(const GridShape& shape, int world_size) {
   }
   const int64_t product = model * shape.dp;
   if (product <= kMaxWorldSize && (world_size == 0 || product == world_size)) return shape.dp;
-  return Invalid("tp ", shape.tp, " x dp ", shape.dp, " x pp ", shape.pp, " = ", product, " ranks, but ",
+  return Invalid("tp ", shape.tp, " x dp ", shape.dp, " x pp ", shape.pp, " = ", product,
+                 " ranks, but ",
                  world_size == 0 ? absl::StrCat("the limit is ", kMaxWorldSize)
                                  : absl::StrCat("the world size is ", world_size));
 }
@@ -32,7 +33,8 @@ absl::StatusOr<Grid> Grid::Create(const GridShape& shape, int world_size) {
   for (size_t axis = 0; axis < degrees.size(); ++axis) {
     const int least = static_cast<Axis>(axis) == Axis::kData ? 0 : 1;
     if (degrees[axis] < least || degrees[axis] > kMaxWorldSize) {
-      return Invalid(kAxisNames[axis], " is ", degrees[axis], "; it must be from 1 to ", kMaxWorldSize);
+      return Invalid(kAxisNames[axis], " is ", degrees[axis], "; it must be from 1 to ",
+                     kMaxWorldSize);
     }
   }
   FUSECOMM_ASSIGN_OR_RETURN(const int dp, DataDegree(shape, world_size));
@@ -45,11 +47,13 @@ absl::StatusOr<Grid> Grid::Create(const GridShape& shape, int world_size) {
   grid.lines_ = {{{shape.tp}, {dp}, {shape.pp}}};
   grid.world_size_ = 1;
   const std::string order = absl::AsciiStrToLower(shape.order);
-  std::vector<std::string_view> words = absl::StrSplit(order, absl::ByAnyChar("-, "), absl::SkipEmpty());
+  std::vector<std::string_view> words =
+      absl::StrSplit(order, absl::ByAnyChar("-, "), absl::SkipEmpty());
   // Megatron-LM's orders also name context and expert parallelism, whose degrees are 1 here.
   std::erase_if(words, [](std::string_view word) { return word == "cp" || word == "ep"; });
   if (!std::ranges::is_permutation(words, std::span(kAxisNames).first(3))) {
-    return Invalid("the order '", shape.order, "' must name tp, dp and pp once each, as tp-dp-pp does");
+    return Invalid("the order '", shape.order,
+                   "' must name tp, dp and pp once each, as tp-dp-pp does");
   }
   grid.order_ = absl::StrJoin(words, "-");
   for (const std::string_view word : words) {
@@ -59,13 +63,15 @@ absl::StatusOr<Grid> Grid::Create(const GridShape& shape, int world_size) {
   }
   const int data_stride = grid.lines_[static_cast<size_t>(Axis::kData)].stride;
   grid.lines_[static_cast<size_t>(Axis::kSharding)] = {shape.sharding, data_stride};
-  grid.lines_[static_cast<size_t>(Axis::kReplica)] = {dp / shape.sharding, data_stride * shape.sharding};
+  grid.lines_[static_cast<size_t>(Axis::kReplica)] = {dp / shape.sharding,
+                                                      data_stride * shape.sharding};
   return grid;
 }
 
 std::string Grid::Describe() const {
-  return absl::StrCat("tp ", Degree(Axis::kTensor), ", dp ", Degree(Axis::kData), ", pp ", Degree(Axis::kPipeline),
-                      ", sharding ", Degree(Axis::kSharding), ", order ", order_);
+  return absl::StrCat("tp ", Degree(Axis::kTensor), ", dp ", Degree(Axis::kData), ", pp ",
+                      Degree(Axis::kPipeline), ", sharding ", Degree(Axis::kSharding), ", order ",
+                      order_);
 }
 
 int Grid::PositionOf(Axis axis, int rank) const {

@@ -14,7 +14,7 @@ namespace fusecomm {
 // The numbers are those of the C ABI.
 enum class Axis : int32_t {
   kTensor,
-  kData,      // All ranks that see different data.
+  kData,  // All ranks that see different data.
   kPipeline,
   kSharding,  // Neighbours along the data axis, which hold one replica between them.
   kReplica,   // The ranks along the data axis that hold the same shard.

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "absl/strings/str_join.h"
-#include "comm/core/wire.h"
 #include "comm/consensus.h"
+#include "comm/core/wire.h"
 
 namespace fusecomm {
 namespace {
@@ -27,7 +27,8 @@ class MemberBootstrap final : public Bootstrap {
   }
 
  private:
-  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time /*deadline*/) override {
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
+                                                     Time /*deadline*/) override {
     const std::string entry = WireWriter().Number(order_hash_).Text(own).bytes();
     std::string table;
     if (parent_.rank() == hub_) {
@@ -68,9 +69,11 @@ class MemberBootstrap final : public Bootstrap {
 
   absl::StatusOr<std::string> RecvText(int peer) {
     size_t length = 0;
-    FUSECOMM_RETURN_IF_ERROR(parent_.Run(std::array{Message::Recv(&length, sizeof(length), peer, tag_)}));
+    FUSECOMM_RETURN_IF_ERROR(
+        parent_.Run(std::array{Message::Recv(&length, sizeof(length), peer, tag_)}));
     std::string text(length, '\0');
-    FUSECOMM_RETURN_IF_ERROR(parent_.Run(std::array{Message::Recv(text.data(), length, peer, tag_)}));
+    FUSECOMM_RETURN_IF_ERROR(
+        parent_.Run(std::array{Message::Recv(text.data(), length, peer, tag_)}));
     return text;
   }
 
@@ -124,25 +127,35 @@ absl::StatusOr<std::shared_ptr<Communicator>> Split(Communicator& parent, int co
   return CreateGroup(parent, members, settings);
 }
 
-absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid, Axis axis, sharp::Mode sharp) {
+absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid,
+                                                              Axis axis, sharp::Mode sharp) {
   Settings settings = world.GroupSettings();
-  // A switch has room for few groups, and without sharding the replica group repeats the data group.
+  // A switch has room for few groups, and without sharding the replica group repeats the data
+  // group.
   const bool sharded = grid.Degree(Axis::kSharding) > 1;
-  const bool data_parallel = axis == Axis::kData || (sharded && (axis == Axis::kSharding || axis == Axis::kReplica));
+  const bool data_parallel =
+      axis == Axis::kData || (sharded && (axis == Axis::kSharding || axis == Axis::kReplica));
   if (data_parallel && grid.Degree(axis) > 1) settings.sharp = sharp;
-  absl::StatusOr<std::shared_ptr<Communicator>> group = CreateGroup(world, grid.GroupOf(axis, world.rank()), settings);
+  absl::StatusOr<std::shared_ptr<Communicator>> group =
+      CreateGroup(world, grid.GroupOf(axis, world.rank()), settings);
   // One group's failure is all groups', or the others would wait for its ranks along the next axis.
   FUSECOMM_RETURN_IF_ERROR(ShareStatus(world, group.status()));
   return group;
 }
 
-absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid, sharp::Mode sharp) {
+absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid,
+                                            sharp::Mode sharp) {
   // Ranks with different grids would otherwise wait for groups that nobody else creates.
-  const std::string label = absl::StrCat("fusecomm: ", grid.Describe(), sharp == sharp::Mode::kOff ? "" : absl::StrCat(", SHARP ", sharp::kModeNames[static_cast<size_t>(sharp)]));
+  const std::string label =
+      absl::StrCat("fusecomm: ", grid.Describe(),
+                   sharp == sharp::Mode::kOff
+                       ? ""
+                       : absl::StrCat(", SHARP ", sharp::kModeNames[static_cast<size_t>(sharp)]));
   FUSECOMM_RETURN_IF_ERROR(world.Run(Call{.label = label}));
   // The data-parallel groups come first, since early groups hold the switch's resources.
   GridGroups groups;
-  for (const Axis axis : {Axis::kData, Axis::kSharding, Axis::kReplica, Axis::kTensor, Axis::kPipeline}) {
+  for (const Axis axis :
+       {Axis::kData, Axis::kSharding, Axis::kReplica, Axis::kTensor, Axis::kPipeline}) {
     FUSECOMM_ASSIGN_OR_RETURN(groups[static_cast<size_t>(axis)],
                               CreateGridGroup(world, grid, axis, sharp));
   }

@@ -21,9 +21,11 @@ absl::StatusOr<std::shared_ptr<Communicator>> Split(Communicator& parent, int co
 
 // Collective. This rank's group along each Axis.
 using GridGroups = std::array<std::shared_ptr<Communicator>, kAxisNames.size()>;
-absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid, sharp::Mode sharp);
+absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& grid,
+                                            sharp::Mode sharp);
 
 // Collective. One of them; `sharp` counts only along the data axis and its two parts.
-absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid, Axis axis, sharp::Mode sharp);
+absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid,
+                                                              Axis axis, sharp::Mode sharp);
 
 }  // namespace fusecomm

@@ -23,7 +23,8 @@ struct Counters {
 
 class Journal {
  public:
-  Journal(int rank, int size, const Settings& settings) : rank_(rank), settings_(settings), counters_{.waited_for = std::vector<Duration>(size)} {}
+  Journal(int rank, int size, const Settings& settings)
+      : rank_(rank), settings_(settings), counters_{.waited_for = std::vector<Duration>(size)} {}
 
   int size() const { return static_cast<int>(counters_.waited_for.size()); }
   const Counters& counters() const { return counters_; }
@@ -32,7 +33,8 @@ class Journal {
   void Ended(const Operation& operation, bool succeeded) {
     Entry& entry = ring_[operation.serial % ring_.size()];
     if (entry.serial == operation.serial) entry.outcome = succeeded ? "done" : "failed";
-    if (settings_.tracer != nullptr) [[unlikely]] Trace(operation);
+    if (settings_.tracer != nullptr) [[unlikely]]
+      Trace(operation);
   }
   void Waited(int peer, Duration time) { counters_.waited_for[peer] += time; }
   void Failed(const absl::Status& failure) const;

@@ -14,7 +14,8 @@ std::string Describe(const Operation& operation) {
   if (operation.call != nullptr) return Describe(*operation.call, operation.sequence);
   if (operation.transfers.empty()) return "an empty batch";
   const auto waiting = std::ranges::find(operation.transfers, false, &Operation::Transfer::done);
-  return Describe((waiting == operation.transfers.end() ? operation.transfers[0] : *waiting).message);
+  return Describe(
+      (waiting == operation.transfers.end() ? operation.transfers[0] : *waiting).message);
 }
 
 }  // namespace fusecomm

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include <array>
 #include "comm/core/call.h"
 #include "comm/core/copy_list.h"
 #include "comm/request.h"
-#include <array>
 
 namespace fusecomm {
 
@@ -37,9 +37,11 @@ struct Message {
   Receipt* receipt = nullptr;
 
   static Message Send(const void* data, size_t bytes, int peer, uint64_t tag) {
-    return {.is_send = true, .peer = peer, .tag = tag, .data = const_cast<void*>(data), .count = bytes};
+    return {
+        .is_send = true, .peer = peer, .tag = tag, .data = const_cast<void*>(data), .count = bytes};
   }
-  static Message Recv(void* data, size_t bytes, int peer, uint64_t tag, Receipt* receipt = nullptr) {
+  static Message Recv(void* data, size_t bytes, int peer, uint64_t tag,
+                      Receipt* receipt = nullptr) {
     return {.peer = peer, .tag = tag, .data = data, .count = bytes, .receipt = receipt};
   }
 
@@ -63,7 +65,8 @@ struct CallOptions {
   // Copies made when a collective's turn has come, and right after it. They must outlive it.
   const CopyList* before = nullptr;
   const CopyList* after = nullptr;
-  size_t fused_tensors = 0;  // For the counters: how many share this collective, if it is a bucket's.
+  size_t fused_tensors =
+      0;  // For the counters: how many share this collective, if it is a bucket's.
 };
 
 // A collective, or else a batch of messages. It refers to its arguments.
@@ -79,9 +82,9 @@ struct Operation : Request {
 
   const Call* call = nullptr;
   const CallOptions* options = nullptr;
-  uint64_t sequence = 0;  // Among the collectives.
-  uint64_t serial = 0;  // Among all operations.
-  Time started;  // Only when tracing.
+  uint64_t sequence = 0;                 // Among the collectives.
+  uint64_t serial = 0;                   // Among all operations.
+  Time started;                          // Only when tracing.
   std::atomic<bool> enqueueing = false;  // Its thread is still putting it on the GPU's stream.
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;

@@ -18,7 +18,8 @@ void OperationQueue::Connect(std::unique_ptr<Backend> backend) {
 void OperationQueue::Admit(Request& request) {
   auto& operation = static_cast<Operation&>(request);
   if (state_.load(std::memory_order_relaxed) == State::kLeft) [[unlikely]] {
-    return engine_.Finish(operation, health_.ok() ? Invalid("the communicator is closed") : health_.status());
+    return engine_.Finish(operation,
+                          health_.ok() ? Invalid("the communicator is closed") : health_.status());
   }
   backend_->Settle();  // A call must not succeed on a communicator that a peer has failed.
   pending_.store(pending() + 1, std::memory_order_relaxed);
@@ -42,7 +43,8 @@ void OperationQueue::Finish(OperationList& list, Operation& operation, const abs
 }
 
 bool OperationQueue::Progress() {
-  if (!health_.ok() || closing_) [[unlikely]] return ProgressLeaving();
+  if (!health_.ok() || closing_) [[unlikely]]
+    return ProgressLeaving();
   if (pending() == 0) return false;
   try {
     return ProgressOpen() || !health_.ok();
@@ -62,7 +64,8 @@ bool OperationQueue::ProgressOpen() {
     worked = true;
   }
   mailbox_.finished().clear();
-  if (!lists_.on_device.empty()) [[unlikely]] worked |= FollowDevice();
+  if (!lists_.on_device.empty()) [[unlikely]]
+    worked |= FollowDevice();
   backend_->Settle();
   return worked;
 }
@@ -77,8 +80,10 @@ bool OperationQueue::StepCollective() {
     }
     front_is_running_ = true;
     const CallOptions& options = *operation->options;
-    const bool plain = options.prerequisite == nullptr && options.before == nullptr && options.after == nullptr;
-    running_ = plain ? backend_->Run(*operation->call, operation->sequence) : RunWithExtras(*operation);
+    const bool plain =
+        options.prerequisite == nullptr && options.before == nullptr && options.after == nullptr;
+    running_ =
+        plain ? backend_->Run(*operation->call, operation->sequence) : RunWithExtras(*operation);
   }
   const bool worked = running_.Step();
   if (!running_.done()) return worked;
@@ -125,7 +130,8 @@ bool OperationQueue::MayStillFinish() {
   const Call& call = *lists_.collectives.front()->call;
   const Time now = Now();
   failed_at_ = failed_at_.value_or(now);
-  return call.counts.empty() && call.bytes() <= kLargestCopiedBytes / journal_.size() && now < *failed_at_ + kGrace;
+  return call.counts.empty() && call.bytes() <= kLargestCopiedBytes / journal_.size() &&
+         now < *failed_at_ + kGrace;
 }
 
 Task OperationQueue::Leave() {
@@ -136,7 +142,9 @@ Task OperationQueue::Leave() {
   co_await Until([this] { return device_->TryAbort(); });
   const Time deadline = Now() + kLongestDrain;
   for (const Operation* next = lists_.on_device.front(); next != nullptr; next = next->next) {
-    co_await Until([&] { return !next->enqueueing && (device_->HasPassed(*next).value_or(true) || Now() > deadline); });
+    co_await Until([&] {
+      return !next->enqueueing && (device_->HasPassed(*next).value_or(true) || Now() > deadline);
+    });
   }
 }
 
@@ -165,7 +173,8 @@ bool OperationQueue::ProgressLeaving() {
 void OperationQueue::Patrol(Time now) {
   if (state_ != State::kOpen) return;
   const Operation* running = lists_.collectives.front();
-  backend_->Patrol(started_, running != nullptr ? running->call : nullptr, running != nullptr ? running->sequence : 0);
+  backend_->Patrol(started_, running != nullptr ? running->call : nullptr,
+                   running != nullptr ? running->sequence : 0);
   health_.Fail(watchdog_.Patrol(now, lists_, *backend_));
 }
 
@@ -178,7 +187,8 @@ Time OperationQueue::PrepareToSleep(std::vector<pollfd>& descriptors) {
   if (lists_.on_device.empty()) return Time::max();
   // A GPU rings no bell. Naps grow with the wait, so they add at most an eighth to it.
   device_idle_since_ = device_idle_since_.value_or(now);
-  return now + std::clamp<Duration>((now - *device_idle_since_) / 8, microseconds(50), milliseconds(10));
+  return now +
+         std::clamp<Duration>((now - *device_idle_since_) / 8, microseconds(50), milliseconds(10));
 }
 
 void OperationQueue::Awaken() { backend_->Awaken(); }

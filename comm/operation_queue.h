@@ -32,7 +32,11 @@ class DeviceControl {
 class OperationQueue final : public Engine::Client {
  public:
   OperationQueue(Engine& engine, int rank, int size, const Settings& settings)
-      : engine_(engine), rank_(rank), mailbox_(rank, health_), journal_(rank, size, settings), watchdog_(rank, size, settings.timeout, journal_) {}
+      : engine_(engine),
+        rank_(rank),
+        mailbox_(rank, health_),
+        journal_(rank, size, settings),
+        watchdog_(rank, size, settings.timeout, journal_) {}
 
   // For building the back end, which Connect() then hands over.
   Health& health() { return health_; }

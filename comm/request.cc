@@ -78,7 +78,8 @@ void Promise::Follow(const RequestPtr& work) {
     const std::scoped_lock lock(work_mutex_);
     work_ = work;
   }
-  work->OnCompletion([self = shared_from_this()](const absl::Status& status) { self->Resolve(status); });
+  work->OnCompletion(
+      [self = shared_from_this()](const absl::Status& status) { self->Resolve(status); });
 }
 
 absl::Status Promise::OrderStream(void* stream) {

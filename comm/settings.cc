@@ -16,7 +16,8 @@ constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "shm", "
 
 // Leaves `choice` alone if the variable is unset, and otherwise sets it to the word's position.
 template <typename Choice>
-absl::Status ReadChoice(const char* variable, std::span<const std::string_view> words, Choice& choice) {
+absl::Status ReadChoice(const char* variable, std::span<const std::string_view> words,
+                        Choice& choice) {
   const std::optional<std::string> value = EnvironmentVariable(variable);
   if (!value) return absl::OkStatus();
   const auto found =
@@ -44,7 +45,8 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_PROGRESS_THREAD", settings.progress_thread));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_REPRODUCIBLE", settings.reproducible));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_COMPARE_GPU_CALLS", settings.compare_gpu_calls));
-  FUSECOMM_RETURN_IF_ERROR(ReadChoice("FUSECOMM_SHARP", sharp::kModeNames, settings.data_parallel_sharp));
+  FUSECOMM_RETURN_IF_ERROR(
+      ReadChoice("FUSECOMM_SHARP", sharp::kModeNames, settings.data_parallel_sharp));
   if (const std::optional<std::string> text = EnvironmentVariable("FUSECOMM_TIMEOUT")) {
     double seconds = 0;
     if (!absl::SimpleAtod(*text, &seconds) || std::isnan(seconds) || seconds <= 0) {
@@ -57,7 +59,9 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
 
 absl::Status Settings::Validate() const {
   if (!reproducible || sharp == sharp::Mode::kOff) return absl::OkStatus();
-  return Invalid("reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one of them");
+  return Invalid(
+      "reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one "
+      "of them");
 }
 
 void Settings::Log(LogLevel level, int rank, std::string_view message) const {

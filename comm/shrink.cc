@@ -20,13 +20,16 @@ class Survivors final : public Store {
   absl::StatusOr<std::vector<int>> Agree(Duration patience) {
     constexpr std::chrono::seconds kTimeForTheList(2);
     FUSECOMM_RETURN_IF_ERROR(Set(absl::StrCat("here/", rank_), ""));
-    for (const Time deadline = Now() + patience;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    for (const Time deadline = Now() + patience;;
+         std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
       Collect();
-      if (const auto list = values_.find("members"); list != values_.end()) return Adopt(list->second);
+      if (const auto list = values_.find("members"); list != values_.end())
+        return Adopt(list->second);
       std::vector<int> here;
       std::vector<int> silent;
       for (int rank = 0; rank < size_; ++rank) {
-        if (!courier_.IsGone(rank)) (values_.contains(absl::StrCat("here/", rank)) ? here : silent).push_back(rank);
+        if (!courier_.IsGone(rank))
+          (values_.contains(absl::StrCat("here/", rank)) ? here : silent).push_back(rank);
       }
       if (!silent.empty() && Now() < deadline) continue;
       // Silent ranks may be alive behind a partition, and only one side may go on.
@@ -50,8 +53,10 @@ class Survivors final : public Store {
   absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
     constexpr std::chrono::milliseconds kStragglerTime(500);
     Collect();
-    if (const auto found = values_.find(prefix_ + key); found != values_.end()) return found->second;
-    const auto gone = std::ranges::find_if(members_, [this](int member) { return courier_.IsGone(member); });
+    if (const auto found = values_.find(prefix_ + key); found != values_.end())
+      return found->second;
+    const auto gone =
+        std::ranges::find_if(members_, [this](int member) { return courier_.IsGone(member); });
     if (gone == members_.end()) return std::nullopt;
     loss_noticed_ = loss_noticed_.value_or(Now());
     if (Now() < *loss_noticed_ + kStragglerTime) return std::nullopt;
@@ -68,8 +73,10 @@ class Survivors final : public Store {
   }
 
   absl::StatusOr<std::vector<int>> Adopt(std::string_view list) {
-    for (WireReader reader(list); !reader.done();) members_.push_back(static_cast<int>(reader.Number()));
-    if (!std::ranges::binary_search(members_, rank_)) return TimedOut("shrink: the others have gone on without rank ", rank_);
+    for (WireReader reader(list); !reader.done();)
+      members_.push_back(static_cast<int>(reader.Number()));
+    if (!std::ranges::binary_search(members_, rank_))
+      return TimedOut("shrink: the others have gone on without rank ", rank_);
     prefix_ = absl::StrCat(MixHash(0, list), "/");  // Ranks with different lists must not meet.
     return members_;
   }
@@ -85,14 +92,15 @@ class Survivors final : public Store {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience, const Settings& settings) {
+absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
+                                                     const Settings& settings) {
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<Courier> courier, failed.TakeCourier());
   Survivors survivors(*courier, failed.rank(), failed.size());
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int> members, survivors.Agree(patience));
   const auto rank = static_cast<int>(std::ranges::find(members, failed.rank()) - members.begin());
-  absl::StatusOr<std::shared_ptr<Communicator>> shrunk =
-      Communicator::Create(failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())), settings,
-                           [&] { courier->Deliver(members); });
+  absl::StatusOr<std::shared_ptr<Communicator>> shrunk = Communicator::Create(
+      failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())),
+      settings, [&] { courier->Deliver(members); });
   // A rank on another host that comes late must not take us for dead, and go on alone.
   if (shrunk.ok() && failed.topology().host_count() > 1) (*shrunk)->Keep(std::move(courier));
   return shrunk;

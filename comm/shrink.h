@@ -9,6 +9,7 @@ namespace fusecomm {
 
 // Every survivor calls it. It aborts `failed` if that has not failed yet. A rank that is neither
 // known to be gone nor calls within `patience` is left out, if the others outnumber such ranks.
-absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience, const Settings& settings);
+absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
+                                                     const Settings& settings);
 
 }  // namespace fusecomm

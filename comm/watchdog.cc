@@ -12,7 +12,8 @@ using std::chrono::milliseconds;
 
 // A roll call starts this long before a deadline, so that the answers are in when it passes.
 constexpr milliseconds kRollCallTime(400);
-// A GPU may be this far behind a peer that has finished, and then ended or destroyed the communicator.
+// A GPU may be this far behind a peer that has finished, and then ended or destroyed the
+// communicator.
 constexpr milliseconds kDeviceLagAfterEnd(400);
 constexpr milliseconds kDeviceLagAfterDestroy(10'000);
 constexpr std::chrono::seconds kStallTime(60);
@@ -44,7 +45,8 @@ void Watchdog::NoteWait(Time now, const Operation& waiting, const Backend& backe
   }
   for (const Operation::Transfer& transfer : waiting.transfers) {
     const int peer = transfer.message.peer;
-    if (!transfer.done && peer != kAnySource && std::ranges::count(awaited, peer) == 0) awaited.push_back(peer);
+    if (!transfer.done && peer != kAnySource && std::ranges::count(awaited, peer) == 0)
+      awaited.push_back(peer);
   }
   for (const int peer : awaited) journal_.Waited(peer, now - last_patrol_);
 
@@ -52,7 +54,9 @@ void Watchdog::NoteWait(Time now, const Operation& waiting, const Backend& backe
   const Duration waited = now + timeout - waiting.deadline.value_or(now);
   if (waited < std::min<Duration>(kStallTime, timeout / 2) || warned_of_ >= waiting.serial) return;
   warned_of_ = waiting.serial;
-  journal_.Log(LogLevel::kWarning, absl::StrCat(Describe(waiting), " has waited ", ToSeconds(waited), " s", awaited.empty() ? "" : " for ", NameRanks(awaited)));
+  journal_.Log(LogLevel::kWarning,
+               absl::StrCat(Describe(waiting), " has waited ", ToSeconds(waited), " s",
+                            awaited.empty() ? "" : " for ", NameRanks(awaited)));
 }
 
 // A rank that has gone may have finished the operation first. It has not, if another rank has yet
@@ -62,13 +66,16 @@ absl::Status Watchdog::CheckDeparted(Time now, const Operation& operation, Backe
   if (operation.on_device()) backend.Watch((rank_ + 1) % size_);
   int gone = -1;
   for (int peer = 0; peer < size_; ++peer) {
-    const auto is_peer = [peer](const Operation::Transfer& transfer) { return transfer.message.peer == peer; };
+    const auto is_peer = [peer](const Operation::Transfer& transfer) {
+      return transfer.message.peer == peer;
+    };
     if (operation.call == nullptr) {
       if (std::ranges::none_of(operation.transfers, is_peer)) continue;
       backend.Watch(peer);
     }
     const Departure departure = backend.DepartureOf(peer);
-    if (departure == Departure::kVanished || (departure == Departure::kClosed && gone < 0)) gone = peer;
+    if (departure == Departure::kVanished || (departure == Departure::kClosed && gone < 0))
+      gone = peer;
   }
   if (gone < 0) return absl::OkStatus();
 
@@ -78,12 +85,15 @@ absl::Status Watchdog::CheckDeparted(Time now, const Operation& operation, Backe
     if (operation.call != nullptr) backend.StartRollCall();
   }
   const Departure departure = backend.DepartureOf(gone);
-  bool needed = operation.on_device() && now > suspicion.since + (departure == Departure::kClosed ? kDeviceLagAfterDestroy : kDeviceLagAfterEnd);
+  bool needed = operation.on_device() &&
+                now > suspicion.since + (departure == Departure::kClosed ? kDeviceLagAfterDestroy
+                                                                         : kDeviceLagAfterEnd);
   for (int peer = 0; peer < size_ && operation.call != nullptr; ++peer) {
     const Presence presence = backend.PresenceOf(peer);
     needed |= peer != rank_ && presence.responsive && presence.started < operation.sequence;
   }
-  return needed ? PeerLost(Describe(operation), ": ", DescribeDeparture(gone, departure)) : absl::OkStatus();
+  return needed ? PeerLost(Describe(operation), ": ", DescribeDeparture(gone, departure))
+                : absl::OkStatus();
 }
 
 absl::Status Watchdog::CheckDeadlines(Time now, const Pending& pending, Backend& backend) {
@@ -107,7 +117,8 @@ absl::Status Watchdog::CheckDeadlines(Time now, const Pending& pending, Backend&
     backend.StartRollCall();
   } else if (now >= std::max(earliest, *roll_call_started_ + kRollCallTime)) {
     // What has not begun is held up by what has.
-    const Operation* stuck = most_urgent->call != nullptr ? pending.collectives.front() : most_urgent;
+    const Operation* stuck =
+        most_urgent->call != nullptr ? pending.collectives.front() : most_urgent;
     if (most_urgent->on_device()) stuck = pending.on_device.front();
     return BlameLate(*stuck, TimeoutOf(*most_urgent), rank_, size_, backend);
   }

@@ -12,7 +12,8 @@ namespace fusecomm {
 
 class Watchdog {
  public:
-  Watchdog(int rank, int size, Duration timeout, Journal& journal) : rank_(rank), size_(size), timeout_(timeout), journal_(journal) {}
+  Watchdog(int rank, int size, Duration timeout, Journal& journal)
+      : rank_(rank), size_(size), timeout_(timeout), journal_(journal) {}
 
   // The communicator's failure, if it should fail now.
   absl::Status Patrol(Time now, const Pending& pending, Backend& backend);

@@ -12,8 +12,9 @@ GradientStore::GradientStore(const Plan& plan, const SyncOptions& options)
       unpacks_(plan.buckets().size()) {}
 
 bool GradientStore::NeedsStaging(const Bucket& bucket) const {
-  const bool one_piece = !options_.bound || (bucket.tensors.size() == 1 &&
-                                             plan_.tensors()[bucket.tensors[0]].count == bucket.count);
+  const bool one_piece =
+      !options_.bound ||
+      (bucket.tensors.size() == 1 && plan_.tensors()[bucket.tensors[0]].count == bucket.count);
   return !one_piece || options_.WireDTypeOf(bucket) != bucket.dtype;
 }
 
@@ -21,7 +22,8 @@ absl::Status GradientStore::Allocate(const std::shared_ptr<Communicator>& comm) 
   size_t staging_bytes = 0;
   for (const Bucket& bucket : plan_.buckets()) {
     if (!NeedsStaging(bucket)) continue;
-    staging_bytes = std::max(staging_bytes, bucket.count * ElementBytes(options_.WireDTypeOf(bucket)));
+    staging_bytes =
+        std::max(staging_bytes, bucket.count * ElementBytes(options_.WireDTypeOf(bucket)));
   }
   if (staging_bytes > 0) {
     FUSECOMM_ASSIGN_OR_RETURN(staging_, AllocateBuckets(comm, staging_bytes, options_.site.memory));
@@ -45,7 +47,9 @@ Elements GradientStore::HomeOf(size_t tensor) const {
 
 GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
   const Bucket& planned = plan_.buckets()[bucket];
-  if (!NeedsStaging(planned)) return {.buffer = {homes_[planned.tensors[0]], planned.count, planned.dtype}, .tensors = planned.tensors.size()};
+  if (!NeedsStaging(planned))
+    return {.buffer = {homes_[planned.tensors[0]], planned.count, planned.dtype},
+            .tensors = planned.tensors.size()};
 
   const DType wire = options_.WireDTypeOf(planned);
   CopyList& pack = packs_[bucket];
@@ -62,8 +66,12 @@ GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
     unpack.entries.push_back({staged, home.data, home.count});
     filled += home.count;
   }
-  pack.entries.push_back({nullptr, staging_.get() + filled * ElementBytes(wire), planned.count - filled});
-  return {.buffer = {staging_.get(), planned.count, wire}, .pack = &pack, .unpack = &unpack, .tensors = planned.tensors.size()};
+  pack.entries.push_back(
+      {nullptr, staging_.get() + filled * ElementBytes(wire), planned.count - filled});
+  return {.buffer = {staging_.get(), planned.count, wire},
+          .pack = &pack,
+          .unpack = &unpack,
+          .tensors = planned.tensors.size()};
 }
 
 }  // namespace fusecomm

@@ -30,13 +30,13 @@ GradientSync::GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOp
       is_wanted_(plan_.buckets().size()),
       results_(plan_.buckets().size()) {}
 
-absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(std::shared_ptr<Communicator> comm,
-                                                                   std::vector<Tensor> tensors,
-                                                                   SyncOptions options) {
+absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(
+    std::shared_ptr<Communicator> comm, std::vector<Tensor> tensors, SyncOptions options) {
   FUSECOMM_ASSIGN_OR_RETURN(Plan plan, Plan::Create(std::move(tensors), options.plan));
   FUSECOMM_RETURN_IF_ERROR(Validate(options, plan, comm->size()));
   FUSECOMM_RETURN_IF_ERROR(AgreeOnPlan(*comm, plan, SettingsToCompare(options)));
-  std::unique_ptr<GradientSync> sync(new GradientSync(std::move(comm), std::move(plan), std::move(options)));
+  std::unique_ptr<GradientSync> sync(
+      new GradientSync(std::move(comm), std::move(plan), std::move(options)));
   FUSECOMM_RETURN_IF_ERROR(sync->SetUp());
   return sync;
 }
@@ -44,8 +44,8 @@ absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(std::shared_p
 absl::Status GradientSync::SetUp() {
   if (options_.site.memory == Memory::kDevice) FUSECOMM_RETURN_IF_ERROR(comm_->OpenGpu());
   if (sharded() && options_.shard_group == nullptr) {
-    FUSECOMM_ASSIGN_OR_RETURN(const Grid grid,
-                              Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
+    FUSECOMM_ASSIGN_OR_RETURN(
+        const Grid grid, Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
     const auto group = [&](Axis axis) {
       return CreateGridGroup(*comm_, grid, axis, comm_->settings().sharp);
     };
@@ -60,7 +60,8 @@ absl::Status GradientSync::SetUp() {
     reducer_ = MakeReplicatedReducer(*comm_, options_, store_);
   }
   if (!options_.with_parameters) return absl::OkStatus();
-  return parameters_.emplace(plan_, sharded() ? reader.get() : nullptr).Allocate(reader, options_.site.memory);
+  return parameters_.emplace(plan_, sharded() ? reader.get() : nullptr)
+      .Allocate(reader, options_.site.memory);
 }
 
 absl::Status GradientSync::Drain() {
@@ -68,8 +69,9 @@ absl::Status GradientSync::Drain() {
   std::vector<RequestPtr> pending = std::exchange(in_flight_, {});
   guard.unlock();
   if (parameters_) std::ranges::copy(parameters_->requests(), std::back_inserter(pending));
-  return sharded() ? DrainRequests(pending, {options_.shard_group.get(), options_.replica_group.get()})
-                   : DrainRequests(pending, {comm_.get()});
+  return sharded()
+             ? DrainRequests(pending, {options_.shard_group.get(), options_.replica_group.get()})
+             : DrainRequests(pending, {comm_.get()});
 }
 
 uint64_t GradientSync::collectives() const {
@@ -84,7 +86,8 @@ absl::Status GradientSync::CheckBound(size_t tensor) const {
 }
 
 absl::Status GradientSync::CheckParameters() const {
-  return parameters_ ? absl::OkStatus() : Invalid("it holds no parameters; set the sharding option");
+  return parameters_ ? absl::OkStatus()
+                     : Invalid("it holds no parameters; set the sharding option");
 }
 
 absl::StatusOr<Elements> GradientSync::View(size_t tensor) const {
@@ -95,10 +98,12 @@ absl::StatusOr<Elements> GradientSync::View(size_t tensor) const {
 
 absl::Status GradientSync::Bind(size_t tensor, void* data) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
-  if (!options_.bound) return Invalid("the gradients live in the buckets; ask for bound memory at creation");
+  if (!options_.bound)
+    return Invalid("the gradients live in the buckets; ask for bound memory at creation");
   const Guard guard(mutex_);
   if (is_wanted_[plan_.PlacementOf(tensor).bucket]) {
-    return Invalid("the bucket of '", plan_.tensors()[tensor].name, "' has started; bind it between steps");
+    return Invalid("the bucket of '", plan_.tensors()[tensor].name,
+                   "' has started; bind it between steps");
   }
   store_.Bind(tensor, static_cast<std::byte*>(data));
   return absl::OkStatus();
@@ -209,7 +214,8 @@ absl::Status GradientSync::StartWanted(Guard& guard) {
       in_flight_.push_back(request);
       ++collectives_;
     }
-    std::ranges::fill(std::span(results_).subspan(started->first_bucket, started->buckets), started->result);
+    std::ranges::fill(std::span(results_).subspan(started->first_bucket, started->buckets),
+                      started->result);
   }
   starting_ = false;
   done_starting_.notify_all();
@@ -224,7 +230,8 @@ absl::StatusOr<bool> GradientSync::IsReady(size_t bucket) const {
 
 absl::Status GradientSync::StartBucket(size_t bucket) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
-  if (!options_.manual_start) return Invalid("buckets start by themselves; ask for manual start at creation");
+  if (!options_.manual_start)
+    return Invalid("buckets start by themselves; ask for manual start at creation");
   Guard guard(mutex_);
   if (is_wanted_[bucket]) return Invalid("bucket ", bucket, " has started already");
   if (!ledger_.IsFull(bucket)) {
@@ -288,10 +295,12 @@ absl::StatusOr<double> GradientSync::Norm() {
   std::vector<Elements> shares;
   for (size_t tensor = 0; tensor < plan_.tensors().size(); ++tensor) {
     const Elements result = reducer_->ResultOf(tensor);
-    if (!IsFloat(result.dtype)) return Invalid("'", plan_.tensors()[tensor].name, "' is not a float");
+    if (!IsFloat(result.dtype))
+      return Invalid("'", plan_.tensors()[tensor].name, "' is not a float");
     const size_t element = ElementBytes(result.dtype);
     const Piece share = Piece{0, result.count * element}.Share(copies.rank(), copies.size());
-    if (share.bytes > 0) shares.push_back({result.data + share.offset, share.bytes / element, result.dtype});
+    if (share.bytes > 0)
+      shares.push_back({result.data + share.offset, share.bytes / element, result.dtype});
   }
   FUSECOMM_ASSIGN_OR_RETURN(double sum, comm_->SumOfSquares(shares, options_.site));
   FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, sum, "fusecomm: norm"));
@@ -301,7 +310,8 @@ absl::StatusOr<double> GradientSync::Norm() {
 absl::StatusOr<std::vector<uint8_t>> GradientSync::ProducedNowhere() {
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int64_t> arrivals, LastArrivals());
   std::vector<uint8_t> nowhere(arrivals.size());
-  std::ranges::transform(arrivals, nowhere.begin(), [](int64_t at) { return at == Ledger::kNever; });
+  std::ranges::transform(arrivals, nowhere.begin(),
+                         [](int64_t at) { return at == Ledger::kNever; });
   FUSECOMM_RETURN_IF_ERROR(comm_->Run(Call{.collective = Collective::kAllReduce,
                                            .op = Op::kAnd,
                                            .in = nowhere.data(),
@@ -316,9 +326,10 @@ absl::StatusOr<GradientSync::Shard> GradientSync::ShardOf(size_t tensor) const {
   const Plan::Slice slice = plan_.SliceOf(tensor, sharded() ? options_.shard_group->rank() : 0);
   return Shard{.slice = slice,
                .gradient = reducer_->ResultOf(tensor),
-               .parameter = parameters_ ? parameters_->ViewOf(tensor) +
-                                              slice.start * ElementBytes(plan_.tensors()[tensor].dtype)
-                                        : nullptr};
+               .parameter = parameters_
+                                ? parameters_->ViewOf(tensor) +
+                                      slice.start * ElementBytes(plan_.tensors()[tensor].dtype)
+                                : nullptr};
 }
 
 absl::StatusOr<std::byte*> GradientSync::ParameterView(size_t tensor) const {

@@ -71,7 +71,8 @@ void Ledger::OpenNextStep() {
   arrivals_.assign(plan_.tensors().size(), kNever);
   first_arrival_.reset();
   latest_arrival_ = -1;
-  for (size_t i = 0; i < undelivered_.size(); ++i) undelivered_[i] = plan_.buckets()[i].tensors.size();
+  for (size_t i = 0; i < undelivered_.size(); ++i)
+    undelivered_[i] = plan_.buckets()[i].tensors.size();
 }
 
 }  // namespace fusecomm

@@ -20,12 +20,15 @@ absl::Status ValidateTensors(const std::vector<Tensor>& tensors) {
   size_t bytes = 0;
   for (const Tensor& tensor : tensors) {
     if (!IsValid(tensor.dtype)) {
-      return Invalid("tensor '", tensor.name, "' has the unknown dtype ", static_cast<int>(tensor.dtype));
+      return Invalid("tensor '", tensor.name, "' has the unknown dtype ",
+                     static_cast<int>(tensor.dtype));
     }
-    if (!names.insert(tensor.name).second) return Invalid("two tensors are named '", tensor.name, "'");
+    if (!names.insert(tensor.name).second)
+      return Invalid("two tensors are named '", tensor.name, "'");
     bytes += std::min(tensor.count, kMaxBufferBytes + 1) * ElementBytes(tensor.dtype);
     if (bytes > kMaxBufferBytes) {
-      return Invalid("tensor '", tensor.name, "' takes the total over the limit of ", FormatBytes(kMaxBufferBytes));
+      return Invalid("tensor '", tensor.name, "' takes the total over the limit of ",
+                     FormatBytes(kMaxBufferBytes));
     }
   }
   return absl::OkStatus();
@@ -102,14 +105,18 @@ void Plan::FillBuckets() {
       open = {};
       ++next_cut;
     }
-    const size_t index = policy_.order.empty() ? tensors_.size() - 1 - position : policy_.order[position];
+    const size_t index =
+        policy_.order.empty() ? tensors_.size() - 1 - position : policy_.order[position];
     const Tensor& tensor = tensors_[index];
-    const DType stored = policy_.accumulate_in_float32 && IsHalf(tensor.dtype) ? DType::kFloat32 : tensor.dtype;
+    const DType stored =
+        policy_.accumulate_in_float32 && IsHalf(tensor.dtype) ? DType::kFloat32 : tensor.dtype;
     std::optional<size_t>& current = open[static_cast<size_t>(tensor.dtype)];
     const size_t bound = current == 0 && policy_.first_bucket_bytes > 0 ? policy_.first_bucket_bytes
                                                                         : policy_.bucket_bytes;
-    if (!current || PaddedCount(by_last_arrival[*current].second.count + tensor.count, tensor.dtype) *
-                            ElementBytes(stored) > bound) {
+    if (!current ||
+        PaddedCount(by_last_arrival[*current].second.count + tensor.count, tensor.dtype) *
+                ElementBytes(stored) >
+            bound) {
       current = by_last_arrival.size();
       by_last_arrival.emplace_back(0, Bucket{.tensor_dtype = tensor.dtype, .dtype = stored});
     }
@@ -125,14 +132,17 @@ void Plan::FillBuckets() {
 
 // Whole tensors lie grouped by owner, so that either kind of shard is one stretch of the bucket.
 void Plan::LayOut() {
-  const std::vector<int> owners = policy_.whole_tensors ? AssignOwners(tensors_, policy_.shards) : std::vector<int>();
+  const std::vector<int> owners =
+      policy_.whole_tensors ? AssignOwners(tensors_, policy_.shards) : std::vector<int>();
   for (size_t index = 0; index < buckets_.size(); ++index) {
     Bucket& bucket = buckets_[index];
     bucket.count = PaddedCount(bucket.count, bucket.tensor_dtype);
-    bucket.shard_counts.assign(policy_.shards, policy_.whole_tensors ? 0 : bucket.count / policy_.shards);
+    bucket.shard_counts.assign(policy_.shards,
+                               policy_.whole_tensors ? 0 : bucket.count / policy_.shards);
     if (policy_.whole_tensors) {
       std::ranges::stable_sort(bucket.tensors, {}, [&](size_t tensor) { return owners[tensor]; });
-      for (const size_t tensor : bucket.tensors) bucket.shard_counts[owners[tensor]] += tensors_[tensor].count;
+      for (const size_t tensor : bucket.tensors)
+        bucket.shard_counts[owners[tensor]] += tensors_[tensor].count;
     }
     size_t offset = 0;
     for (const size_t tensor : bucket.tensors) {
@@ -145,7 +155,8 @@ void Plan::LayOut() {
 std::vector<size_t> Plan::ByteOffsets(DType Bucket::* dtype) const {
   std::vector<size_t> offsets = {0};
   for (const Bucket& bucket : buckets_) {
-    offsets.push_back(RoundUp(offsets.back() + bucket.count * ElementBytes(bucket.*dtype), kBucketAlignmentBytes));
+    offsets.push_back(RoundUp(offsets.back() + bucket.count * ElementBytes(bucket.*dtype),
+                              kBucketAlignmentBytes));
   }
   return offsets;
 }
@@ -155,18 +166,23 @@ Plan::Slice Plan::SliceOf(size_t tensor, int shard) const {
   const Bucket& bucket = buckets_[placement.bucket];
   const size_t shard_start = bucket.ShardStart(shard);
   const size_t begin = std::max(placement.offset, shard_start);
-  const size_t end = std::min(placement.offset + tensors_[tensor].count, shard_start + bucket.shard_counts[shard]);
+  const size_t end =
+      std::min(placement.offset + tensors_[tensor].count, shard_start + bucket.shard_counts[shard]);
   if (begin >= end) return {};
-  return {.start = begin - placement.offset, .count = end - begin, .offset_in_shard = begin - shard_start};
+  return {.start = begin - placement.offset,
+          .count = end - begin,
+          .offset_in_shard = begin - shard_start};
 }
 
 uint64_t Plan::Fingerprint() const {
-  uint64_t hash = MixHash(MixHash(policy_.shards, policy_.whole_tensors ? 1 : 0), policy_.bucket_bytes);
+  uint64_t hash =
+      MixHash(MixHash(policy_.shards, policy_.whole_tensors ? 1 : 0), policy_.bucket_bytes);
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const Bucket& bucket = buckets_[placements_[i].bucket];
     hash = MixHash(hash, tensors_[i].name);
-    for (const size_t number : {tensors_[i].count, static_cast<size_t>(bucket.tensor_dtype),
-                                static_cast<size_t>(bucket.dtype), placements_[i].bucket, placements_[i].offset}) {
+    for (const size_t number :
+         {tensors_[i].count, static_cast<size_t>(bucket.tensor_dtype),
+          static_cast<size_t>(bucket.dtype), placements_[i].bucket, placements_[i].offset}) {
       hash = MixHash(hash, number);
     }
   }

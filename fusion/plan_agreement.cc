@@ -16,7 +16,8 @@ std::string Itemise(const Plan& plan, std::span<const NamedSetting> settings) {
   const std::vector<Tensor>& tensors = plan.tensors();
   for (size_t i = 0; i < tensors.size(); ++i) {
     items.Text(absl::StrCat("tensor ", i))
-        .Text(absl::StrCat("'", tensors[i].name, "' (", tensors[i].count, " x ", Name(tensors[i].dtype), ")"));
+        .Text(absl::StrCat("'", tensors[i].name, "' (", tensors[i].count, " x ",
+                           Name(tensors[i].dtype), ")"));
   }
   items.Text(absl::StrCat("tensor ", tensors.size())).Text("no such tensor");
   for (const NamedSetting& setting : settings) items.Text(setting.name).Text(setting.value);
@@ -28,7 +29,8 @@ std::string Itemise(const Plan& plan, std::span<const NamedSetting> settings) {
   return items.bytes();
 }
 
-absl::Status FirstDifference(int odd_rank, std::string_view odd, int usual_rank, std::string_view usual) {
+absl::Status FirstDifference(int odd_rank, std::string_view odd, int usual_rank,
+                             std::string_view usual) {
   WireReader odd_items(odd);
   WireReader usual_items(usual);
   while (!odd_items.done()) {
@@ -37,8 +39,8 @@ absl::Status FirstDifference(int odd_rank, std::string_view odd, int usual_rank,
     const std::string_view odd_value = odd_items.Text();
     const std::string_view usual_value = usual_items.Text();
     if (odd_value != usual_value) {
-      return Mismatch("ranks disagree on the plan, first on ", subject, ": rank ", odd_rank, " has ",
-                      odd_value, "; rank ", usual_rank, " has ", usual_value);
+      return Mismatch("ranks disagree on the plan, first on ", subject, ": rank ", odd_rank,
+                      " has ", odd_value, "; rank ", usual_rank, " has ", usual_value);
     }
   }
   return Mismatch("rank ", odd_rank, " and rank ", usual_rank, " disagree on the plan");
@@ -46,7 +48,8 @@ absl::Status FirstDifference(int odd_rank, std::string_view odd, int usual_rank,
 
 }  // namespace
 
-absl::Status AgreeOnPlan(Communicator& comm, const Plan& plan, std::span<const NamedSetting> settings) {
+absl::Status AgreeOnPlan(Communicator& comm, const Plan& plan,
+                         std::span<const NamedSetting> settings) {
   uint64_t fingerprint = plan.Fingerprint();
   for (const NamedSetting& setting : settings) fingerprint = MixHash(fingerprint, setting.value);
   std::vector<uint64_t> all(comm.size());
@@ -61,7 +64,8 @@ absl::Status AgreeOnPlan(Communicator& comm, const Plan& plan, std::span<const N
   if (holders.size() == 1) return absl::OkStatus();
 
   // The majority is probably right.
-  const auto usual = std::ranges::max_element(all, {}, [&](uint64_t each) { return holders[each]; });
+  const auto usual =
+      std::ranges::max_element(all, {}, [&](uint64_t each) { return holders[each]; });
   const auto odd = std::ranges::find_if(all, [&](uint64_t each) { return each != *usual; });
   const int usual_rank = static_cast<int>(usual - all.begin());
   const int odd_rank = static_cast<int>(odd - all.begin());

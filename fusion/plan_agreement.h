@@ -16,6 +16,7 @@ struct NamedSetting {
 
 // Collective. If plans or `settings` differ, every rank gets an error that names the first tensor
 // or setting that does. The communicator stays usable.
-absl::Status AgreeOnPlan(Communicator& comm, const Plan& plan, std::span<const NamedSetting> settings);
+absl::Status AgreeOnPlan(Communicator& comm, const Plan& plan,
+                         std::span<const NamedSetting> settings);
 
 }  // namespace fusecomm

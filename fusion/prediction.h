@@ -27,11 +27,13 @@ struct Prediction {
 };
 
 // Each gradient takes a part of the backward pass in proportion to its size.
-Prediction Predict(const Plan& plan, Algorithm algorithm, const Cluster& cluster, double backward_seconds);
+Prediction Predict(const Plan& plan, Algorithm algorithm, const Cluster& cluster,
+                   double backward_seconds);
 
 // The plans for each power of two from 256 KiB to 1 GiB, from which to suggest one.
 absl::StatusOr<std::vector<Plan>> CandidatePlans(const Plan& plan);
 // The smallest bucket size that comes within 1% of the least exposed time.
-const Plan& SuggestPlan(const std::vector<Plan>& candidates, Algorithm algorithm, const Cluster& cluster, double backward_seconds);
+const Plan& SuggestPlan(const std::vector<Plan>& candidates, Algorithm algorithm,
+                        const Cluster& cluster, double backward_seconds);
 
 }  // namespace fusecomm

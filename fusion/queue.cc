@@ -27,14 +27,18 @@ class FusionQueue::Batch final : public Promise {
     pack_.entries.push_back({call.in_bytes(), staged, call.count});
     unpack_.entries.push_back({staged, call.out_bytes(), call.count});
     fused_.count += call.count;
-    members_hash_ = MixHash(call.label.empty() ? members_hash_ : MixHash(members_hash_, call.label), call.count);
+    members_hash_ = MixHash(call.label.empty() ? members_hash_ : MixHash(members_hash_, call.label),
+                            call.count);
   }
 
   absl::StatusOr<RequestPtr> Start(Communicator& comm, const Site& site) {
-    const std::string label = absl::StrCat(pack_.entries.size(), " queued all-reduces, hash ", absl::Hex(members_hash_));
+    const std::string label =
+        absl::StrCat(pack_.entries.size(), " queued all-reduces, hash ", absl::Hex(members_hash_));
     Call call = fused_;
     call.label = label;
-    return comm.Start(call, {.site = site, .before = &pack_, .after = &unpack_, .fused_tensors = pack_.entries.size()});
+    return comm.Start(
+        call,
+        {.site = site, .before = &pack_, .after = &unpack_, .fused_tensors = pack_.entries.size()});
   }
 
  private:
@@ -52,13 +56,15 @@ class FusionQueue::Batch final : public Promise {
 absl::StatusOr<std::shared_ptr<FusionQueue>> FusionQueue::Create(std::shared_ptr<Communicator> comm,
                                                                  size_t bucket_bytes, Site site) {
   FUSECOMM_ASSIGN_OR_RETURN(BucketMemory staging, AllocateBuckets(comm, bucket_bytes, site.memory));
-  return std::shared_ptr<FusionQueue>(new FusionQueue(std::move(comm), bucket_bytes, site, std::move(staging)));
+  return std::shared_ptr<FusionQueue>(
+      new FusionQueue(std::move(comm), bucket_bytes, site, std::move(staging)));
 }
 
 absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
   FUSECOMM_RETURN_IF_ERROR(comm_->Check(all_reduce));
   const std::scoped_lock lock(mutex_);
-  while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_)) FUSECOMM_RETURN_IF_ERROR(Flush());
+  while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_))
+    FUSECOMM_RETURN_IF_ERROR(Flush());
   if (all_reduce.bytes() > bucket_bytes_) return comm_->Start(all_reduce, {.site = site_});
   if (open_ == nullptr) open_ = std::make_shared<Batch>(*this, all_reduce);
   open_->Add(all_reduce);

@@ -28,8 +28,12 @@ class FusionQueue : public std::enable_shared_from_this<FusionQueue> {
  private:
   class Batch;
 
-  FusionQueue(std::shared_ptr<Communicator> comm, size_t bucket_bytes, Site site, BucketMemory staging)
-      : comm_(std::move(comm)), bucket_bytes_(bucket_bytes), site_(site), staging_(std::move(staging)) {}
+  FusionQueue(std::shared_ptr<Communicator> comm, size_t bucket_bytes, Site site,
+              BucketMemory staging)
+      : comm_(std::move(comm)),
+        bucket_bytes_(bucket_bytes),
+        site_(site),
+        staging_(std::move(staging)) {}
 
   void FlushIfOpen(const Batch* batch);
 

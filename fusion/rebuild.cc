@@ -28,8 +28,10 @@ absl::Status TakeLatest(Communicator& comm, std::span<int64_t> nanoseconds) {
 // bandwidth would miss the steps where the algorithm or the cache changes.
 class MeasuredCost {
  public:
-  static absl::StatusOr<MeasuredCost> Measure(const std::shared_ptr<Communicator>& comm, const Site& site) {
-    FUSECOMM_ASSIGN_OR_RETURN(const BucketMemory memory, AllocateBuckets(comm, kSizes.back(), site.memory));
+  static absl::StatusOr<MeasuredCost> Measure(const std::shared_ptr<Communicator>& comm,
+                                              const Site& site) {
+    FUSECOMM_ASSIGN_OR_RETURN(const BucketMemory memory,
+                              AllocateBuckets(comm, kSizes.back(), site.memory));
     MeasuredCost cost;
     for (size_t i = 0; i < kSizes.size(); ++i) {
       const Call probe{.collective = Collective::kAllReduce,
@@ -59,13 +61,15 @@ class MeasuredCost {
     // in the largest probe.
     const auto latency = static_cast<double>(nanoseconds_.front());
     const double streamed = latency + (static_cast<double>(nanoseconds_.back()) - latency) *
-                                          static_cast<double>(bytes) / static_cast<double>(kSizes.back());
+                                          static_cast<double>(bytes) /
+                                          static_cast<double>(kSizes.back());
     const size_t upper = std::ranges::upper_bound(kSizes, bytes) - kSizes.begin();
     if (upper == kSizes.size()) return streamed / 1e9;
     const double along = static_cast<double>(bytes - kSizes[upper - 1]) /
                          static_cast<double>(kSizes[upper] - kSizes[upper - 1]);
     return std::max(streamed, std::lerp(static_cast<double>(nanoseconds_[upper - 1]),
-                                        static_cast<double>(nanoseconds_[upper]), along)) / 1e9;
+                                        static_cast<double>(nanoseconds_[upper]), along)) /
+           1e9;
   }
 
  private:
@@ -82,7 +86,8 @@ absl::Status CopyParameters(GradientSync& from, GradientSync& to) {
   CopyList copies;
   for (size_t i = 0; i < plan.tensors().size(); ++i) {
     const Tensor& tensor = plan.tensors()[i];
-    copies.entries.push_back({*from.ParameterView(i), *to.ParameterView(i), tensor.count * ElementBytes(tensor.dtype)});
+    copies.entries.push_back(
+        {*from.ParameterView(i), *to.ParameterView(i), tensor.count * ElementBytes(tensor.dtype)});
   }
   return from.comm()->Apply(copies, from.options().site);
 }
@@ -105,7 +110,8 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
   options.plan.cuts.clear();
 
   if (tune) {
-    FUSECOMM_ASSIGN_OR_RETURN(const MeasuredCost cost, MeasuredCost::Measure(sync.comm(), options.site));
+    FUSECOMM_ASSIGN_OR_RETURN(const MeasuredCost cost,
+                              MeasuredCost::Measure(sync.comm(), options.site));
     std::vector<size_t> bytes;
     std::vector<double> seconds;
     for (const size_t tensor : order) {

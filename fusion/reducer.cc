@@ -13,17 +13,19 @@ class ReplicatedReducer final : public Reducer {
 
   absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) override {
     const GradientStore::Parcel parcel = store_.ParcelOf(bucket);
-    FUSECOMM_ASSIGN_OR_RETURN(
-        RequestPtr reduced,
-        comm_.Start(Call{.collective = Collective::kAllReduce,
-                         .dtype = parcel.buffer.dtype,
-                         .op = weighting.average ? Op::kAvg : Op::kSum,
-                         .in = parcel.buffer.data,
-                         .out = parcel.buffer.data,
-                         .count = parcel.buffer.count,
-                         .scale = weighting.scale,
-                         .label = LabelOf(bucket)},
-                    {.site = options_.site, .before = parcel.pack, .after = parcel.unpack, .fused_tensors = parcel.tensors}));
+    FUSECOMM_ASSIGN_OR_RETURN(RequestPtr reduced,
+                              comm_.Start(Call{.collective = Collective::kAllReduce,
+                                               .dtype = parcel.buffer.dtype,
+                                               .op = weighting.average ? Op::kAvg : Op::kSum,
+                                               .in = parcel.buffer.data,
+                                               .out = parcel.buffer.data,
+                                               .count = parcel.buffer.count,
+                                               .scale = weighting.scale,
+                                               .label = LabelOf(bucket)},
+                                          {.site = options_.site,
+                                           .before = parcel.pack,
+                                           .after = parcel.unpack,
+                                           .fused_tensors = parcel.tensors}));
     return Started{.result = std::move(reduced), .first_bucket = bucket, .buckets = 1};
   }
 
@@ -47,8 +49,11 @@ class ShardedReducer final : public Reducer {
     for (size_t i = 0; i < buckets.size(); ++i) {
       const size_t count = buckets[i].shard_counts[shard_];
       if (runs_.empty() || runs_.back().dtype != buckets[i].dtype ||
-          (runs_.back().count + count) * ElementBytes(buckets[i].dtype) > plan_.policy().bucket_bytes) {
-        runs_.push_back({.dtype = buckets[i].dtype, .wire = options_.WireDTypeOf(buckets[i]), .first_bucket = i});
+          (runs_.back().count + count) * ElementBytes(buckets[i].dtype) >
+              plan_.policy().bucket_bytes) {
+        runs_.push_back({.dtype = buckets[i].dtype,
+                         .wire = options_.WireDTypeOf(buckets[i]),
+                         .first_bucket = i});
       }
       shards_.push_back({runs_.size() - 1, runs_.back().count});
       runs_.back().count += count;
@@ -56,16 +61,20 @@ class ShardedReducer final : public Reducer {
     }
     size_t bytes = 0;
     const auto take = [&](size_t count, DType dtype) {
-      return std::exchange(bytes, RoundUp(bytes + count * ElementBytes(dtype), kBucketAlignmentBytes));
+      return std::exchange(bytes,
+                           RoundUp(bytes + count * ElementBytes(dtype), kBucketAlignmentBytes));
     };
     for (Run& run : runs_) {
       run.offset = take(run.count, run.dtype);
       run.wire_offset = run.wire == run.dtype ? run.offset : take(run.count, run.wire);
     }
-    FUSECOMM_ASSIGN_OR_RETURN(memory_, AllocateBuckets(options_.replica_group, bytes, options_.site.memory));
+    FUSECOMM_ASSIGN_OR_RETURN(memory_,
+                              AllocateBuckets(options_.replica_group, bytes, options_.site.memory));
     for (Run& run : runs_) {
-      run.widen = {.from = run.wire, .to = run.dtype,
-                   .entries = {{memory_.get() + run.wire_offset, memory_.get() + run.offset, run.count}}};
+      run.widen = {
+          .from = run.wire,
+          .to = run.dtype,
+          .entries = {{memory_.get() + run.wire_offset, memory_.get() + run.offset, run.count}}};
     }
     return absl::OkStatus();
   }
@@ -86,25 +95,33 @@ class ShardedReducer final : public Reducer {
                  .out = wire + shards_[bucket].offset * ElementBytes(run.wire),
                  .label = label};
     SetShardCounts(plan_, planned, scatter);
-    Call across{.collective = Collective::kAllReduce, .dtype = run.wire, .in = wire, .out = wire, .count = run.count};
+    Call across{.collective = Collective::kAllReduce,
+                .dtype = run.wire,
+                .in = wire,
+                .out = wire,
+                .count = run.count};
     // One of the two steps does all the scaling: the last, unless 16-bit sums could overflow first.
     const bool scale_first = IsHalf(run.wire) || !has_second_step;
     Call& scaling = scale_first ? scatter : across;
     scaling.op = weighting.average ? Op::kAvg : Op::kSum;
-    scaling.scale = weighting.scale / (weighting.average ? (scale_first ? replica_group : shard_group).size() : 1);
+    scaling.scale = weighting.scale /
+                    (weighting.average ? (scale_first ? replica_group : shard_group).size() : 1);
 
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr scattered,
-                              shard_group.Start(scatter, {.site = options_.site, .before = parcel.pack, .fused_tensors = parcel.tensors}));
+                              shard_group.Start(scatter, {.site = options_.site,
+                                                          .before = parcel.pack,
+                                                          .fused_tensors = parcel.tensors}));
     if (!has_second_step) return Started{.result = scattered, .first_bucket = bucket, .buckets = 1};
     if (++run.scattered < run.buckets) return Started{.first_step = scattered};
 
     run.scattered = 0;
     const std::string run_label = LabelOf(run.first_bucket);
     across.label = run_label;
-    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr reduced,
-                              replica_group.Start(across, {.site = options_.site,
-                                                           .prerequisite = scattered,
-                                                           .after = run.wire == run.dtype ? nullptr : &run.widen}));
+    FUSECOMM_ASSIGN_OR_RETURN(
+        const RequestPtr reduced,
+        replica_group.Start(across, {.site = options_.site,
+                                     .prerequisite = scattered,
+                                     .after = run.wire == run.dtype ? nullptr : &run.widen}));
     return Started{scattered, reduced, run.first_bucket, run.buckets};
   }
 
@@ -112,7 +129,8 @@ class ShardedReducer final : public Reducer {
     const Plan::Slice slice = plan_.SliceOf(tensor, shard_);
     const Shard& shard = shards_[plan_.PlacementOf(tensor).bucket];
     const Run& run = runs_[shard.run];
-    return {memory_.get() + run.offset + (shard.offset + slice.offset_in_shard) * ElementBytes(run.dtype),
+    return {memory_.get() + run.offset +
+                (shard.offset + slice.offset_in_shard) * ElementBytes(run.dtype),
             slice.count, run.dtype};
   }
 
@@ -157,7 +175,8 @@ std::unique_ptr<Reducer> MakeReplicatedReducer(Communicator& comm, const SyncOpt
   return std::make_unique<ReplicatedReducer>(comm, options, store);
 }
 
-absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan, const SyncOptions& options,
+absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan,
+                                                            const SyncOptions& options,
                                                             GradientStore& store) {
   auto reducer = std::make_unique<ShardedReducer>(plan, options, store);
   FUSECOMM_RETURN_IF_ERROR(reducer->Allocate());

@@ -39,7 +39,8 @@ std::unique_ptr<Reducer> MakeReplicatedReducer(Communicator& comm, const SyncOpt
                                                GradientStore& store);
 
 // A reduce-scatter among the shards, then an all-reduce among the replicas. Collective.
-absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan, const SyncOptions& options,
+absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan,
+                                                            const SyncOptions& options,
                                                             GradientStore& store);
 
 }  // namespace fusecomm

@@ -17,7 +17,8 @@ double ExposedSeconds(const Plan& plan, std::span<const double> arrivals, Bucket
 
 // Dynamic programming: finishing a prefix earlier never delays the rest, so the best way to end at
 // a cut extends the best way to end at some earlier cut.
-std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const double> arrivals, BucketCost cost) {
+std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const double> arrivals,
+                             BucketCost cost) {
   constexpr size_t kMostCandidates = 2000;  // The search is quadratic in them.
   const size_t stride = CeilDiv(bytes.size(), kMostCandidates);
   struct Cut {
@@ -28,7 +29,8 @@ std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const doub
   };
   std::vector<Cut> cuts(1);
   while (cuts.back().position < bytes.size()) {
-    const auto added = bytes.subspan(cuts.back().position, std::min(stride, bytes.size() - cuts.back().position));
+    const auto added =
+        bytes.subspan(cuts.back().position, std::min(stride, bytes.size() - cuts.back().position));
     Cut next{.position = cuts.back().position + added.size(),
              .bytes_before = std::reduce(added.begin(), added.end(), cuts.back().bytes_before),
              .finish = std::numeric_limits<double>::infinity()};
@@ -40,7 +42,8 @@ std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const doub
     cuts.push_back(next);
   }
   std::vector<size_t> positions;
-  for (size_t i = cuts.back().previous; i != 0; i = cuts[i].previous) positions.push_back(cuts[i].position);
+  for (size_t i = cuts.back().previous; i != 0; i = cuts[i].previous)
+    positions.push_back(cuts[i].position);
   std::ranges::reverse(positions);
   return positions;
 }

@@ -18,6 +18,7 @@ double ExposedSeconds(const Plan& plan, std::span<const double> arrivals, Bucket
 
 // The cuts of PlanPolicy with the least exposed time. `bytes` and the ascending `arrivals` are by
 // position in the order of arrival.
-std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const double> arrivals, BucketCost cost);
+std::vector<size_t> BestCuts(std::span<const size_t> bytes, std::span<const double> arrivals,
+                             BucketCost cost);
 
 }  // namespace fusecomm

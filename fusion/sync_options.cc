@@ -15,8 +15,8 @@ absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
   if (options.shard_group != nullptr &&
       (options.shard_group->size() != shards || options.replica_group->size() != ranks / shards)) {
     return Invalid("the groups have ", options.shard_group->size(), " shards and ",
-                   options.replica_group->size(), " replicas, but ", shards, " and ", ranks / shards,
-                   " are needed");
+                   options.replica_group->size(), " replicas, but ", shards, " and ",
+                   ranks / shards, " are needed");
   }
   if (options.micro_batches < 1) {
     return Invalid("micro_batches is ", options.micro_batches, "; it must be at least 1");
@@ -25,7 +25,8 @@ absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
     return Invalid("float32 gradients can travel only as bfloat16 or float16");
   }
   if (options.bound && options.plan.accumulate_in_float32) {
-    return Invalid("accumulating in float32 needs the gradients in the buckets, not in bound memory");
+    return Invalid(
+        "accumulating in float32 needs the gradients in the buckets, not in bound memory");
   }
   for (const Tensor& tensor : plan.tensors()) {
     absl::Status status = ValidateReduction(tensor.dtype, Op::kSum, options.scale);

@@ -16,7 +16,8 @@ class BufferPool {
   class Buffer {
    public:
     Buffer() = default;
-    Buffer(Spares& home, Spares::node_type memory, size_t bytes) : home_(&home), memory_(std::move(memory)), bytes_(bytes) {}
+    Buffer(Spares& home, Spares::node_type memory, size_t bytes)
+        : home_(&home), memory_(std::move(memory)), bytes_(bytes) {}
     Buffer(Buffer&&) = default;
     Buffer& operator=(Buffer&&) = default;
     ~Buffer() {
@@ -34,13 +35,17 @@ class BufferPool {
   BufferPool(Communicator& comm, Memory memory) : comm_(comm), memory_(memory) {}
 
   absl::StatusOr<Buffer> Take(size_t bytes) {
-    if (bytes > kMaxBufferBytes) return Invalid("an output of ", bytes, " bytes is over the limit of 2^48");
+    if (bytes > kMaxBufferBytes)
+      return Invalid("an output of ", bytes, " bytes is over the limit of 2^48");
     auto fitting = spares_.lower_bound(bytes);
     if (fitting == spares_.end()) {
       // Or ever larger shapes would pile up buffers. On a GPU, freeing would wait for posted recvs.
       if (!spares_.empty() && memory_ == Memory::kHost) spares_.erase(spares_.begin());
-      const size_t capacity = memory_ == Memory::kHost ? bytes : RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
-      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh, comm_.AllocateAlone(capacity, memory_));
+      const size_t capacity = memory_ == Memory::kHost
+                                  ? bytes
+                                  : RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
+      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh,
+                                comm_.AllocateAlone(capacity, memory_));
       fitting = spares_.emplace(capacity, std::move(fresh));
     }
     return Buffer(spares_, spares_.extract(fitting), bytes);

@@ -10,24 +10,31 @@ constexpr uint64_t kForwardTag = kFirstReservedTag + 1;
 constexpr uint64_t kBackwardTag = kFirstReservedTag + 2;
 constexpr uint64_t kLossTag = kFirstReservedTag + 3;
 
-bool IsSend(Direction direction) { return direction == Direction::kSendForward || direction == Direction::kSendBackward; }
+bool IsSend(Direction direction) {
+  return direction == Direction::kSendForward || direction == Direction::kSendBackward;
+}
 bool IsForward(Direction direction) { return direction <= Direction::kRecvForward; }
 
 }  // namespace
 
-absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm, ExchangeOptions options) {
+absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm,
+                                          ExchangeOptions options) {
   const bool on_device = options.site.memory == Memory::kDevice;
-  const std::string label = absl::StrCat("fusecomm: exchange, overlap ", options.mode.overlap ? "on" : "off", ", batch ", options.mode.batch ? "on" : "off", on_device ? ", on GPUs" : "");
+  const std::string label =
+      absl::StrCat("fusecomm: exchange, overlap ", options.mode.overlap ? "on" : "off", ", batch ",
+                   options.mode.batch ? "on" : "off", on_device ? ", on GPUs" : "");
   FUSECOMM_RETURN_IF_ERROR(comm->Run(Call{.label = label}));
   if (on_device) FUSECOMM_RETURN_IF_ERROR(comm->OpenGpu());
   Exchange exchange(std::move(comm), std::move(options));
-  if (on_device && !exchange.options_.mode.batch && exchange.comm_->size() > 1) FUSECOMM_RETURN_IF_ERROR(exchange.OpenLanes());
+  if (on_device && !exchange.options_.mode.batch && exchange.comm_->size() > 1)
+    FUSECOMM_RETURN_IF_ERROR(exchange.OpenLanes());
   return exchange;
 }
 
 // In one order on all ranks. A first message connects each lane now, while that may block the host.
 absl::Status Exchange::OpenLanes() {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> token, comm_->AllocateAlone(1, Memory::kDevice));
+  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> token,
+                            comm_->AllocateAlone(1, Memory::kDevice));
   for (int earlier = 0; earlier < comm_->size() - (options_.wraps ? 0 : 1); ++earlier) {
     const int later = (earlier + 1) % comm_->size();
     if (comm_->rank() != earlier && comm_->rank() != later) continue;
@@ -46,7 +53,10 @@ absl::Status Exchange::OpenLanes() {
 Message Exchange::MessageOf(const Transfer& transfer) const {
   const bool sends = IsSend(transfer.direction);
   const bool forward = IsForward(transfer.direction);
-  Message message{.is_send = sends, .data = transfer.data, .count = transfer.bytes, .receipt = transfer.receipt};
+  Message message{.is_send = sends,
+                  .data = transfer.data,
+                  .count = transfer.bytes,
+                  .receipt = transfer.receipt};
   message.peer = (comm_->rank() + (sends == forward ? 1 : comm_->size() - 1)) % comm_->size();
   if (lanes_[static_cast<size_t>(transfer.direction)] != nullptr) message.peer = sends ? 1 : 0;
   if (options_.site.memory == Memory::kHost) message.tag = forward ? kForwardTag : kBackwardTag;
@@ -55,7 +65,8 @@ Message Exchange::MessageOf(const Transfer& transfer) const {
 
 absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<RequestPtr> requests) {
   for (const Transfer& transfer : transfers) {
-    FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the buffer", transfer.data, transfer.bytes, DType::kUint8));
+    FUSECOMM_RETURN_IF_ERROR(
+        ValidateBuffer("the buffer", transfer.data, transfer.bytes, DType::kUint8));
   }
   const auto start = [this](Communicator& comm, std::span<const Message> messages) {
     absl::StatusOr<RequestPtr> request = comm.Start(messages, {.site = options_.site});
@@ -74,27 +85,38 @@ absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<Reque
   }
   for (size_t i = 0; i < transfers.size() && !options_.mode.batch; ++i) {
     const std::shared_ptr<Communicator>& lane = lanes_[static_cast<size_t>(transfers[i].direction)];
-    FUSECOMM_ASSIGN_OR_RETURN(requests[i], start(lane != nullptr ? *lane : *comm_, std::array{MessageOf(transfers[i])}));
+    FUSECOMM_ASSIGN_OR_RETURN(
+        requests[i], start(lane != nullptr ? *lane : *comm_, std::array{MessageOf(transfers[i])}));
   }
   absl::Status status;
-  for (size_t i = 0; i < requests.size() && !options_.mode.overlap; ++i) status.Update(Await(*requests[i], options_.site));
+  for (size_t i = 0; i < requests.size() && !options_.mode.overlap; ++i)
+    status.Update(Await(*requests[i], options_.site));
   return status;
 }
 
 void Exchange::Abort(std::string_view reason) {
   comm_->Abort(reason);
   for (const std::shared_ptr<Communicator>& lane : lanes_) {
-    if (lane != nullptr) lane->Abort(absl::StrCat("in the pipeline, that is rank ", comm_->rank(), ": ", reason));
+    if (lane != nullptr)
+      lane->Abort(absl::StrCat("in the pipeline, that is rank ", comm_->rank(), ": ", reason));
   }
 }
 
 absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool evaluation) {
   const int last = comm.size() - 1;
   if (evaluation) {
-    return comm.Start(Call{.collective = Collective::kBroadcast, .dtype = DType::kFloat64, .root = last, .in = loss, .out = loss, .count = 1, .label = "fusecomm: loss"});
+    return comm.Start(Call{.collective = Collective::kBroadcast,
+                           .dtype = DType::kFloat64,
+                           .root = last,
+                           .in = loss,
+                           .out = loss,
+                           .count = 1,
+                           .label = "fusecomm: loss"});
   }
-  if (last == 0 || (comm.rank() != 0 && comm.rank() != last)) return Promise::Kept(comm.runtime()->engine());
-  return comm.Start(std::array{comm.rank() == 0 ? Message::Recv(loss, sizeof(*loss), last, kLossTag) : Message::Send(loss, sizeof(*loss), 0, kLossTag)});
+  if (last == 0 || (comm.rank() != 0 && comm.rank() != last))
+    return Promise::Kept(comm.runtime()->engine());
+  return comm.Start(std::array{comm.rank() == 0 ? Message::Recv(loss, sizeof(*loss), last, kLossTag)
+                                                : Message::Send(loss, sizeof(*loss), 0, kLossTag)});
 }
 
 }  // namespace fusecomm::pipeline

@@ -31,7 +31,8 @@ struct ExchangeOptions {
 class Exchange {
  public:
   // Collective.
-  static absl::StatusOr<Exchange> Create(std::shared_ptr<Communicator> comm, ExchangeOptions options);
+  static absl::StatusOr<Exchange> Create(std::shared_ptr<Communicator> comm,
+                                         ExchangeOptions options);
 
   Communicator& comm() const { return *comm_; }
   const Site& site() const { return options_.site; }
@@ -43,7 +44,8 @@ class Exchange {
   void Abort(std::string_view reason);
 
  private:
-  Exchange(std::shared_ptr<Communicator> comm, ExchangeOptions options) : comm_(std::move(comm)), options_(std::move(options)) {}
+  Exchange(std::shared_ptr<Communicator> comm, ExchangeOptions options)
+      : comm_(std::move(comm)), options_(std::move(options)) {}
   absl::Status OpenLanes();
   Message MessageOf(const Transfer& transfer) const;
 

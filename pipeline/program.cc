@@ -18,7 +18,12 @@ class Ticks {
  public:
   // With `pairs`, the forward and the backward step of the steady phase share a tick, so that
   // ranks stay in phase however the two differ in length.
-  Ticks(const Program& program, bool pairs) : schedule_(program.schedule), ranks_(program.ranks), pairs_(pairs), ticks_(schedule_.index_count()), placed_(ranks_.size()) {
+  Ticks(const Program& program, bool pairs)
+      : schedule_(program.schedule),
+        ranks_(program.ranks),
+        pairs_(pairs),
+        ticks_(schedule_.index_count()),
+        placed_(ranks_.size()) {
     for (bool moved = true; moved;) {
       moved = false;
       for (size_t rank = 0; rank < ranks_.size(); ++rank) {
@@ -41,7 +46,8 @@ class Ticks {
     const std::vector<Step>& steps = ranks_[rank].steps;
     const size_t first = placed_[rank];
     if (first == steps.size()) return false;
-    const bool paired = pairs_ && steps[first].forward && first >= static_cast<size_t>(schedule_.WarmUpOf(rank));
+    const bool paired =
+        pairs_ && steps[first].forward && first >= static_cast<size_t>(schedule_.WarmUpOf(rank));
     const size_t end = first + (paired ? 2 : 1);
     int latest = first == 0 ? 0 : Of(steps[first - 1]);
     for (size_t i = first; i < end; ++i) {
@@ -52,7 +58,8 @@ class Ticks {
       if (Of(*source) == 0) return false;
       latest = std::max(latest, Of(*source));
     }
-    for (; placed_[rank] < end; ++placed_[rank]) ticks_[schedule_.IndexOf(steps[placed_[rank]])] = latest + 1;
+    for (; placed_[rank] < end; ++placed_[rank])
+      ticks_[schedule_.IndexOf(steps[placed_[rank]])] = latest + 1;
     return true;
   }
 
@@ -67,7 +74,8 @@ void AddPostings(const Schedule& schedule, const Ticks& ticks, Mode mode, RankPr
   const int ahead = mode.overlap && !mode.batch ? kTicksAhead : 0;
   std::map<int, std::vector<Half>> by_tick;
   for (const Step& step : rank.steps) {
-    if (const std::optional<Step> source = schedule.SourceOf(step)) by_tick[ticks.Of(*source) - ahead].push_back({*source, false});
+    if (const std::optional<Step> source = schedule.SourceOf(step))
+      by_tick[ticks.Of(*source) - ahead].push_back({*source, false});
     if (schedule.TargetOf(step)) by_tick[ticks.Of(step)].push_back({step, true});
   }
   size_t before = 0;
@@ -84,10 +92,12 @@ absl::Status DescribeDeadlock(const Schedule& schedule, const Step& stuck) {
   const int rest = working.micro_batches % working.contiguous;
   const int shortest = rest == 0 ? working.contiguous : rest;
   working.contiguous = 0;
-  return Invalid(schedule.Describe(), " would deadlock: rank ", schedule.RankOf(stuck), " waits for the input of the ",
-                 stuck.forward ? "forward" : "backward", " step of micro-batch ", stuck.micro_batch, " in chunk ", schedule.ChunkOf(stuck),
-                 ", because a group of ", shortest, " contiguous micro-batches does not fill ", working.stages,
-                 " stages; contiguous ", Schedule::Create(working)->shape().contiguous, " works");
+  return Invalid(schedule.Describe(), " would deadlock: rank ", schedule.RankOf(stuck),
+                 " waits for the input of the ", stuck.forward ? "forward" : "backward",
+                 " step of micro-batch ", stuck.micro_batch, " in chunk ", schedule.ChunkOf(stuck),
+                 ", because a group of ", shortest, " contiguous micro-batches does not fill ",
+                 working.stages, " stages; contiguous ",
+                 Schedule::Create(working)->shape().contiguous, " works");
 }
 
 }  // namespace
@@ -100,7 +110,8 @@ absl::StatusOr<Program> Program::Create(const Shape& shape, Mode mode) {
   std::optional<Ticks> ticks;
   if (!mode.overlap && shape.chunks > 1) ticks.emplace(program, /*pairs=*/true);
   if (!ticks || ticks->FirstStuck()) ticks.emplace(program, /*pairs=*/false);
-  if (const std::optional<Step> stuck = ticks->FirstStuck()) return DescribeDeadlock(schedule, *stuck);
+  if (const std::optional<Step> stuck = ticks->FirstStuck())
+    return DescribeDeadlock(schedule, *stuck);
   if (shape.stages == 1) return program;
   for (RankProgram& rank : program.ranks) AddPostings(schedule, *ticks, mode, rank);
   return program;

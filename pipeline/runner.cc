@@ -14,7 +14,12 @@ namespace fusecomm::pipeline {
 class Runner::Pass {
  public:
   Pass(Runner& runner, const Work& work, bool evaluation)
-      : runner_(runner), comm_(runner.comm()), work_(work), evaluation_(evaluation), program_(evaluation ? runner.evaluation_ : runner.training_), schedule_(program_.schedule) {}
+      : runner_(runner),
+        comm_(runner.comm()),
+        work_(work),
+        evaluation_(evaluation),
+        program_(evaluation ? runner.evaluation_ : runner.training_),
+        schedule_(program_.schedule) {}
 
   absl::StatusOr<double> Run() {
     absl::Status status = Execute();
@@ -39,17 +44,21 @@ class Runner::Pass {
   };
 
   bool is_last() const { return comm_.rank() == comm_.size() - 1; }
-  GradientSync* SyncOf(size_t chunk) const { return evaluation_ || chunk >= work_.syncs.size() ? nullptr : work_.syncs[chunk]; }
+  GradientSync* SyncOf(size_t chunk) const {
+    return evaluation_ || chunk >= work_.syncs.size() ? nullptr : work_.syncs[chunk];
+  }
 
   absl::Status Execute() {
     for (size_t chunk = 0; chunk < work_.syncs.size(); ++chunk) {
-      if (SyncOf(chunk) != nullptr) FUSECOMM_RETURN_IF_ERROR(SyncOf(chunk)->SetMicroBatches(schedule_.shape().micro_batches));
+      if (SyncOf(chunk) != nullptr)
+        FUSECOMM_RETURN_IF_ERROR(SyncOf(chunk)->SetMicroBatches(schedule_.shape().micro_batches));
     }
     if (!is_last()) FUSECOMM_RETURN_IF_ERROR(StartLossRelay());
     const RankProgram& own = program_.ranks[comm_.rank()];
     auto posting = own.postings.begin();
     for (size_t i = 0; i <= own.steps.size(); ++i) {
-      for (; posting != own.postings.end() && posting->before == i; ++posting) FUSECOMM_RETURN_IF_ERROR(Post(posting->halves));
+      for (; posting != own.postings.end() && posting->before == i; ++posting)
+        FUSECOMM_RETURN_IF_ERROR(Post(posting->halves));
       if (i < own.steps.size()) FUSECOMM_RETURN_IF_ERROR(Compute(own.steps[i]));
     }
     for (size_t chunk = 0; chunk < work_.syncs.size(); ++chunk) {
@@ -65,8 +74,10 @@ class Runner::Pass {
 
   // A gradient is as large as the activation that it belongs to.
   absl::StatusOr<Parcel*> NewParcel(const Step& producer) {
-    const size_t bytes = work_.output_bytes(producer.micro_batch, producer.part - (producer.forward ? 0 : 1));
-    sending_.remove_if([](const Parcel& sent) { return sent.request->finished() && sent.request->status().ok(); });
+    const size_t bytes =
+        work_.output_bytes(producer.micro_batch, producer.part - (producer.forward ? 0 : 1));
+    sending_.remove_if(
+        [](const Parcel& sent) { return sent.request->finished() && sent.request->status().ok(); });
     Parcel& parcel = parcels_[schedule_.IndexOf(producer)];
     FUSECOMM_ASSIGN_OR_RETURN(parcel.buffer, runner_.pool_.Take(bytes));
     parcel.receipt.bytes = bytes;
@@ -79,34 +90,40 @@ class Runner::Pass {
       if (!is_send) FUSECOMM_RETURN_IF_ERROR(NewParcel(producer).status());
       Parcel& parcel = parcels_[schedule_.IndexOf(producer)];
       const std::span<std::byte> bytes = parcel.buffer.bytes();
-      transfers.push_back({static_cast<Direction>((producer.forward ? 0 : 2) + (is_send ? 0 : 1)), bytes.data(), bytes.size(), is_send ? nullptr : &parcel.receipt});
+      transfers.push_back({static_cast<Direction>((producer.forward ? 0 : 2) + (is_send ? 0 : 1)),
+                           bytes.data(), bytes.size(), is_send ? nullptr : &parcel.receipt});
     }
     std::vector<RequestPtr> requests(halves.size());
     const absl::Status status = runner_.exchange_.Post(transfers, requests);
     for (size_t i = 0; i < halves.size(); ++i) {
       const size_t index = schedule_.IndexOf(halves[i].producer);
       parcels_[index].request = requests[i];
-      if (halves[i].is_send && requests[i] != nullptr) sending_.push_back(std::move(parcels_.extract(index).mapped()));
+      if (halves[i].is_send && requests[i] != nullptr)
+        sending_.push_back(std::move(parcels_.extract(index).mapped()));
     }
     return status;
   }
 
   absl::StatusOr<std::span<const std::byte>> AwaitInput(const Step& source) {
     const Parcel& parcel = parcels_[schedule_.IndexOf(source)];
-    if (parcel.request != nullptr) FUSECOMM_RETURN_IF_ERROR(Await(*parcel.request, runner_.exchange_.site()));
+    if (parcel.request != nullptr)
+      FUSECOMM_RETURN_IF_ERROR(Await(*parcel.request, runner_.exchange_.site()));
     if (parcel.receipt.bytes == parcel.buffer.bytes().size()) return parcel.buffer.bytes();
-    return Mismatch("ranks disagree on the size of micro-batch ", source.micro_batch, ": rank ", schedule_.RankOf(source), " has ",
-                    parcel.receipt.bytes, " bytes; rank ", comm_.rank(), " has ", parcel.buffer.bytes().size());
+    return Mismatch("ranks disagree on the size of micro-batch ", source.micro_batch, ": rank ",
+                    schedule_.RankOf(source), " has ", parcel.receipt.bytes, " bytes; rank ",
+                    comm_.rank(), " has ", parcel.buffer.bytes().size());
   }
 
   absl::Status Compute(const Step& step) {
     Turn turn{step};
     const std::optional<Step> source = schedule_.SourceOf(step);
-    const std::optional<Step> forward_source = schedule_.SourceOf({true, step.micro_batch, step.part});
+    const std::optional<Step> forward_source =
+        schedule_.SourceOf({true, step.micro_batch, step.part});
     if (source) {
       FUSECOMM_ASSIGN_OR_RETURN(turn.input, AwaitInput(*source));
     }
-    if (forward_source) turn.forward_input = parcels_[schedule_.IndexOf(*forward_source)].buffer.bytes();
+    if (forward_source)
+      turn.forward_input = parcels_[schedule_.IndexOf(*forward_source)].buffer.bytes();
     if (schedule_.TargetOf(step)) {
       FUSECOMM_ASSIGN_OR_RETURN(const Parcel* const output, NewParcel(step));
       turn.output = output->buffer.bytes();
@@ -115,9 +132,12 @@ class Runner::Pass {
     const Time start = Now();
     FUSECOMM_RETURN_IF_ERROR(work_.compute(turn));
     if (Tracer* const tracer = comm_.settings().tracer) {
-      tracer->Record("pipeline", absl::StrCat(step.forward ? "forward " : "backward ", step.micro_batch, ", chunk ", schedule_.ChunkOf(step)), start, turn.output.size());
+      tracer->Record("pipeline",
+                     absl::StrCat(step.forward ? "forward " : "backward ", step.micro_batch,
+                                  ", chunk ", schedule_.ChunkOf(step)),
+                     start, turn.output.size());
     }
-    
+
     for (const std::optional<Step>& used : {source, forward_source}) {
       if (used && (evaluation_ || !step.forward)) parcels_.erase(schedule_.IndexOf(*used));
     }
@@ -127,7 +147,9 @@ class Runner::Pass {
     return IsLastMicroBatch(step) ? sync->Flush() : sync->NextMicroBatch();
   }
 
-  bool IsLastMicroBatch(const Step& step) const { return step.micro_batch == schedule_.shape().micro_batches - 1; }
+  bool IsLastMicroBatch(const Step& step) const {
+    return step.micro_batch == schedule_.shape().micro_batches - 1;
+  }
 
   absl::Status AddLoss(const Turn& turn) {
     loss_ += turn.loss;
@@ -139,7 +161,14 @@ class Runner::Pass {
   absl::Status SumTied() const {
     const Elements& tied = work_.tied;
     const Site& site = runner_.exchange_.site();
-    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr sum, runner_.ends_->Start(Call{.collective = Collective::kAllReduce, .dtype = tied.dtype, .in = tied.data, .out = tied.data, .count = tied.count, .label = "tied weights"}, {.site = site}));
+    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr sum,
+                              runner_.ends_->Start(Call{.collective = Collective::kAllReduce,
+                                                        .dtype = tied.dtype,
+                                                        .in = tied.data,
+                                                        .out = tied.data,
+                                                        .count = tied.count,
+                                                        .label = "tied weights"},
+                                                   {.site = site}));
     return WithContext("between the first and the last stage", Await(*sum, site));
   }
 
@@ -155,8 +184,11 @@ class Runner::Pass {
   RequestPtr loss_request_;
 };
 
-absl::StatusOr<Runner> Runner::Create(std::shared_ptr<Communicator> comm, const Shape& shape, ExchangeOptions options, bool tied) {
-  if (shape.stages != comm->size()) return Invalid("there are ", shape.stages, " stages, but the communicator has ", comm->size(), " ranks");
+absl::StatusOr<Runner> Runner::Create(std::shared_ptr<Communicator> comm, const Shape& shape,
+                                      ExchangeOptions options, bool tied) {
+  if (shape.stages != comm->size())
+    return Invalid("there are ", shape.stages, " stages, but the communicator has ", comm->size(),
+                   " ranks");
   Shape forward_only = shape;
   forward_only.order = Order::kForwardOnly;
   FUSECOMM_ASSIGN_OR_RETURN(Program training, Program::Create(shape, options.mode));
@@ -178,7 +210,9 @@ absl::StatusOr<Runner> Runner::Create(std::shared_ptr<Communicator> comm, const 
 }
 
 absl::StatusOr<double> Runner::Run(const Work& work, bool evaluation) {
-  if (!tied_ && work.tied.count > 0) return Invalid("there is a tied gradient, but the pipeline was created without the option tied");
+  if (!tied_ && work.tied.count > 0)
+    return Invalid(
+        "there is a tied gradient, but the pipeline was created without the option tied");
   return Pass(*this, work, evaluation).Run();
 }
 

@@ -29,7 +29,8 @@ struct Work {
 class Runner {
  public:
   // Collective. With `tied`, the first and last rank share weights.
-  static absl::StatusOr<Runner> Create(std::shared_ptr<Communicator> comm, const Shape& shape, ExchangeOptions options, bool tied);
+  static absl::StatusOr<Runner> Create(std::shared_ptr<Communicator> comm, const Shape& shape,
+                                       ExchangeOptions options, bool tied);
 
   const Schedule& schedule() const { return training_.schedule; }
   Communicator& comm() const { return exchange_.comm(); }
@@ -41,7 +42,10 @@ class Runner {
   class Pass;
 
   Runner(Program training, Program evaluation, Exchange exchange)
-      : training_(std::move(training)), evaluation_(std::move(evaluation)), exchange_(std::move(exchange)), pool_(exchange_.comm(), exchange_.site().memory) {}
+      : training_(std::move(training)),
+        evaluation_(std::move(evaluation)),
+        exchange_(std::move(exchange)),
+        pool_(exchange_.comm(), exchange_.site().memory) {}
 
   Program training_;
   Program evaluation_;

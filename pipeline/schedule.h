@@ -56,10 +56,17 @@ class Schedule {
   std::vector<Step> StepsOf(int rank) const;
 
   // The step whose output this one receives, and the one that receives its own.
-  std::optional<Step> SourceOf(const Step& step) const { return Neighbour(step, step.forward ? -1 : 1); }
-  std::optional<Step> TargetOf(const Step& step) const { return Neighbour(step, step.forward ? 1 : -1); }
+  std::optional<Step> SourceOf(const Step& step) const {
+    return Neighbour(step, step.forward ? -1 : 1);
+  }
+  std::optional<Step> TargetOf(const Step& step) const {
+    return Neighbour(step, step.forward ? 1 : -1);
+  }
   // Numbers all steps from 0, for tables.
-  size_t IndexOf(const Step& step) const { return (static_cast<size_t>(step.micro_batch) * parts() + step.part) * 2 + (step.forward ? 0 : 1); }
+  size_t IndexOf(const Step& step) const {
+    return (static_cast<size_t>(step.micro_batch) * parts() + step.part) * 2 +
+           (step.forward ? 0 : 1);
+  }
   size_t index_count() const { return size_t{2} * shape_.micro_batches * parts(); }
 
  private:

@@ -12,7 +12,12 @@ namespace {
 class Simulation {
  public:
   Simulation(const Program& program, const Costs& costs, bool one_at_a_time)
-      : program_(program), schedule_(program.schedule), costs_(costs), one_at_a_time_(one_at_a_time), ranks_(program.ranks.size()), transfers_(schedule_.index_count()) {
+      : program_(program),
+        schedule_(program.schedule),
+        costs_(costs),
+        one_at_a_time_(one_at_a_time),
+        ranks_(program.ranks.size()),
+        transfers_(schedule_.index_count()) {
     timeline_.steps.resize(ranks_.size());
     timeline_.transfers.resize(transfers_.size());
   }
@@ -26,9 +31,13 @@ class Simulation {
     }
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       const RankProgram& program = program_.ranks[rank];
-      const auto ended = [this](const Posting& posting) { return EndOf(posting.halves).has_value(); };
-      if (timeline_.steps[rank].size() < program.steps.size() || !std::ranges::all_of(program.postings, ended)) {
-        return Invalid("the transfers of ", schedule_.Describe(), " would deadlock: rank ", rank, " stops after ", timeline_.steps[rank].size(), " steps");
+      const auto ended = [this](const Posting& posting) {
+        return EndOf(posting.halves).has_value();
+      };
+      if (timeline_.steps[rank].size() < program.steps.size() ||
+          !std::ranges::all_of(program.postings, ended)) {
+        return Invalid("the transfers of ", schedule_.Describe(), " would deadlock: rank ", rank,
+                       " stops after ", timeline_.steps[rank].size(), " steps");
       }
       timeline_.length = std::max(timeline_.length, ranks_[rank].now);
     }
@@ -83,7 +92,8 @@ class Simulation {
 
   bool StartQueued(Rank& rank) {
     for (Lane& lane : rank.lanes) {
-      const std::optional<double> free_from = lane.queued.empty() ? std::nullopt : EndOf(lane.running);
+      const std::optional<double> free_from =
+          lane.queued.empty() ? std::nullopt : EndOf(lane.running);
       if (!free_from) continue;
       lane.running = lane.queued.front().first;
       Start(lane.running, std::max(*free_from, lane.queued.front().second));
@@ -98,7 +108,8 @@ class Simulation {
     const size_t length = batch ? halves.size() : 1;
     for (size_t i = 0; i < halves.size(); i += length) {
       if (one_at_a_time_) {
-        const size_t lane = batch ? 0 : (halves[i].is_send ? 2 : 0) + (halves[i].producer.forward ? 1 : 0);
+        const size_t lane =
+            batch ? 0 : (halves[i].is_send ? 2 : 0) + (halves[i].producer.forward ? 1 : 0);
         rank.lanes[lane].queued.emplace_back(halves.subspan(i, length), rank.now);
       } else {
         Start(halves.subspan(i, length), rank.now);
@@ -113,7 +124,8 @@ class Simulation {
     const RankProgram& program = program_.ranks[number];
     std::vector<Interval>& computed = timeline_.steps[number];
     if (!Await(rank, rank.awaited)) return false;
-    if (rank.posted < program.postings.size() && program.postings[rank.posted].before == computed.size()) {
+    if (rank.posted < program.postings.size() &&
+        program.postings[rank.posted].before == computed.size()) {
       Post(rank, program.postings[rank.posted++].halves);
       return true;
     }
@@ -149,18 +161,24 @@ absl::Status CheckMatching(const Program& program) {
   for (const RankProgram& rank : program.ranks) {
     for (const Posting& posting : rank.postings) {
       for (const auto& [producer, is_send] : posting.halves) {
-        if (is_send && std::ranges::count(std::span(rank.steps).first(posting.before).last(std::min<size_t>(posting.before, 2)), producer) == 0) {
-          return Invalid("rank ", schedule.RankOf(producer), " would send what it has not just computed");
+        if (is_send && std::ranges::count(std::span(rank.steps)
+                                              .first(posting.before)
+                                              .last(std::min<size_t>(posting.before, 2)),
+                                          producer) == 0) {
+          return Invalid("rank ", schedule.RankOf(producer),
+                         " would send what it has not just computed");
         }
         const int receiver = schedule.RankOf(schedule.TargetOf(producer).value_or(producer));
-        Connection& connection = connections[{schedule.RankOf(producer), receiver, !program.mode.batch && producer.forward}];
+        Connection& connection = connections[{schedule.RankOf(producer), receiver,
+                                              !program.mode.batch && producer.forward}];
         (is_send ? connection.sent : connection.expected).push_back(producer);
       }
     }
   }
   for (const auto& [ends, connection] : connections) {
     if (connection.sent == connection.expected) continue;
-    return Invalid("rank ", std::get<1>(ends), " would receive from rank ", std::get<0>(ends), " in another order than that sends");
+    return Invalid("rank ", std::get<1>(ends), " would receive from rank ", std::get<0>(ends),
+                   " in another order than that sends");
   }
   return absl::OkStatus();
 }
@@ -180,11 +198,15 @@ absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs) {
   const Shape& shape = program.schedule.shape();
   FUSECOMM_ASSIGN_OR_RETURN(const Timeline real, Simulate(program, costs));
   FUSECOMM_ASSIGN_OR_RETURN(const Program unhindered, Program::Create(shape, {}));
-  FUSECOMM_ASSIGN_OR_RETURN(const Timeline ideal, Simulate(unhindered, {costs.forward, costs.backward, 0}));
+  FUSECOMM_ASSIGN_OR_RETURN(const Timeline ideal,
+                            Simulate(unhindered, {costs.forward, costs.backward, 0}));
   const double busy = (costs.forward + costs.backward) * shape.micro_batches * shape.chunks;
-  Summary summary{.step = real.length, .bubble_fraction = busy > 0 ? (ideal.length - busy) / busy : 0, .exposed = real.length - ideal.length};
+  Summary summary{.step = real.length,
+                  .bubble_fraction = busy > 0 ? (ideal.length - busy) / busy : 0,
+                  .exposed = real.length - ideal.length};
   for (int rank = 0; rank < shape.stages; ++rank) {
-    summary.peak_activations = std::max(summary.peak_activations, PeakActivations(program.ranks[rank].steps));
+    summary.peak_activations =
+        std::max(summary.peak_activations, PeakActivations(program.ranks[rank].steps));
     summary.steady_idle += SteadyIdle(program.schedule, rank, real.steps[rank]) / shape.stages;
   }
   return summary;
@@ -193,7 +215,8 @@ absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs) {
 double SteadyIdle(const Schedule& schedule, int rank, const std::vector<Interval>& steps) {
   const size_t warm_up = schedule.WarmUpOf(rank);
   double idle = 0;
-  for (size_t i = warm_up + 2; i + warm_up + 1 < steps.size(); ++i) idle += steps[i].start - steps[i - 1].end;
+  for (size_t i = warm_up + 2; i + warm_up + 1 < steps.size(); ++i)
+    idle += steps[i].start - steps[i - 1].end;
   return idle;
 }
 

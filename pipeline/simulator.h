@@ -35,7 +35,7 @@ struct Summary {
   double step = 0;
   double bubble_fraction = 0;  // Idle over busy time, if transfers took none.
   double exposed = 0;          // What transfers add to the step.
-  double steady_idle = 0;  // The mean over the ranks.
+  double steady_idle = 0;      // The mean over the ranks.
   int peak_activations = 0;
 };
 absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs);

@@ -30,7 +30,8 @@ Plugin& ThePlugin() {
   static Plugin& plugin = *[] {
     auto* const loaded = new Plugin;
     const int file = memfd_create("fusecomm-profiler", MFD_CLOEXEC);
-    if (write(file, fusecomm_embedded_profiler, fusecomm_embedded_profiler_bytes) < 0) return loaded;
+    if (write(file, fusecomm_embedded_profiler, fusecomm_embedded_profiler_bytes) < 0)
+      return loaded;
     loaded->path = absl::StrCat("/proc/self/fd/", file);
     if (void* const library = dlopen(loaded->path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
       loaded->watch = reinterpret_cast<WatchFunction*>(dlsym(library, kWatchSymbol));
@@ -66,11 +67,13 @@ Witness::~Witness() {
 std::string WhyNoEvidence() {
   Plugin& plugin = ThePlugin();
   const std::scoped_lock lock(plugin.mutex);
-  if (plugin.watch == nullptr) return "this system does not let fusecomm load its profiler plug-in from memory";
+  if (plugin.watch == nullptr)
+    return "this system does not let fusecomm load its profiler plug-in from memory";
   if (!plugin.variable_is_ours && std::getenv(kVariable) != nullptr) {
     return "NCCL_PROFILER_PLUGIN is set, and NCCL takes only one profiler; unset it";
   }
-  return "NCCL did not load fusecomm's profiler; create this group before the process's other NCCL communicators";
+  return "NCCL did not load fusecomm's profiler; create this group before the process's other NCCL "
+         "communicators";
 }
 
 }  // namespace fusecomm::sharp

@@ -52,11 +52,13 @@ int Introduce(void** context, int* mask, const char* name, int nodes) {
   return 0;
 }
 
-int InitV4(void** context, int* mask, const char* name, uint64_t /*hash*/, int nodes, int /*ranks*/, int /*rank*/, void* /*logger*/) {
+int InitV4(void** context, int* mask, const char* name, uint64_t /*hash*/, int nodes, int /*ranks*/,
+           int /*rank*/, void* /*logger*/) {
   return Introduce(context, mask, name, nodes);
 }
 
-int InitV5(void** context, uint64_t /*hash*/, int* mask, const char* name, int nodes, int /*ranks*/, int /*rank*/, void* /*logger*/) {
+int InitV5(void** context, uint64_t /*hash*/, int* mask, const char* name, int nodes, int /*ranks*/,
+           int /*rank*/, void* /*logger*/) {
   return Introduce(context, mask, name, nodes);
 }
 
@@ -68,7 +70,8 @@ int StartEvent(void* context, void** handle, const Event* event) {
   Tally& tally = *static_cast<Tally*>(context);
   const std::string_view algorithm = event->algorithm;
   // Between nodes NVLS goes through the InfiniBand switch too, and NVLS_TREE does not.
-  const bool in_switch = algorithm.starts_with("COLLNET") || (algorithm == "NVLS" && tally.nodes > 1);
+  const bool in_switch =
+      algorithm.starts_with("COLLNET") || (algorithm == "NVLS" && tally.nodes > 1);
   ++(in_switch ? tally.in_switch : tally.elsewhere);
   if (algorithm.starts_with("NVLS")) ++tally.nvls;
   return 0;
@@ -95,10 +98,13 @@ struct Plugin {
 
 // NOLINTBEGIN(readability-identifier-naming): NCCL names these.
 extern "C" {
-[[gnu::visibility("default")]] extern const auto ncclProfiler_v4 = fusecomm::sharp::Plugin{"fusecomm", fusecomm::sharp::InitV4};
-[[gnu::visibility("default")]] extern const auto ncclProfiler_v5 = fusecomm::sharp::Plugin{"fusecomm", fusecomm::sharp::InitV5};
+[[gnu::visibility("default")]] extern const auto ncclProfiler_v4 =
+    fusecomm::sharp::Plugin{"fusecomm", fusecomm::sharp::InitV4};
+[[gnu::visibility("default")]] extern const auto ncclProfiler_v5 =
+    fusecomm::sharp::Plugin{"fusecomm", fusecomm::sharp::InitV5};
 
-[[gnu::visibility("default")]] void fusecomm_profiler_watch(const char* name, fusecomm::sharp::Tally* tally) {
+[[gnu::visibility("default")]] void fusecomm_profiler_watch(const char* name,
+                                                            fusecomm::sharp::Tally* tally) {
   auto& watched = fusecomm::sharp::AllWatched();
   const std::scoped_lock lock(watched.mutex);
   if (name == nullptr) {

@@ -33,7 +33,8 @@ bool HasCollNetPlugin() {
   for (const std::string& file : {name, absl::StrCat("libnccl-net-", name, ".so")}) {
     void* const library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     for (int version = 6; library != nullptr && version < 32; ++version) {
-      if (dlsym(library, absl::StrCat("ncclCollNetPlugin_v", version).c_str()) != nullptr) return true;
+      if (dlsym(library, absl::StrCat("ncclCollNetPlugin_v", version).c_str()) != nullptr)
+        return true;
     }
   }
   return false;
@@ -45,17 +46,23 @@ std::optional<std::string> FindObstacle(const Circumstances& circumstances) {
   if (circumstances.nccl_version < kFirstVersionWithOption) {
     return "NCCL cannot be asked for SHARP group by group before release 2.27";
   }
-  if (const std::optional<std::string> variable = OverridingVariable()) return *variable + " overrides the request";
+  if (const std::optional<std::string> variable = OverridingVariable())
+    return *variable + " overrides the request";
   int least_nodes = 0;
-  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""), &least_nodes)) least_nodes = 2;
+  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""),
+                        &least_nodes))
+    least_nodes = 2;
   if (circumstances.ranks == 1 || circumstances.nodes < least_nodes) {
-    return absl::StrCat("too few nodes: the group has ", circumstances.nodes, ", and NCCL uses SHARP from ", least_nodes);
+    return absl::StrCat("too few nodes: the group has ", circumstances.nodes,
+                        ", and NCCL uses SHARP from ", least_nodes);
   }
   if (!HasCollNetPlugin()) {
-    return "no plugin: put libnccl-net.so of nccl-rdma-sharp-plugins (it comes with HPC-X) on LD_LIBRARY_PATH";
+    return "no plugin: put libnccl-net.so of nccl-rdma-sharp-plugins (it comes with HPC-X) on "
+           "LD_LIBRARY_PATH";
   }
   if (circumstances.most_on_a_node > kMostRanksOnANode) {
-    return absl::StrCat("a node has ", circumstances.most_on_a_node, " ranks, and NCCL uses SHARP with up to ", kMostRanksOnANode);
+    return absl::StrCat("a node has ", circumstances.most_on_a_node,
+                        " ranks, and NCCL uses SHARP with up to ", kMostRanksOnANode);
   }
   return std::nullopt;
 }
@@ -65,11 +72,15 @@ Verdict Judge(const Tally& tally, Circumstances circumstances) {
   if (tally.nodes > 0) circumstances.nodes = tally.nodes;
   if (tally.elsewhere == 0 && circumstances.ranks > 1) {
     const std::optional<std::string> obstacle = FindObstacle(circumstances);
-    return {State::kUnknown, absl::StrCat("no evidence: ", WhyNoEvidence(), obstacle ? "; besides, " + *obstacle : "")};
+    return {State::kUnknown, absl::StrCat("no evidence: ", WhyNoEvidence(),
+                                          obstacle ? "; besides, " + *obstacle : "")};
   }
-  return {State::kInactive,
-          FindObstacle(circumstances).value_or("NCCL ran the probe without it: the switch has refused the group, or NCCL expects "
-                                               "another algorithm to be faster (NCCL_DEBUG=WARN shows a refusal)")};
+  return {
+      State::kInactive,
+      FindObstacle(circumstances)
+          .value_or(
+              "NCCL ran the probe without it: the switch has refused the group, or NCCL expects "
+              "another algorithm to be faster (NCCL_DEBUG=WARN shows a refusal)")};
 }
 
 }  // namespace fusecomm::sharp

@@ -13,7 +13,8 @@ namespace fusecomm::tools {
 namespace {
 
 int Complain(std::string_view message, bool bad_usage) {
-  std::cerr << absl::StrCat("fusecomm: ", message, "\n");  // In one piece, since ranks share stderr.
+  std::cerr << absl::StrCat("fusecomm: ", message,
+                            "\n");  // In one piece, since ranks share stderr.
   return bad_usage ? kExitBadUsage : kExitFailure;
 }
 
@@ -23,7 +24,9 @@ int ExitStatusOf(const std::function<Outcome()>& body) {
   try {
     const Outcome outcome = body();
     if (!std::cout.flush()) return Complain("cannot write to standard output", false);
-    return outcome.ok() ? *outcome : Complain(outcome.status().message(), absl::IsInvalidArgument(outcome.status()));
+    return outcome.ok()
+               ? *outcome
+               : Complain(outcome.status().message(), absl::IsInvalidArgument(outcome.status()));
   } catch (const cpp::Error& error) {
     return Complain(error.what(), error.status() == FUSECOMM_INVALID_ARGUMENT);
   } catch (const std::bad_alloc&) {
@@ -33,7 +36,9 @@ int ExitStatusOf(const std::function<Outcome()>& body) {
   }
 }
 
-void DeclareJson(Flags& flags, bool& json) { flags.Switch("--json", json, "Print one JSON object, and nothing else"); }
+void DeclareJson(Flags& flags, bool& json) {
+  flags.Switch("--json", json, "Print one JSON object, and nothing else");
+}
 
 void PrintJson(const Json& object) {
   std::cout << object.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
@@ -41,7 +46,8 @@ void PrintJson(const Json& object) {
 
 void ModelFlags::Declare(Flags& flags) {
   flags.Text("--model", "NAME", model_, "A built-in model: " + ModelNames());
-  flags.Text("--tensors", "FILE", file_, "A TSV or CSV table of name, shape and dtype, or a .safetensors file");
+  flags.Text("--tensors", "FILE", file_,
+             "A TSV or CSV table of name, shape and dtype, or a .safetensors file");
 }
 
 absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
@@ -52,25 +58,36 @@ absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
 }
 
 void JobFlags::Declare(Flags& flags) {
-  flags.Integer("--ranks", ranks, 1, kMaxLaunchedRanks, "Start this many local ranks; without it, join a launcher's job");
+  flags.Integer("--ranks", ranks, 1, kMaxLaunchedRanks,
+                "Start this many local ranks; without it, join a launcher's job");
   flags.Choice("--device", memory, {"cpu", "cuda"}, "Where the data is (default: cpu)");
-  flags.Choice("--sharp", sharp, {"off", "auto", "require"}, "Whether GPUs reduce in the switch (default: FUSECOMM_SHARP, or off)");
+  flags.Choice("--sharp", sharp, {"off", "auto", "require"},
+               "Whether GPUs reduce in the switch (default: FUSECOMM_SHARP, or off)");
   flags.Switch("--reproducible", reproducible, "GPUs sum in the fixed order too");
-  flags.Number("-T,--timeout", timeout_seconds, "Seconds that a call may take (default: FUSECOMM_TIMEOUT, or 1800)");
+  flags.Number("-T,--timeout", timeout_seconds,
+               "Seconds that a call may take (default: FUSECOMM_TIMEOUT, or 1800)");
 }
 
 Outcome JobFlags::Run(const std::function<Outcome()>& body) const {
-  FUSECOMM_RETURN_IF_ERROR(Settings::FromEnvironment().status());  // Once, rather than by every rank.
-  if (sharp == 2 && memory == FUSECOMM_HOST) return Unsupported("SHARP is required, but it works only on a GPU; add --device cuda");
-  if (ranks > 0) return RunRanks(ranks, /*bind=*/true, /*pass_bad_usage=*/true, [&] { return ExitStatusOf(body); });
+  FUSECOMM_RETURN_IF_ERROR(
+      Settings::FromEnvironment().status());  // Once, rather than by every rank.
+  if (sharp == 2 && memory == FUSECOMM_HOST)
+    return Unsupported("SHARP is required, but it works only on a GPU; add --device cuda");
+  if (ranks > 0)
+    return RunRanks(ranks, /*bind=*/true, /*pass_bad_usage=*/true,
+                    [&] { return ExitStatusOf(body); });
   FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> seat, SeatFromEnvironment());
-  if (!seat) return Invalid("give --ranks N, or start this with fusecomm run, torchrun, mpirun or srun");
+  if (!seat)
+    return Invalid("give --ranks N, or start this with fusecomm run, torchrun, mpirun or srun");
   return body();
 }
 
 Team JobFlags::Join() const {
-  return {{.struct_size = sizeof(fusecomm_comm_options), .timeout_seconds = timeout_seconds,
-           .sharp = sharp < 0 ? FUSECOMM_SHARP_DATA_PARALLEL : FUSECOMM_SHARP_OFF + sharp, .reproducible = reproducible ? 1 : 0}, memory};
+  return {{.struct_size = sizeof(fusecomm_comm_options),
+           .timeout_seconds = timeout_seconds,
+           .sharp = sharp < 0 ? FUSECOMM_SHARP_DATA_PARALLEL : FUSECOMM_SHARP_OFF + sharp,
+           .reproducible = reproducible ? 1 : 0},
+          memory};
 }
 
 Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body) {

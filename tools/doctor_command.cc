@@ -2,13 +2,13 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "comm/bootstrap/launcher.h"
 #include "comm/core/text.h"
 #include "comm/diagnosis.h"
 #include "comm/kernels/targets.h"
 #include "comm/os/machine.h"
-#include "tools/command.h"
-#include "comm/bootstrap/launcher.h"
 #include "comm/settings.h"
+#include "tools/command.h"
 
 namespace fusecomm::tools {
 namespace {
@@ -16,15 +16,20 @@ namespace {
 Json ToJson(const Finding& finding) {
   Json entry = {{"available", finding.status.ok()}};
   if (!finding.status.ok()) entry["reason"] = finding.status.message();
-  if (!finding.version.empty()) entry.update({{"version", finding.version}, {"library", finding.library}});
+  if (!finding.version.empty())
+    entry.update({{"version", finding.version}, {"library", finding.library}});
   if (!finding.transports.empty()) entry["transports"] = finding.transports;
   return entry;
 }
 
 void Print(const Finding& finding) {
-  absl::PrintF("%-14s %s\n", finding.backend, finding.status.ok() ? "available" : absl::StrCat("missing: ", finding.status.message()));
-  if (!finding.version.empty()) absl::PrintF("%-14s version %s, from %s\n", "", finding.version, finding.library);
-  if (!finding.transports.empty()) absl::PrintF("%-14s transports: %s\n", "", absl::StrJoin(finding.transports, " "));
+  absl::PrintF(
+      "%-14s %s\n", finding.backend,
+      finding.status.ok() ? "available" : absl::StrCat("missing: ", finding.status.message()));
+  if (!finding.version.empty())
+    absl::PrintF("%-14s version %s, from %s\n", "", finding.version, finding.library);
+  if (!finding.transports.empty())
+    absl::PrintF("%-14s transports: %s\n", "", absl::StrJoin(finding.transports, " "));
 }
 
 std::vector<std::string> Warnings() {
@@ -34,11 +39,15 @@ std::vector<std::string> Warnings() {
     if (!status.ok()) warnings.emplace_back(status.message());
   }
   const Seat own = seat.value_or(std::nullopt).value_or(Seat());
-  const std::string rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(own.rendezvous);
-  const bool loopback = rendezvous.starts_with("127.") || rendezvous.starts_with("localhost:") || rendezvous.starts_with("[::1]");
+  const std::string rendezvous =
+      EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(own.rendezvous);
+  const bool loopback = rendezvous.starts_with("127.") || rendezvous.starts_with("localhost:") ||
+                        rendezvous.starts_with("[::1]");
   const bool spans_hosts = !own.all_local && !loopback && (own.size > 1 || !rendezvous.empty());
   if (spans_hosts && !EnvironmentVariable("FUSECOMM_SECRET")) {
-    warnings.emplace_back("this job may span hosts, and has no secret: anyone who reaches the rendezvous could join it; set FUSECOMM_SECRET alike on all ranks");
+    warnings.emplace_back(
+        "this job may span hosts, and has no secret: anyone who reaches the rendezvous could join "
+        "it; set FUSECOMM_SECRET alike on all ranks");
   }
   return warnings;
 }
@@ -53,20 +62,29 @@ class DoctorCommand final : public Command {
     const size_t room = AvailableMemoryBytes();
     const size_t cores = AllowedCores().size();
     const std::optional<std::string> obstacle = DiagnoseSharp();
-    const std::string_view requested = sharp::kModeNames[static_cast<size_t>(Settings::FromEnvironment().value_or(Settings()).data_parallel_sharp)];
-    const std::string sharp = obstacle.value_or("nothing here stands in its way; prove it with: fusecomm bench all_reduce --device cuda --sharp require, on two nodes or more");
+    const std::string_view requested = sharp::kModeNames[static_cast<size_t>(
+        Settings::FromEnvironment().value_or(Settings()).data_parallel_sharp)];
+    const std::string sharp = obstacle.value_or(
+        "nothing here stands in its way; prove it with: fusecomm bench all_reduce --device cuda "
+        "--sharp require, on two nodes or more");
     if (json_) {
-      Json report = {{"version", fusecomm_version()}, {"cores", cores}, {"vector_target", vector_target}, {"shared_memory_bytes", room}};
+      Json report = {{"version", fusecomm_version()},
+                     {"cores", cores},
+                     {"vector_target", vector_target},
+                     {"shared_memory_bytes", room}};
       for (const Finding& finding : findings) report["backends"][finding.backend] = ToJson(finding);
       report["sharp"] = {{"requested", requested}, {"available", !obstacle}, {"reason", sharp}};
       report["warnings"] = Warnings();
       PrintJson(report);
       return 0;
     }
-    absl::PrintF("%-14s %s\n%-14s %d, with %s vectors\n", "fusecomm", fusecomm_version(), "cores", cores, vector_target);
-    absl::PrintF("%-14s room for %s; the size of /dev/shm does not matter\n", "shared memory", FormatBytes(room));
+    absl::PrintF("%-14s %s\n%-14s %d, with %s vectors\n", "fusecomm", fusecomm_version(), "cores",
+                 cores, vector_target);
+    absl::PrintF("%-14s room for %s; the size of /dev/shm does not matter\n", "shared memory",
+                 FormatBytes(room));
     std::ranges::for_each(findings, Print);
-    absl::PrintF("%-14s %s%s\n%-14s FUSECOMM_SHARP: %s\n", "sharp", obstacle ? "missing: " : "", sharp, "", requested);
+    absl::PrintF("%-14s %s%s\n%-14s FUSECOMM_SHARP: %s\n", "sharp", obstacle ? "missing: " : "",
+                 sharp, "", requested);
     for (const std::string& warning : Warnings()) absl::PrintF("%-14s %s\n", "warning", warning);
     return 0;
   }

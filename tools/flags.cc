@@ -10,7 +10,8 @@
 namespace fusecomm::tools {
 
 Flag& Flags::Custom(std::string names, std::string value_name, std::string help, Flag::Setter set) {
-  return flags_.emplace_back(Flag{std::move(names), std::move(value_name), std::move(help), std::move(set)});
+  return flags_.emplace_back(
+      Flag{std::move(names), std::move(value_name), std::move(help), std::move(set)});
 }
 
 Flag& Flags::Switch(std::string names, bool& value, std::string help) {
@@ -21,10 +22,11 @@ Flag& Flags::Switch(std::string names, bool& value, std::string help) {
 }
 
 Flag& Flags::Text(std::string names, std::string value_name, std::string& value, std::string help) {
-  return Custom(std::move(names), std::move(value_name), std::move(help), [&value](const std::string& text) {
-    value = text;
-    return absl::OkStatus();
-  });
+  return Custom(std::move(names), std::move(value_name), std::move(help),
+                [&value](const std::string& text) {
+                  value = text;
+                  return absl::OkStatus();
+                });
 }
 
 Flag& Flags::Bytes(std::string names, size_t& value, std::string help) {
@@ -55,12 +57,14 @@ Flag& Flags::Number(std::string names, double& value, std::string help) {
   });
 }
 
-Flag& Flags::Choice(std::string names, int& index, std::vector<std::string> words, std::string help) {
+Flag& Flags::Choice(std::string names, int& index, std::vector<std::string> words,
+                    std::string help) {
   std::string value_name = absl::StrJoin(words, "|");
   return Custom(std::move(names), std::move(value_name), std::move(help),
                 [&index, words = std::move(words)](const std::string& text) {
                   const auto found = std::ranges::find(words, absl::AsciiStrToLower(text));
-                  if (found == words.end()) return Invalid("'", text, "' is not one of ", absl::StrJoin(words, ", "));
+                  if (found == words.end())
+                    return Invalid("'", text, "' is not one of ", absl::StrJoin(words, ", "));
                   index = static_cast<int>(found - words.begin());
                   return absl::OkStatus();
                 });

@@ -13,7 +13,7 @@ namespace fusecomm::tools {
 struct Flag {
   using Setter = std::function<absl::Status(const std::string& value)>;
 
-  std::string names;  // "-b,--minbytes", or a bare word for a positional argument.
+  std::string names;       // "-b,--minbytes", or a bare word for a positional argument.
   std::string value_name;  // Empty for a switch.
   std::string help;
   Setter set;

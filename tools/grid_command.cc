@@ -13,11 +13,15 @@ class GridCommand final : public Command {
  public:
   void Declare(Flags& flags) override {
     flags.Integer("--tp", shape_.tp, 1, kMaxWorldSize, "Tensor-parallel degree (default: 1)");
-    flags.Integer("--dp", shape_.dp, 1, kMaxWorldSize, "Ranks that see different data (default: 1, or what --world-size leaves)");
+    flags.Integer("--dp", shape_.dp, 1, kMaxWorldSize,
+                  "Ranks that see different data (default: 1, or what --world-size leaves)");
     flags.Integer("--pp", shape_.pp, 1, kMaxWorldSize, "Pipeline stages (default: 1)");
-    flags.Integer("--sharding", shape_.sharding, 1, kMaxWorldSize, "Ranks that hold one replica; divides dp (default: 1)");
-    flags.Integer("--world-size,--ranks", world_size_, 1, kMaxWorldSize, "The ranks that the degrees must fit");
-    flags.Text("--order", "ORDER", shape_.order, "The axis of adjacent ranks first (default: tp-dp-pp)");
+    flags.Integer("--sharding", shape_.sharding, 1, kMaxWorldSize,
+                  "Ranks that hold one replica; divides dp (default: 1)");
+    flags.Integer("--world-size,--ranks", world_size_, 1, kMaxWorldSize,
+                  "The ranks that the degrees must fit");
+    flags.Text("--order", "ORDER", shape_.order,
+               "The axis of adjacent ranks first (default: tp-dp-pp)");
     DeclareJson(flags, json_);
   }
 
@@ -32,7 +36,8 @@ class GridCommand final : public Command {
       const bool repeats_dp = static_cast<Axis>(axis) == Axis::kReplica && shape_.sharding == 1;
       if (json_ || groups[0].size() == 1 || repeats_dp) continue;
       absl::PrintF("\n%s groups\n", kAxisNames[axis]);
-      for (const std::vector<int>& group : groups) absl::PrintF("  %s\n", absl::StrJoin(group, " "));
+      for (const std::vector<int>& group : groups)
+        absl::PrintF("  %s\n", absl::StrJoin(group, " "));
     }
     if (json_) PrintJson(report);
     return 0;

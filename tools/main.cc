@@ -15,14 +15,18 @@ struct Subcommand {
 };
 
 constexpr auto kSubcommands = std::to_array<Subcommand>({
-    {"sync", "Average a model's gradients, fused and unfused, and verify every element", MakeSyncCommand},
+    {"sync", "Average a model's gradients, fused and unfused, and verify every element",
+     MakeSyncCommand},
     {"plan", "Show how a model's gradients are packed into buckets", MakePlanCommand},
-    {"bench", "Time and check a collective, with the flags and columns of nccl-tests", MakeBenchCommand},
+    {"bench", "Time and check a collective, with the flags and columns of nccl-tests",
+     MakeBenchCommand},
     {"run", "Start local ranks of a program: run -n N -- PROGRAM ARGS", MakeRunCommand},
-    {"pipeline", "Simulate, draw or run a pipeline schedule, with overlap off and on", MakePipelineCommand},
+    {"pipeline", "Simulate, draw or run a pipeline schedule, with overlap off and on",
+     MakePipelineCommand},
     {"grid", "Show the tensor-, data-, pipeline- and sharding-parallel groups", MakeGridCommand},
     {"batch", "Work out global batch, micro-batch, accumulation and steps", MakeBatchCommand},
-    {"doctor", "Report what this machine offers, and what to do about what is missing", MakeDoctorCommand},
+    {"doctor", "Report what this machine offers, and what to do about what is missing",
+     MakeDoctorCommand},
 });
 
 void AddFlag(CLI::App& parser, const Flag& flag) {
@@ -54,7 +58,8 @@ Outcome Main(int argc, char** argv) {
   parser.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   for (const Subcommand& subcommand : kSubcommands) {
-    auto& [its_parser, command] = commands.emplace_back(parser.add_subcommand(subcommand.name, subcommand.summary), subcommand.make());
+    auto& [its_parser, command] = commands.emplace_back(
+        parser.add_subcommand(subcommand.name, subcommand.summary), subcommand.make());
     Flags flags;
     command->Declare(flags);
     for (const Flag& flag : flags.all()) AddFlag(*its_parser, flag);

@@ -8,6 +8,7 @@
 namespace fusecomm::tools {
 
 // `batch` is as in pipeline::Mode, and the costs are in milliseconds.
-absl::StatusOr<std::string> PipelinePage(const pipeline::Shape& shape, bool batch, const pipeline::Costs& ms);
+absl::StatusOr<std::string> PipelinePage(const pipeline::Shape& shape, bool batch,
+                                         const pipeline::Costs& ms);
 
 }  // namespace fusecomm::tools

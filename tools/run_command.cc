@@ -18,26 +18,32 @@ bool IsExecutable(const std::filesystem::path& file) {
 
 bool CanRun(const std::string& program) {
   if (absl::StrContains(program, '/')) return IsExecutable(program);
-  const std::vector<std::string> folders = absl::StrSplit(EnvironmentVariable("PATH").value_or("/bin:/usr/bin"), ':');
-  return std::ranges::any_of(folders, [&](const std::filesystem::path& folder) { return IsExecutable(folder / program); });
+  const std::vector<std::string> folders =
+      absl::StrSplit(EnvironmentVariable("PATH").value_or("/bin:/usr/bin"), ':');
+  return std::ranges::any_of(
+      folders, [&](const std::filesystem::path& folder) { return IsExecutable(folder / program); });
 }
 
 class RunCommand final : public Command {
  public:
   void Declare(Flags& flags) override {
-    flags.Integer("-n,--ranks", ranks_, 1, kMaxLaunchedRanks, "How many ranks to start").required = true;
+    flags.Integer("-n,--ranks", ranks_, 1, kMaxLaunchedRanks, "How many ranks to start").required =
+        true;
     flags.Switch("--no-bind", no_bind_, "Do not bind each rank to its share of the cores");
-    Flag& program = flags.Custom("program", "PROGRAM ARGS", "What each rank runs", [this](const std::string& word) {
-      words_.push_back(word);
-      return absl::OkStatus();
-    });
+    Flag& program = flags.Custom("program", "PROGRAM ARGS", "What each rank runs",
+                                 [this](const std::string& word) {
+                                   words_.push_back(word);
+                                   return absl::OkStatus();
+                                 });
     program.required = program.repeated = true;
   }
 
   Outcome Run() override {
-    if (!CanRun(words_[0])) return Invalid("cannot run '", words_[0], "': it was not found, or is not executable");
+    if (!CanRun(words_[0]))
+      return Invalid("cannot run '", words_[0], "': it was not found, or is not executable");
     std::vector<char*> arguments(words_.size() + 1);
-    std::ranges::transform(words_, arguments.begin(), [](std::string& word) { return word.data(); });
+    std::ranges::transform(words_, arguments.begin(),
+                           [](std::string& word) { return word.data(); });
     return RunRanks(ranks_, !no_bind_, /*pass_bad_usage=*/false, [&] {
       return ExitStatusOf([&] {
         execvp(arguments[0], arguments.data());

@@ -4,7 +4,8 @@
  *  - A function that can fail returns a fusecomm_status; fusecomm_last_error() has the message.
  *    A call refused with FUSECOMM_INVALID_ARGUMENT has had no effect.
  *  - An options struct begins with `struct_size`. Zero it, set that to its sizeof, and fill in what
- *    you need: zero always means the default, and so does a NULL struct. Later releases only append.
+ *    you need: zero always means the default, and so does a NULL struct. Later releases only
+ * append.
  *  - "Collective" means that every rank of the communicator must make the call, in the same order
  *    as its other collectives, and from one thread at a time.
  *  - The library never exits, aborts or prints unasked.

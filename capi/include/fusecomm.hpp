@@ -17,7 +17,8 @@ namespace fusecomm::cpp {
 
 class Error : public std::runtime_error {
  public:
-  Error(fusecomm_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  Error(fusecomm_status status, const char* message)
+      : std::runtime_error(message), status_(status) {}
   fusecomm_status status() const { return status_; }
 
  private:
@@ -83,7 +84,8 @@ struct Free {
 };
 using Allocation = std::unique_ptr<void, Free>;
 
-inline Allocation Allocate(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory = FUSECOMM_HOST) {
+inline Allocation Allocate(fusecomm_comm* comm, size_t bytes,
+                           fusecomm_memory memory = FUSECOMM_HOST) {
   auto options = Sized<fusecomm_alloc_options>();
   options.memory = memory;
   return {Get(fusecomm_alloc, comm, bytes, &options), Free{comm}};

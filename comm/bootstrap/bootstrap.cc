@@ -27,8 +27,8 @@ absl::Status Bootstrap::CheckPeer(uint64_t peer, uint64_t version, uint64_t size
                     "; rank ", rank_, " has ", kProtocolVersion, ". Use one fusecomm release");
   }
   if (size != static_cast<uint64_t>(size_)) {
-    return Mismatch("ranks disagree on the world size: rank ", peer, " has ", size, "; rank ", rank_,
-                    " has ", size_);
+    return Mismatch("ranks disagree on the world size: rank ", peer, " has ", size, "; rank ",
+                    rank_, " has ", size_);
   }
   return absl::OkStatus();
 }

@@ -33,7 +33,8 @@ class Bootstrap {
   absl::Status CheckPeer(uint64_t peer, uint64_t version, uint64_t size) const;
 
  private:
-  virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
+                                                             Time deadline) = 0;
 
   int rank_;
   int size_;

@@ -24,7 +24,8 @@ struct Hello {
 
   std::string Encode(std::string_view secret, std::string_view challenge) const;
   // Nothing if it is not our protocol.
-  static std::optional<Hello> Decode(std::string_view frame, std::string_view secret, std::string_view challenge);
+  static std::optional<Hello> Decode(std::string_view frame, std::string_view secret,
+                                     std::string_view challenge);
 };
 
 }  // namespace fusecomm

@@ -24,7 +24,8 @@ std::string HydraJob() {
   int fd = -1;
   ucred proxy{.pid = getppid()};
   socklen_t length = sizeof(proxy);
-  if (absl::SimpleAtoi(Text("PMI_FD"), &fd)) getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &proxy, &length);
+  if (absl::SimpleAtoi(Text("PMI_FD"), &fd))
+    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &proxy, &length);
   return Text("MPI_LOCALNRANKS") == Text("PMI_SIZE") ? absl::StrCat(proxy.pid) : "";
 }
 
@@ -64,7 +65,8 @@ absl::StatusOr<std::string> BesideTorchStore() {
 absl::StatusOr<Seat> SeatFrom(const Launcher& launcher) {
   Seat seat{.all_local = Text(launcher.local_size) == Text(launcher.size),
             .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
-            .job = launcher.job(), .secret = Text("FUSECOMM_SECRET")};
+            .job = launcher.job(),
+            .secret = Text("FUSECOMM_SECRET")};
   FUSECOMM_ASSIGN_OR_RETURN(seat.rank, Number(launcher.rank));
   FUSECOMM_ASSIGN_OR_RETURN(seat.size, Number(launcher.size));
   if (!absl::SimpleAtoi(Text(launcher.local_rank), &seat.local_rank)) seat.local_rank = -1;

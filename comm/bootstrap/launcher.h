@@ -15,7 +15,7 @@ struct Seat {
   bool all_local = false;  // The launcher says that every rank is on this host.
   std::string rendezvous;  // host:port. May be empty if all ranks are local.
   std::string job;         // Tells this job from others on the same machine.
-  std::string secret;  // What a rank must prove that it knows. May be empty.
+  std::string secret;      // What a rank must prove that it knows. May be empty.
 };
 
 // Tries FUSECOMM_*, torchrun, Open MPI, MPICH and Slurm, in that order. Slurm is last because the

@@ -5,17 +5,16 @@
 #include <thread>
 
 #include "comm/bootstrap/frames.h"
+#include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/venue.h"
 #include "comm/core/backend.h"
 #include "comm/core/text.h"
 #include "comm/core/wire.h"
-#include "comm/bootstrap/hello.h"
 
 namespace fusecomm {
 namespace {
 
 using std::chrono::milliseconds;
-
 
 constexpr size_t kMaxHelloBytes = kKiB;
 constexpr size_t kMaxEntryBytes = 256 * kKiB;
@@ -34,7 +33,9 @@ class Hub final : public Bootstrap {
  public:
   Hub(const Seat& seat, SocketAddress address)
       : Bootstrap(0, seat.size),
-        job_hash_(MixHash(0, seat.job)), secret_(seat.secret), address_(std::move(address)),
+        job_hash_(MixHash(0, seat.job)),
+        secret_(seat.secret),
+        address_(std::move(address)),
         members_(seat.size) {}
 
  private:
@@ -70,7 +71,8 @@ class Hub final : public Bootstrap {
     std::vector<std::string> all;
     for (Entry& entry : entries_) table.Text(all.emplace_back(*std::move(entry)));
     // A member that cannot be reached shows up in the next round, or as a dead peer.
-    for (int rank = 1; rank < size(); ++rank) members_[rank].Send(table.bytes(), deadline_).IgnoreError();
+    for (int rank = 1; rank < size(); ++rank)
+      members_[rank].Send(table.bytes(), deadline_).IgnoreError();
     return all;
   }
 
@@ -98,33 +100,40 @@ class Hub final : public Bootstrap {
       failure_.Update(WithContext("rank 0", accepted.status()));
       listener_ = {};
     } else if (accepted->valid()) {
-      const Stranger& stranger = strangers_.emplace_back(FramedSocket(*std::move(accepted)), NewChallenge());
+      const Stranger& stranger =
+          strangers_.emplace_back(FramedSocket(*std::move(accepted)), NewChallenge());
       stranger.socket.Send(stranger.challenge, Now()).IgnoreError();
       if (strangers_.size() > kMaxStrangers + size() - joined_) strangers_.pop_front();
     }
   }
 
   void ReadHello(Stranger& stranger) {
-    const absl::StatusOr<std::optional<std::string>> frame = stranger.socket.TryReceive(kMaxHelloBytes);
+    const absl::StatusOr<std::optional<std::string>> frame =
+        stranger.socket.TryReceive(kMaxHelloBytes);
     if (frame.ok() && !frame->has_value()) return;
     FramedSocket socket = std::exchange(stranger.socket, {});
-    const std::optional<Hello> hello = frame.ok() ? Hello::Decode(**frame, secret_, stranger.challenge) : std::nullopt;
+    const std::optional<Hello> hello =
+        frame.ok() ? Hello::Decode(**frame, secret_, stranger.challenge) : std::nullopt;
     if (!hello) return;
     if (!hello->knows_secret) {
       ++refused_;
-      return Refuse(socket, Mismatch("the rendezvous ", address_.text, " has refused this rank: it is another job's, or FUSECOMM_SECRET differs from rank 0's"));
+      return Refuse(socket, Mismatch("the rendezvous ", address_.text,
+                                     " has refused this rank: it is another job's, or "
+                                     "FUSECOMM_SECRET differs from rank 0's"));
     }
     if (hello->version == kProtocolVersion && hello->job_hash != job_hash_) {
       return Refuse(socket, Mismatch("another job is using the rendezvous ", address_.text));
     }
     failure_.Update(CheckPeer(hello->rank, hello->version, hello->size));
-    if (failure_.ok() && (hello->rank == 0 || hello->rank >= hello->size || members_[hello->rank].valid())) {
+    if (failure_.ok() &&
+        (hello->rank == 0 || hello->rank >= hello->size || members_[hello->rank].valid())) {
       failure_ = Mismatch("two processes claim to be rank ", hello->rank);
     }
     ++joined_;
     if (!failure_.ok()) return Refuse(socket, failure_);
     // Whoever would give up first sets the deadline, so that it is not blamed for leaving.
-    deadline_ = std::min(deadline_, Now() + FromSeconds(static_cast<double>(hello->milliseconds_left) / 1000));
+    deadline_ = std::min(deadline_,
+                         Now() + FromSeconds(static_cast<double>(hello->milliseconds_left) / 1000));
     members_[hello->rank] = std::move(socket);
     ReadEntry(static_cast<int>(hello->rank));
   }
@@ -144,8 +153,11 @@ class Hub final : public Bootstrap {
     for (int rank = 1; rank < size(); ++rank) {
       if (!entries_[rank]) missing.push_back(rank);
     }
-    return TimedOut("start-up timed out at ", address_.text, ": ", NameRanks(missing),
-                    missing.size() == 1 ? " has" : " have", " not arrived", refused_ == 0 ? "" : absl::StrCat(" (", refused_, " were refused for another FUSECOMM_SECRET)"));
+    return TimedOut(
+        "start-up timed out at ", address_.text, ": ", NameRanks(missing),
+        missing.size() == 1 ? " has" : " have", " not arrived",
+        refused_ == 0 ? ""
+                      : absl::StrCat(" (", refused_, " were refused for another FUSECOMM_SECRET)"));
   }
 
   static void Refuse(const FramedSocket& socket, const absl::Status& reason) {
@@ -177,13 +189,17 @@ class Hub final : public Bootstrap {
 class Spoke final : public Bootstrap {
  public:
   Spoke(const Seat& seat, std::vector<SocketAddress> addresses)
-      : Bootstrap(seat.rank, seat.size), job_hash_(MixHash(0, seat.job)), secret_(seat.secret), addresses_(std::move(addresses)) {}
+      : Bootstrap(seat.rank, seat.size),
+        job_hash_(MixHash(0, seat.job)),
+        secret_(seat.secret),
+        addresses_(std::move(addresses)) {}
 
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
     if (!hub_.valid()) FUSECOMM_RETURN_IF_ERROR(Join(deadline));
     hub_.Send(own, deadline).IgnoreError();  // A hub that has closed may have said why.
-    const absl::StatusOr<std::string> table = hub_.Receive(size() * kMaxEntryBytes, deadline + kVerdictTime);
+    const absl::StatusOr<std::string> table =
+        hub_.Receive(size() * kMaxEntryBytes, deadline + kVerdictTime);
     if (!table.ok()) return Explain(table.status());
     WireReader reader(*table);
     FUSECOMM_RETURN_IF_ERROR(reader.Status());
@@ -193,7 +209,9 @@ class Spoke final : public Bootstrap {
   }
 
   absl::Status Explain(const absl::Status& failure) const {
-    return absl::IsUnavailable(failure) ? Gone(0) : WithContext(absl::StrCat("start-up: rank 0 at ", addresses_[0].text), failure);
+    return absl::IsUnavailable(failure)
+               ? Gone(0)
+               : WithContext(absl::StrCat("start-up: rank 0 at ", addresses_[0].text), failure);
   }
 
   // Rank 0 may start later than we do.
@@ -202,14 +220,15 @@ class Spoke final : public Bootstrap {
     constexpr milliseconds kLongestPause(50);
     Duration pause = milliseconds(1);
     for (size_t attempt = 0; !hub_.valid(); ++attempt) {
-      absl::StatusOr<Descriptor> socket =
-          Connect(addresses_[attempt % addresses_.size()], std::min(deadline, Now() + kLongestAttempt));
+      absl::StatusOr<Descriptor> socket = Connect(addresses_[attempt % addresses_.size()],
+                                                  std::min(deadline, Now() + kLongestAttempt));
       if (socket.ok()) {
         hub_ = FramedSocket(*std::move(socket));
       } else if (absl::IsResourceExhausted(socket.status())) {
         return socket.status();
       } else if (Now() >= deadline) {
-        return TimedOut("start-up timed out: rank 0 has not arrived (", socket.status().message(), ")");
+        return TimedOut("start-up timed out: rank 0 has not arrived (", socket.status().message(),
+                        ")");
       } else {
         std::this_thread::sleep_for(pause);
         pause = std::min<Duration>(pause * 5 / 4, kLongestPause);

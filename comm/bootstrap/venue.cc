@@ -12,7 +12,8 @@ namespace {
 
 bool IsNumeric(const std::string& host) {
   in6_addr parsed{};
-  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 || inet_pton(AF_INET6, host.c_str(), &parsed) == 1;
+  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &parsed) == 1;
 }
 
 }  // namespace
@@ -33,8 +34,9 @@ absl::StatusOr<HostPort> ParseHostPort(std::string_view text) {
 absl::StatusOr<Venue> VenueOf(const Seat& seat) {
   if (seat.rendezvous.empty()) {
     if (!seat.all_local || seat.job.empty()) {
-      return Invalid("the ranks cannot find each other: set FUSECOMM_RENDEZVOUS to host:port, "
-                     "with rank 0's host and a free port on it");
+      return Invalid(
+          "the ranks cannot find each other: set FUSECOMM_RENDEZVOUS to host:port, "
+          "with rank 0's host and a free port on it");
     }
     const SocketAddress local = LocalAddress(
         absl::StrCat("fusecomm-job-", geteuid(), "-", absl::Hex(MixHash(0, seat.job))));

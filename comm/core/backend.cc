@@ -4,8 +4,9 @@ namespace fusecomm {
 
 std::string DescribeDeparture(int rank, Departure departure) {
   return absl::StrCat("rank ", rank,
-                      departure == Departure::kClosed ? " has destroyed the communicator"
-                                                      : " is gone (it exited, was killed or cannot be reached)");
+                      departure == Departure::kClosed
+                          ? " has destroyed the communicator"
+                          : " is gone (it exited, was killed or cannot be reached)");
 }
 
 }  // namespace fusecomm

@@ -88,7 +88,8 @@ absl::Status DescribeMismatch(uint64_t sequence, std::span<const int> ranks,
                               std::span<const Signature> signatures) {
   for (const Field& field : kFields) {
     std::map<std::string, std::vector<int>> holders;
-    for (size_t i = 0; i < ranks.size(); ++i) holders[field.show(signatures[i])].push_back(ranks[i]);
+    for (size_t i = 0; i < ranks.size(); ++i)
+      holders[field.show(signatures[i])].push_back(ranks[i]);
     if (holders.size() < 2) continue;
     // The odd one out is the likely culprit, so it comes first.
     std::vector<std::pair<std::string, std::vector<int>>> camps(holders.begin(), holders.end());
@@ -98,13 +99,13 @@ absl::Status DescribeMismatch(uint64_t sequence, std::span<const int> ranks,
     std::vector<std::string> claims;
     claims.reserve(camps.size());
     for (const auto& [value, members] : camps) {
-      claims.push_back(absl::StrCat(NameRanks(members), members.size() > 1 ? " have " : " has ", value));
+      claims.push_back(
+          absl::StrCat(NameRanks(members), members.size() > 1 ? " have " : " has ", value));
     }
-    return Mismatch("ranks disagree on the ", field.name, " of call ", sequence,
-                    &field == kFields.data()
-                        ? ""
-                        : absl::StrCat(" (", Name(signatures[0].key.collective), ")"),
-                    ": ", absl::StrJoin(claims, "; "));
+    return Mismatch(
+        "ranks disagree on the ", field.name, " of call ", sequence,
+        &field == kFields.data() ? "" : absl::StrCat(" (", Name(signatures[0].key.collective), ")"),
+        ": ", absl::StrJoin(claims, "; "));
   }
   return Mismatch("ranks disagree on call ", sequence);
 }

@@ -99,7 +99,8 @@ class [[nodiscard]] Until {
   void await_suspend(Task::Handle waiter) const {
     *waiter.promise().strand = {
         .next = waiter,
-        .holds = [](const void* condition) { return (*static_cast<const Condition*>(condition))(); },
+        .holds =
+            [](const void* condition) { return (*static_cast<const Condition*>(condition))(); },
         .condition = &condition_};
   }
   void await_resume() const {}

@@ -15,7 +15,8 @@ std::string NameRanks(std::span<const int> ranks) {
     if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
     absl::StrAppend(&text, "rank ", ranks[i]);
   }
-  if (ranks.size() > kMostNamed) absl::StrAppend(&text, " and ", ranks.size() - kMostNamed, " more");
+  if (ranks.size() > kMostNamed)
+    absl::StrAppend(&text, " and ", ranks.size() - kMostNamed, " more");
   return text;
 }
 

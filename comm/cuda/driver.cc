@@ -9,7 +9,8 @@ namespace {
 constexpr int kOldestVersion = 12010;
 
 absl::StatusOr<Driver> Load() {
-  absl::StatusOr<SharedLibrary> library = SharedLibrary::Open("libcuda.so.1", "FUSECOMM_CUDA_LIBRARY");
+  absl::StatusOr<SharedLibrary> library =
+      SharedLibrary::Open("libcuda.so.1", "FUSECOMM_CUDA_LIBRARY");
   if (!library.ok()) return WithContext("there is no NVIDIA driver", library.status());
   Driver driver{.path = library->path()};
 #define FUSECOMM_BIND(function, ...) library->Bind(#function, driver.function);
@@ -19,12 +20,15 @@ absl::StatusOr<Driver> Load() {
 
   absl::Status started = driver.Check("start", driver.cuInit(0));
   if (started.ok()) started = driver.Check("count the GPUs", driver.cuDeviceGetCount(&driver.gpus));
-  if (driver.gpus == 0) return Unsupported("there is no GPU: ", started.ok() ? "the driver lists none" : started.message());
+  if (driver.gpus == 0)
+    return Unsupported("there is no GPU: ",
+                       started.ok() ? "the driver lists none" : started.message());
   int version = 0;
   driver.cuDriverGetVersion(&version);
   driver.version = absl::StrCat(version / 1000, ".", version % 1000 / 10);
   if (version < kOldestVersion) {
-    return Unsupported("the NVIDIA driver is for CUDA ", driver.version, "; install one for 12.1 or later");
+    return Unsupported("the NVIDIA driver is for CUDA ", driver.version,
+                       "; install one for 12.1 or later");
   }
   return driver;
 }
@@ -41,8 +45,10 @@ absl::Status Driver::Check(std::string_view attempt, int result) const {
   if (result == 0) return absl::OkStatus();
   const char* reason = nullptr;
   cuGetErrorString(result, &reason);
-  return Error(result == kOutOfMemory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kUnknown,
-               "CUDA cannot ", attempt, ": ", reason == nullptr ? "unknown error" : reason, " (", result, ")");
+  return Error(
+      result == kOutOfMemory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kUnknown,
+      "CUDA cannot ", attempt, ": ", reason == nullptr ? "unknown error" : reason, " (", result,
+      ")");
 }
 
 }  // namespace fusecomm::cuda

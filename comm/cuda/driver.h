@@ -15,11 +15,11 @@ using Function = void*;
 using Module = void*;
 using Stream = void*;
 
-inline constexpr int kNotReady = 600;            // CUDA_ERROR_NOT_READY
-inline constexpr int kOutOfMemory = 2;           // CUDA_ERROR_OUT_OF_MEMORY
-inline constexpr unsigned kNonBlocking = 1;      // CU_STREAM_NON_BLOCKING
-inline constexpr unsigned kDisableTiming = 2;    // CU_EVENT_DISABLE_TIMING
-inline constexpr int kRelaxedCapture = 2;        // CU_STREAM_CAPTURE_MODE_RELAXED
+inline constexpr int kNotReady = 600;          // CUDA_ERROR_NOT_READY
+inline constexpr int kOutOfMemory = 2;         // CUDA_ERROR_OUT_OF_MEMORY
+inline constexpr unsigned kNonBlocking = 1;    // CU_STREAM_NON_BLOCKING
+inline constexpr unsigned kDisableTiming = 2;  // CU_EVENT_DISABLE_TIMING
+inline constexpr int kRelaxedCapture = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
 
 // clang-format off
 #define FUSECOMM_CUDA_FUNCTIONS(X) \

@@ -26,7 +26,8 @@ absl::StatusOr<Gpu*> Gpu::Get(int ordinal) {
 absl::Status Gpu::Open() {
   int device = 0;
   FUSECOMM_RETURN_IF_ERROR(driver_.Check("find the GPU", driver_.cuDeviceGet(&device, ordinal_)));
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("open the GPU", driver_.cuDevicePrimaryCtxRetain(&context_, device)));
+  FUSECOMM_RETURN_IF_ERROR(
+      driver_.Check("open the GPU", driver_.cuDevicePrimaryCtxRetain(&context_, device)));
   const Scope scope(*this);
   FUSECOMM_ASSIGN_OR_RETURN(launcher_, Launcher::Load(driver_));
   FUSECOMM_ASSIGN_OR_RETURN(sums_, Allocate(kSquareSums * sizeof(double)));
@@ -56,9 +57,12 @@ absl::StatusOr<Gpu::PooledEvent> Gpu::Record(Stream stream) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
-  if (event == nullptr) FUSECOMM_RETURN_IF_ERROR(driver_.Check("create an event", driver_.cuEventCreate(&event, kDisableTiming)));
+  if (event == nullptr)
+    FUSECOMM_RETURN_IF_ERROR(
+        driver_.Check("create an event", driver_.cuEventCreate(&event, kDisableTiming)));
   PooledEvent pooled(event, {this});
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("record an event (is the stream one of this GPU?)", driver_.cuEventRecord(event, stream)));
+  FUSECOMM_RETURN_IF_ERROR(driver_.Check("record an event (is the stream one of this GPU?)",
+                                         driver_.cuEventRecord(event, stream)));
   return pooled;
 }
 
@@ -71,14 +75,16 @@ absl::StatusOr<Stream> Gpu::CreateUrgentStream() const {
   int greatest = 0;
   Stream stream = nullptr;
   driver_.cuCtxGetStreamPriorityRange(&least, &greatest);
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("create a stream", driver_.cuStreamCreateWithPriority(&stream, kNonBlocking, greatest)));
+  FUSECOMM_RETURN_IF_ERROR(driver_.Check(
+      "create a stream", driver_.cuStreamCreateWithPriority(&stream, kNonBlocking, greatest)));
   return stream;
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes) const {
   const Scope scope(*this);
   void* data = nullptr;
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("allocate " + FormatBytes(bytes), driver_.cuMemAlloc_v2(&data, std::max<size_t>(bytes, 1))));
+  FUSECOMM_RETURN_IF_ERROR(driver_.Check("allocate " + FormatBytes(bytes),
+                                         driver_.cuMemAlloc_v2(&data, std::max<size_t>(bytes, 1))));
   return std::shared_ptr<std::byte>(static_cast<std::byte*>(data), [this](std::byte* owned) {
     const Scope freeing(*this);
     driver_.cuMemFree_v2(owned);
@@ -87,7 +93,9 @@ absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes) const {
 
 absl::Status Gpu::CopyNow(void* target, const void* source, size_t bytes, Stream stream) const {
   const Scope scope(*this);
-  if (bytes > 0) FUSECOMM_RETURN_IF_ERROR(driver_.Check("copy", driver_.cuMemcpyAsync(target, source, bytes, stream)));
+  if (bytes > 0)
+    FUSECOMM_RETURN_IF_ERROR(
+        driver_.Check("copy", driver_.cuMemcpyAsync(target, source, bytes, stream)));
   return driver_.Check("wait for a stream", driver_.cuStreamSynchronize(stream));
 }
 
@@ -96,7 +104,8 @@ absl::StatusOr<double> Gpu::SumOfSquares(std::span<const Elements> ranges, Strea
   const std::scoped_lock lock(sums_mutex_);
   std::vector<double> sums(kSquareSums);
   const size_t bytes = std::span(sums).size_bytes();
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("zero memory", driver_.cuMemsetD8Async(sums_.get(), 0, bytes, stream)));
+  FUSECOMM_RETURN_IF_ERROR(
+      driver_.Check("zero memory", driver_.cuMemsetD8Async(sums_.get(), 0, bytes, stream)));
   FUSECOMM_RETURN_IF_ERROR(launcher_->AddSquares(ranges, sums_.get(), stream));
   FUSECOMM_RETURN_IF_ERROR(CopyNow(sums.data(), sums_.get(), bytes, stream));
   return std::accumulate(sums.begin(), sums.end(), 0.0);

@@ -26,15 +26,24 @@ using Wide = std::conditional_t<std::is_class_v<T>, float, T>;
 template <typename Visit>
 FUSECOMM_ON_DEVICE void WithType(DType dtype, Visit visit) {
   switch (dtype) {
-    case DType::kFloat32: return visit(float{});
-    case DType::kFloat64: return visit(double{});
-    case DType::kFloat16: return visit(__half{});
-    case DType::kBFloat16: return visit(__nv_bfloat16{});
-    case DType::kInt8: return visit(int8_t{});
-    case DType::kInt16: return visit(int16_t{});
-    case DType::kInt32: return visit(int32_t{});
-    case DType::kInt64: return visit(int64_t{});
-    default: return visit(uint8_t{});
+    case DType::kFloat32:
+      return visit(float{});
+    case DType::kFloat64:
+      return visit(double{});
+    case DType::kFloat16:
+      return visit(__half{});
+    case DType::kBFloat16:
+      return visit(__nv_bfloat16{});
+    case DType::kInt8:
+      return visit(int8_t{});
+    case DType::kInt16:
+      return visit(int16_t{});
+    case DType::kInt32:
+      return visit(int32_t{});
+    case DType::kInt64:
+      return visit(int64_t{});
+    default:
+      return visit(uint8_t{});
   }
 }
 
@@ -57,7 +66,8 @@ FUSECOMM_ON_DEVICE T Combine(Op op, T a, T b) {
 template <typename T>
 FUSECOMM_ON_DEVICE T Scaled(T value, const Scaling& scaling) {
   if constexpr (std::is_floating_point_v<T>) {
-    return scaling.divisor != 1 ? value / static_cast<T>(scaling.divisor) : value * static_cast<T>(scaling.multiplier);
+    return scaling.divisor != 1 ? value / static_cast<T>(scaling.divisor)
+                                : value * static_cast<T>(scaling.multiplier);
   } else {
     return scaling.divisor != 1 ? static_cast<T>(value / scaling.divisor) : value;
   }
@@ -98,8 +108,10 @@ FUSECOMM_ON_DEVICE Vector<From, kLanes> LoadSource(const TableEntry& entry, size
 
 // A plain copy moves words, and so needs no arithmetic on its bytes.
 template <typename To, bool kPlain, typename From, size_t kLanes>
-FUSECOMM_ON_DEVICE void StoreTarget(const TableHead& head, const TableEntry& entry, size_t index, const Vector<From, kLanes>& source) {
-  using Words = std::conditional_t<sizeof(To) * kLanes == 16, uint4, std::conditional_t<sizeof(To) * kLanes == 8, uint2, To>>;
+FUSECOMM_ON_DEVICE void StoreTarget(const TableHead& head, const TableEntry& entry, size_t index,
+                                    const Vector<From, kLanes>& source) {
+  using Words = std::conditional_t<sizeof(To) * kLanes == 16, uint4,
+                                   std::conditional_t<sizeof(To) * kLanes == 8, uint2, To>>;
   std::byte* const target = entry.to + index * sizeof(To);
   Vector<To, kLanes> result{};
   if constexpr (kPlain) {
@@ -108,7 +120,8 @@ FUSECOMM_ON_DEVICE void StoreTarget(const TableHead& head, const TableEntry& ent
     if (head.add) result = LoadInChunks<Words, Vector<To, kLanes>>(target);
     for (size_t lane = 0; lane < kLanes; ++lane) {
       const Wide<To> value = Scaled(static_cast<Wide<To>>(source.lanes[lane]), head.scaling);
-      result.lanes[lane] = static_cast<To>(head.add ? Combine(Op::kSum, static_cast<Wide<To>>(result.lanes[lane]), value) : value);
+      result.lanes[lane] = static_cast<To>(
+          head.add ? Combine(Op::kSum, static_cast<Wide<To>>(result.lanes[lane]), value) : value);
     }
   }
   Words words;
@@ -118,9 +131,11 @@ FUSECOMM_ON_DEVICE void StoreTarget(const TableHead& head, const TableEntry& ent
 
 // Vectors start where the target is aligned. The first block also takes the elements around them.
 template <typename From, typename To, bool kPlain = false>
-FUSECOMM_ON_DEVICE void CopyPart(const TableHead& head, const TableEntry& entry, size_t block, unsigned thread) {
+FUSECOMM_ON_DEVICE void CopyPart(const TableHead& head, const TableEntry& entry, size_t block,
+                                 unsigned thread) {
   constexpr size_t kLanes = kVectorBytes / std::max(sizeof(From), sizeof(To));
-  const size_t lead = std::min(entry.count, -reinterpret_cast<uintptr_t>(entry.to) / sizeof(To) % kLanes);
+  const size_t lead =
+      std::min(entry.count, -reinterpret_cast<uintptr_t>(entry.to) / sizeof(To) % kLanes);
   const size_t vectors = (entry.count - lead) / kLanes;
   if (block == 0 && thread < entry.count - vectors * kLanes) {
     const size_t index = thread < lead ? thread : thread + vectors * kLanes;
@@ -130,11 +145,13 @@ FUSECOMM_ON_DEVICE void CopyPart(const TableHead& head, const TableEntry& entry,
   std::array<Vector<From, kLanes>, kVectorsAThread> loaded;
 #pragma unroll
   for (size_t i = 0; i < kVectorsAThread; ++i) {
-    if (first + i * kThreads < vectors) loaded[i] = LoadSource<From, kLanes>(entry, lead + (first + i * kThreads) * kLanes);
+    if (first + i * kThreads < vectors)
+      loaded[i] = LoadSource<From, kLanes>(entry, lead + (first + i * kThreads) * kLanes);
   }
 #pragma unroll
   for (size_t i = 0; i < kVectorsAThread; ++i) {
-    if (first + i * kThreads < vectors) StoreTarget<To, kPlain>(head, entry, lead + (first + i * kThreads) * kLanes, loaded[i]);
+    if (first + i * kThreads < vectors)
+      StoreTarget<To, kPlain>(head, entry, lead + (first + i * kThreads) * kLanes, loaded[i]);
   }
 }
 
@@ -146,12 +163,15 @@ FUSECOMM_ON_DEVICE void CopyThread(const TableHead& head, const TableEntry* entr
   }
   const TableEntry entry = entries[low];
   const size_t block = place.block - entry.first_block;
-  if (head.from == DType::kUint8 && !head.add) return CopyPart<uint8_t, uint8_t, true>(head, entry, block, place.thread);
+  if (head.from == DType::kUint8 && !head.add)
+    return CopyPart<uint8_t, uint8_t, true>(head, entry, block, place.thread);
   WithType(head.from == DType::kFloat32 ? head.to : head.from, [&](auto other) {
     using Other = decltype(other);
     if constexpr (std::is_class_v<Other>) {
-      if (head.from == DType::kFloat32) return CopyPart<float, Other>(head, entry, block, place.thread);
-      if (head.to == DType::kFloat32) return CopyPart<Other, float>(head, entry, block, place.thread);
+      if (head.from == DType::kFloat32)
+        return CopyPart<float, Other>(head, entry, block, place.thread);
+      if (head.to == DType::kFloat32)
+        return CopyPart<Other, float>(head, entry, block, place.thread);
     }
     CopyPart<Other, Other>(head, entry, block, place.thread);
   });
@@ -166,9 +186,11 @@ FUSECOMM_ON_DEVICE T ReduceElement(const ReduceParams& params, size_t index) {
   std::array<Wide<T>, 24> stack;
   int depth = 0;
   for (int source = 0; source < params.sources; ++source) {
-    const std::byte* data = source == params.own_index ? params.own : params.cells + source * params.stride;
+    const std::byte* data =
+        source == params.own_index ? params.own : params.cells + source * params.stride;
     auto value = static_cast<Wide<T>>(reinterpret_cast<const T*>(data)[index]);
-    for (int carry = source; carry % 2 == 1; carry /= 2) value = Combine(params.op, stack[--depth], value);
+    for (int carry = source; carry % 2 == 1; carry /= 2)
+      value = Combine(params.op, stack[--depth], value);
     stack[depth++] = value;
   }
   Wide<T> total = stack[--depth];
@@ -180,7 +202,8 @@ FUSECOMM_ON_DEVICE void ReduceThread(const ReduceParams& params, Place place) {
   const size_t index = place.block * kThreads + place.thread;
   if (index >= params.count) return;
   WithType(params.dtype, [&](auto type) {
-    reinterpret_cast<decltype(type)*>(params.out)[index] = ReduceElement<decltype(type)>(params, index);
+    reinterpret_cast<decltype(type)*>(params.out)[index] =
+        ReduceElement<decltype(type)>(params, index);
   });
 }
 
@@ -194,7 +217,8 @@ FUSECOMM_ON_DEVICE void SquaresThread(const ShortTable& table, double* sums, Pla
     using T = decltype(type);
     for (unsigned i = 0; i < table.head.entries; ++i) {
       for (size_t index = first; index < table.entries[i].count; index += place.blocks * kThreads) {
-        const auto value = static_cast<double>(static_cast<Wide<T>>(reinterpret_cast<const T*>(table.entries[i].from)[index]));
+        const auto value = static_cast<double>(
+            static_cast<Wide<T>>(reinterpret_cast<const T*>(table.entries[i].from)[index]));
         sum += value * value;
       }
     }

@@ -21,15 +21,18 @@ class Launcher {
 
   // One launch for up to 1,000 entries. Only floats can be scaled.
   absl::Status Copy(const CopyList& copies, Scaling scaling, Stream stream) const;
-  absl::Status Scale(const Elements& target, const std::byte* source, Scaling scaling, Stream stream) const;
+  absl::Status Scale(const Elements& target, const std::byte* source, Scaling scaling,
+                     Stream stream) const;
   absl::Status Reduce(ReduceParams params, Stream stream) const;
   absl::Status AddSquares(std::span<const Elements> ranges, std::byte* sums, Stream stream) const;
 
  private:
   explicit Launcher(const Driver& driver) : driver_(&driver) {}
 
-  absl::Status CopyEntries(TableHead head, std::span<const CopyList::Entry> entries, Stream stream) const;
-  absl::Status Launch(Function kernel, size_t blocks, Stream stream, void* first, void* second = nullptr) const;
+  absl::Status CopyEntries(TableHead head, std::span<const CopyList::Entry> entries,
+                           Stream stream) const;
+  absl::Status Launch(Function kernel, size_t blocks, Stream stream, void* first,
+                      void* second = nullptr) const;
 
   const Driver* driver_;
   Function copy_short_ = nullptr;

@@ -143,9 +143,9 @@ void ReduceType(const Reduction& reduction, Sources sources, Targets targets, si
 void ReduceOnTarget(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
   // In the order of DType.
   static constexpr std::array kByType = {
-      ReduceType<float>,   ReduceType<double>,  ReduceType<hwy::float16_t>,
+      ReduceType<float>,           ReduceType<double>,  ReduceType<hwy::float16_t>,
       ReduceType<hwy::bfloat16_t>, ReduceType<int8_t>,  ReduceType<uint8_t>,
-      ReduceType<int16_t>, ReduceType<int32_t>, ReduceType<int64_t>};
+      ReduceType<int16_t>,         ReduceType<int32_t>, ReduceType<int64_t>};
   kByType[static_cast<size_t>(reduction.dtype)](reduction, sources, targets, count);
 }
 
@@ -198,7 +198,8 @@ double SumOfSquaresAs(const std::byte* data, size_t count) {
 double SumOfSquaresOnTarget(const Elements& elements) {
   // In the order of DType.
   static constexpr std::array kByType = {SumOfSquaresAs<float>, SumOfSquaresAs<double>,
-                                         SumOfSquaresAs<hwy::float16_t>, SumOfSquaresAs<hwy::bfloat16_t>};
+                                         SumOfSquaresAs<hwy::float16_t>,
+                                         SumOfSquaresAs<hwy::bfloat16_t>};
   return kByType[static_cast<size_t>(elements.dtype)](elements.data, elements.count);
 }
 

@@ -13,9 +13,11 @@ namespace fusecomm::nccl {
 class Collectives {
  public:
   // With `reproducible`, every reduction is composed, and so has the fixed order.
-  Collectives(Session& session, bool reproducible) : session_(session), reproducible_(reproducible) {}
+  Collectives(Session& session, bool reproducible)
+      : session_(session), reproducible_(reproducible) {}
 
-  // Puts the copies, which may be null, and the call between them on the session's stream. Needs an Entry.
+  // Puts the copies, which may be null, and the call between them on the session's stream. Needs an
+  // Entry.
   absl::Status Enqueue(const Call& call, const CopyList* before, const CopyList* after);
 
   // The reductions that NCCL never saw as such, and which therefore bypassed any switch.

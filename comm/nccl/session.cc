@@ -13,7 +13,8 @@ Session::~Session() {
   while (!allocations_.empty()) Free(allocations_.begin()->first);
   const Time deadline = Now() + kTimeToFinalize;
   const auto in_time = [deadline] { return Now() < deadline ? absl::OkStatus() : TimedOut(); };
-  if (comm_ != nullptr && api_.Check("finalize", api_.ncclCommFinalize(comm_)).ok() && AwaitIdle(in_time).ok()) {
+  if (comm_ != nullptr && api_.Check("finalize", api_.ncclCommFinalize(comm_)).ok() &&
+      AwaitIdle(in_time).ok()) {
     api_.ncclCommDestroy(std::exchange(comm_, nullptr));
   }
   TryAbort();
@@ -27,7 +28,8 @@ absl::Status Session::Join(const UniqueId& id, bool collnet) {
 }
 
 absl::StatusOr<bool> Session::IsIdle() const {
-  if (comm_ == nullptr) return Error(absl::StatusCode::kAborted, "the NCCL communicator is aborted");
+  if (comm_ == nullptr)
+    return Error(absl::StatusCode::kAborted, "the NCCL communicator is aborted");
   int state = 0;
   FUSECOMM_RETURN_IF_ERROR(api_.Check("tell its state", api_.ncclCommGetAsyncError(comm_, &state)));
   FUSECOMM_RETURN_IF_ERROR(api_.Check("go on", state));
@@ -68,12 +70,15 @@ absl::StatusOr<std::byte*> Session::Allocate(size_t bytes) {
   FUSECOMM_RETURN_IF_ERROR(IsIdle().status());
   bytes = std::max<size_t>(bytes, 1);
   void* data = nullptr;
-  if (const absl::Status status = api_.Check("allocate " + FormatBytes(bytes), api_.ncclMemAlloc(&data, bytes)); !status.ok()) {
+  if (const absl::Status status =
+          api_.Check("allocate " + FormatBytes(bytes), api_.ncclMemAlloc(&data, bytes));
+      !status.ok()) {
     return Exhausted(status.message());
   }
   Allocation& allocation = allocations_[data] = {bytes, nullptr};
   const cuda::Driver& driver = gpu_.driver();
-  absl::Status status = api_.Check("register memory", api_.ncclCommRegister(comm_, data, bytes, &allocation.registration));
+  absl::Status status = api_.Check(
+      "register memory", api_.ncclCommRegister(comm_, data, bytes, &allocation.registration));
   // On a stream of its own, since ours may hold a recv that waits for its peer.
   const absl::StatusOr<cuda::Stream> zeroing = gpu_.CreateUrgentStream();
   status.Update(zeroing.status());

@@ -23,7 +23,8 @@ class Session {
   };
 
   // `meanwhile` runs again and again while NCCL is busy, and ends the wait by failing.
-  Session(const Api& api, cuda::Gpu& gpu, int rank, int size, std::function<absl::Status()> meanwhile)
+  Session(const Api& api, cuda::Gpu& gpu, int rank, int size,
+          std::function<absl::Status()> meanwhile)
       : api_(api), gpu_(gpu), rank_(rank), size_(size), meanwhile_(std::move(meanwhile)) {}
   Session(const Session&) = delete;
   // Takes its own Entry.

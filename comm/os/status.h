@@ -9,20 +9,20 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define FUSECOMM_RETURN_IF_ERROR(expression)                           \
-  do {                                                                 \
-    if (absl::Status passed_on = (expression); !passed_on.ok()) {      \
-      return passed_on;                                                \
-    }                                                                  \
+#define FUSECOMM_RETURN_IF_ERROR(expression)                      \
+  do {                                                            \
+    if (absl::Status passed_on = (expression); !passed_on.ok()) { \
+      return passed_on;                                           \
+    }                                                             \
   } while (false)
 
 #define FUSECOMM_JOIN_EXPANDED(a, b) a##b
 #define FUSECOMM_JOIN(a, b) FUSECOMM_JOIN_EXPANDED(a, b)
-#define FUSECOMM_ASSIGN_OR_RETURN(target, expression)     \
-  auto FUSECOMM_JOIN(result_, __LINE__) = (expression);   \
-  if (!FUSECOMM_JOIN(result_, __LINE__).ok()) {           \
-    return FUSECOMM_JOIN(result_, __LINE__).status();     \
-  }                                                       \
+#define FUSECOMM_ASSIGN_OR_RETURN(target, expression)   \
+  auto FUSECOMM_JOIN(result_, __LINE__) = (expression); \
+  if (!FUSECOMM_JOIN(result_, __LINE__).ok()) {         \
+    return FUSECOMM_JOIN(result_, __LINE__).status();   \
+  }                                                     \
   target = *std::move(FUSECOMM_JOIN(result_, __LINE__))
 
 namespace fusecomm {

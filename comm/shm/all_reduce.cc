@@ -111,7 +111,8 @@ Task AllReduce::ThroughStages(const Call& call) {
     if (i >= 1 && i <= rounds) {
       co_await group_.AllReach(&RankState::staged, first + i - 1);
       const Piece owned = piece(me, i - 1);
-      for (int peer = 0; peer < size; ++peer) sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
+      for (int peer = 0; peer < size; ++peer)
+        sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
       sources_[me] = call.in_bytes() + owned.offset;
       targets_[me] = call.out_bytes() + owned.offset;
       kernels::Reduce(reduction, sources_, targets_, owned.bytes / ElementBytes(call.dtype));

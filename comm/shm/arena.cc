@@ -43,7 +43,8 @@ Arena::Location Arena::Locate(const void* data, size_t bytes) const {
   const size_t offset =
       reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(allocation.data());
   if (offset + bytes > allocation.bytes()) return {};
-  return {.place = {allocation.id(), allocation.own_offset() + offset}, .parts = allocation.parts()};
+  return {.place = {allocation.id(), allocation.own_offset() + offset},
+          .parts = allocation.parts()};
 }
 
 }  // namespace fusecomm::shm

@@ -78,7 +78,8 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
   std::byte* const payload = group_.NextPayload(kSlotBytes);
   std::memcpy(payload, call.counts.data(), row_bytes);
   std::memcpy(payload + row_bytes, call.recv_counts.data(), row_bytes);
-  if (layout_.longest <= cell_bytes) exchange_.Pack(traffic, 0, cell_bytes, payload + 2 * row_bytes);
+  if (layout_.longest <= cell_bytes)
+    exchange_.Pack(traffic, 0, cell_bytes, payload + 2 * row_bytes);
   co_await group_.Meet(call, sequence);
 
   const auto rows_of = [&](int peer) {
@@ -97,8 +98,9 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
   if (layout_.longest > cell_bytes) {
     co_await exchange_.Stream(traffic);
   } else {
-    exchange_.Unpack(traffic, 0, cell_bytes,
-                     [&](int sender) { return group_.Payload(sender, kSlotBytes) + 2 * row_bytes; });
+    exchange_.Unpack(traffic, 0, cell_bytes, [&](int sender) {
+      return group_.Payload(sender, kSlotBytes) + 2 * row_bytes;
+    });
   }
 }
 

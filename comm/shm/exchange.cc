@@ -64,7 +64,8 @@ Task Exchange::Stream(Traffic traffic) {
 
 Task Exchange::ReadDirectly(Traffic traffic, std::span<const std::byte* const> pieces) {
   for (size_t start = 0; start < traffic.layout->longest; start += kDirectWindowBytes) {
-    for (int sender = 0; sender < group_.size(); ++sender) sources_[sender] = pieces[sender] + start;
+    for (int sender = 0; sender < group_.size(); ++sender)
+      sources_[sender] = pieces[sender] + start;
     Take(traffic, start, kDirectWindowBytes);
     co_await Pause();
   }

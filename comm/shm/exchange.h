@@ -28,7 +28,9 @@ class Exchange {
     return layout.personal ? std::max(group_.size() - 1, 1) : 1;
   }
   // Which of `sender`'s cells is for `receiver`.
-  static size_t CellIndex(int sender, int receiver) { return receiver - (receiver > sender ? 1 : 0); }
+  static size_t CellIndex(int sender, int receiver) {
+    return receiver - (receiver > sender ? 1 : 0);
+  }
 
   // Packs bytes `start` to `start + cell_bytes` of this rank's pieces into `cells`.
   void Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells) const;

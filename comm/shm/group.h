@@ -28,7 +28,9 @@ class Group {
   const Segment& segment() const { return segment_; }
 
   // Where this rank's payload for the next meeting goes. `bytes` is at most kSlotBytes.
-  std::byte* NextPayload(size_t bytes) const { return PayloadIn(SlotOf(rank(), meeting_ + 1), bytes); }
+  std::byte* NextPayload(size_t bytes) const {
+    return PayloadIn(SlotOf(rank(), meeting_ + 1), bytes);
+  }
 
   // Await this. It ends once every rank has come with the same call; a difference fails `health`.
   auto Meet(const Call& call, uint64_t sequence) {
@@ -37,7 +39,9 @@ class Group {
   }
 
   // Whether `peer` has yet to come to the last meeting.
-  bool Awaits(int peer) const { return SlotOf(peer, meeting_).meeting.load(std::memory_order_relaxed) < meeting_; }
+  bool Awaits(int peer) const {
+    return SlotOf(peer, meeting_).meeting.load(std::memory_order_relaxed) < meeting_;
+  }
 
   // What `peer` brought to the last meeting.
   const std::byte* Payload(int peer, size_t bytes) const {
@@ -69,7 +73,9 @@ class Group {
   }
 
  private:
-  Slot& SlotOf(int peer, uint64_t meeting) const { return segment_.StateOf(peer).slots[meeting % 2]; }
+  Slot& SlotOf(int peer, uint64_t meeting) const {
+    return segment_.StateOf(peer).slots[meeting % 2];
+  }
   static std::byte* PayloadIn(Slot& slot, size_t bytes) {
     return bytes <= slot.small_payload.size() ? slot.small_payload.data() : slot.payload.data();
   }

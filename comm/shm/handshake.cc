@@ -74,7 +74,8 @@ std::shared_ptr<const Contact> ContactBook::Share(uint64_t process_id, Contact c
   const std::scoped_lock lock(mutex_);
   std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<const Contact> shared = known_[process_id].lock();
-  if (shared == nullptr) known_[process_id] = shared = std::make_shared<Contact>(std::move(contact));
+  if (shared == nullptr)
+    known_[process_id] = shared = std::make_shared<Contact>(std::move(contact));
   return shared;
 }
 

@@ -28,12 +28,15 @@ class Neighbours {
 
   void Settle() {
     if (has_news_) WakeSleepers();
-    if (reporter_.Read() != 0) [[unlikely]] AdoptFailure();
+    if (reporter_.Read() != 0) [[unlikely]]
+      AdoptFailure();
   }
   void Patrol(uint64_t started, const Call* running, uint64_t sequence);
   Departure DepartureOf(int peer) const { return departures_[peer]; }
   // Whether its process has, whatever it did before.
-  bool HasEnded(int peer) const { return WaitUntilReady(contacts_[peer]->liveness.get(), POLLIN, Time()); }
+  bool HasEnded(int peer) const {
+    return WaitUntilReady(contacts_[peer]->liveness.get(), POLLIN, Time());
+  }
   void StartRollCall();
   Presence PresenceOf(int peer) const;
   void Leave(const absl::Status& reason);

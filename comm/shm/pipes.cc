@@ -75,10 +75,12 @@ bool Pipes::MapRing(int sender, int receiver, Mapping& ring, bool reserve) {
 
 bool Pipes::Write(int receiver, Outgoing& message) {
   Writer& writer = writers_[receiver];
-  Frame& frame = segment_.PipeBetween(segment_.rank(), receiver).frames[writer.posted % kPipeFrames];
+  Frame& frame =
+      segment_.PipeBetween(segment_.rank(), receiver).frames[writer.posted % kPipeFrames];
   const size_t total = message.envelope.payload_bytes();
   const size_t bytes = std::min(total - message.written, kFragmentBytes);
-  const size_t ring_bytes = bytes > frame.small_payload.size() ? RoundUp(bytes, kCacheLineBytes) : 0;
+  const size_t ring_bytes =
+      bytes > frame.small_payload.size() ? RoundUp(bytes, kCacheLineBytes) : 0;
   // A payload never wraps around the end of the ring.
   const bool wraps = writer.ring_head % kPipeRingBytes + ring_bytes > kPipeRingBytes;
   const uint64_t start = wraps ? RoundUp(writer.ring_head, kPipeRingBytes) : writer.ring_head;

@@ -69,8 +69,9 @@ Task Agreement::AmongLeaders(const Call& call, uint64_t sequence, kernels::Reduc
     const int sibling_size = std::min(width, hosts - sibling);
     const int source = leader(sibling + (host - block) % sibling_size);
     for (int i = host - block; i < sibling_size; i += block_size) {
-      fabric_.worker.SendJoined(leader(sibling + i), kAgreementChannel, std::as_bytes(std::span(&signature, 1)), {partial, bytes},
-                          &outstanding_);
+      fabric_.worker.SendJoined(leader(sibling + i), kAgreementChannel,
+                                std::as_bytes(std::span(&signature, 1)), {partial, bytes},
+                                &outstanding_);
     }
     fabric_.worker.Recv(source, kAgreementChannel, theirs_.data(), theirs_.size(), outstanding_);
     co_await outstanding_.Done();

@@ -16,8 +16,8 @@ class Agreement {
   size_t capacity() const { return capacity_; }
 
   // Ends once all ranks have come with the same call; a difference fails the communicator.
-  Task Reach(const Call& call, uint64_t sequence, Levels levels, const std::byte* in, std::byte* out,
-             size_t count);
+  Task Reach(const Call& call, uint64_t sequence, Levels levels, const std::byte* in,
+             std::byte* out, size_t count);
   Task Reach(const Call& call, uint64_t sequence);
 
  private:

@@ -57,7 +57,9 @@ absl::StatusOr<Api> Load() {
 absl::StatusOr<const Api*> Api::Get() {
   static const auto& loaded = *new absl::StatusOr<Api>(Load());
   if (!loaded.ok()) {
-    return WithContext("UCX, which joins hosts, cannot be loaded (install the package ucx or libucx0)", loaded.status());
+    return WithContext(
+        "UCX, which joins hosts, cannot be loaded (install the package ucx or libucx0)",
+        loaded.status());
   }
   return &*loaded;
 }

@@ -26,12 +26,15 @@ class NetworkBackend final : public Backend {
     return count;
   }
 
-  Task Run(const Call& call, uint64_t sequence) override { notes_.NoteStarted(sequence);
-    return collectives_.Run(call, sequence); }
+  Task Run(const Call& call, uint64_t sequence) override {
+    notes_.NoteStarted(sequence);
+    return collectives_.Run(call, sequence);
+  }
   void Finished(uint64_t sequence) override { neighbours_.NoteFinished(sequence); }
 
   bool Awaits(int peer) const override {
-    return fabric_.IsLocal(peer) ? fabric_.local.group.Awaits(fabric_.topology.LocalRankOf(peer)) : worker_->CollectiveNeeds(peer);
+    return fabric_.IsLocal(peer) ? fabric_.local.group.Awaits(fabric_.topology.LocalRankOf(peer))
+                                 : worker_->CollectiveNeeds(peer);
   }
 
   Link& LinkTo(int peer) override {

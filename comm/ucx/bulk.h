@@ -29,6 +29,7 @@ Task BulkReduceParts(Workspace& workspace, const Call& call);  // Reduce-scatter
 Task BulkAllGather(Workspace& workspace, const Call& call);
 Task BulkBroadcast(Workspace& workspace, const Call& call);
 // Every piece straight from its sender to its receiver.
-Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out, Outstanding& outstanding);
+Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
+                Outstanding& outstanding);
 
 }  // namespace fusecomm::ucx

@@ -14,7 +14,8 @@ struct AllGatherSteps {
   Task Before(size_t chunk, Belt& /*belt*/) const {
     const Piece own = WindowOf(workspace.fabric.rank, chunk);
     if (own.bytes > 0) {
-      kernels::Copy(call.out_bytes() + own.offset, call.in_bytes() + chunk * kMessageBytes, own.bytes);
+      kernels::Copy(call.out_bytes() + own.offset, call.in_bytes() + chunk * kMessageBytes,
+                    own.bytes);
     }
     return {};
   }
@@ -28,8 +29,8 @@ struct AllGatherSteps {
       for (const int owner : topology.RanksOn(host)) {
         if (topology.CarrierOn(fabric.host(), owner) != fabric.rank) continue;
         const Piece window = WindowOf(owner, chunk);
-        fabric.worker.Recv(owner, belt.first_channel, call.out_bytes() + window.offset, window.bytes,
-                           belt.first);
+        fabric.worker.Recv(owner, belt.first_channel, call.out_bytes() + window.offset,
+                           window.bytes, belt.first);
       }
       fabric.worker.Send(topology.CarrierOn(host, fabric.rank), belt.first_channel,
                          call.out_bytes() + own.offset, own.bytes, belt.first);
@@ -71,7 +72,8 @@ struct BroadcastSteps {
   Task Before(size_t chunk, Belt& /*belt*/) const {
     if (workspace.fabric.rank == call.root) {
       const Piece window = WindowOf(chunk);
-      kernels::Copy(call.out_bytes() + window.offset, call.in_bytes() + window.offset, window.bytes);
+      kernels::Copy(call.out_bytes() + window.offset, call.in_bytes() + window.offset,
+                    window.bytes);
     }
     return {};
   }
@@ -84,7 +86,9 @@ struct BroadcastSteps {
     const int fan_out = chunks() >= static_cast<size_t>(hosts) ? 1 : 2;
     const int root_host = topology.HostOf(call.root);
     const int position = (fabric.host() - root_host + hosts) % hosts;
-    const auto carrier = [&](int at) { return topology.CarrierOn((root_host + at) % hosts, call.root); };
+    const auto carrier = [&](int at) {
+      return topology.CarrierOn((root_host + at) % hosts, call.root);
+    };
     const Piece window = WindowOf(chunk);
     std::byte* const data = call.out_bytes() + window.offset;
     if (position > 0) {
@@ -92,7 +96,8 @@ struct BroadcastSteps {
                          belt.first);
       co_await belt.first.Done();
     }
-    for (int child = position * fan_out + 1; child <= (position + 1) * fan_out && child < hosts; ++child) {
+    for (int child = position * fan_out + 1; child <= (position + 1) * fan_out && child < hosts;
+         ++child) {
       fabric.worker.Send(carrier(child), belt.first_channel, data, window.bytes, belt.first);
     }
     co_await belt.first.Done();
@@ -126,7 +131,8 @@ Task BulkBroadcast(Workspace& workspace, const Call& call) {
   return workspace.conveyor.Run(steps, steps.chunks());
 }
 
-Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out, Outstanding& outstanding) {
+Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
+                Outstanding& outstanding) {
   Fabric& fabric = workspace.fabric;
   const Layout& layout = workspace.layout;
   Layout& local = workspace.local_layout;

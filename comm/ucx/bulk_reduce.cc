@@ -16,8 +16,9 @@ class AllReduceSteps {
         levels_(fabric_.LevelsOf(call)),
         hosts_(fabric_.topology.host_count()),
         lanes_(fabric_.topology.fewest_on_a_host()),
-        chunk_bytes_(lanes_ * hosts_ *
-                     RoundDown(std::min(kMessageBytes, kBeltScratchBytes / hosts_), kCacheLineBytes)) {}
+        chunk_bytes_(
+            lanes_ * hosts_ *
+            RoundDown(std::min(kMessageBytes, kBeltScratchBytes / hosts_), kCacheLineBytes)) {}
 
   size_t chunks() const { return CeilDiv(call_.bytes(), chunk_bytes_); }
 
@@ -26,9 +27,9 @@ class AllReduceSteps {
     Layout& layout = workspace_.local_layout;
     layout.Reset(fabric_.local_size(), /*is_personal=*/true, SliceOf(chunk, 0).bytes);
     for (int lane = 0; lane < lanes_; ++lane) layout.sends[lane] = SliceOf(chunk, lane);
-    return workspace_.InsideHost(
-        call_.in_bytes(), call_.out_bytes() + layout.sends[fabric_.local_rank()].offset,
-        levels_.inside);
+    return workspace_.InsideHost(call_.in_bytes(),
+                                 call_.out_bytes() + layout.sends[fabric_.local_rank()].offset,
+                                 levels_.inside);
   }
 
   Task Across(size_t chunk, Belt& belt) {
@@ -59,7 +60,8 @@ class AllReduceSteps {
     for (int step = 1; step < hosts_; ++step) {
       const int host = (me + step) % hosts_;
       const Piece share = slice.Share(host, hosts_);
-      worker.Recv(CarrierOn(host), belt.second_channel, out + share.offset, share.bytes, belt.second);
+      worker.Recv(CarrierOn(host), belt.second_channel, out + share.offset, share.bytes,
+                  belt.second);
       worker.Send(CarrierOn(host), belt.second_channel, sum, owned.bytes, belt.second);
     }
     co_await belt.second.Done();
@@ -145,7 +147,8 @@ class ReducePartsSteps {
 
     std::vector<const std::byte*>& sources = workspace_.sources;
     sources.resize(topology_.host_count());
-    for (size_t host = 0; host < sources.size(); ++host) sources[host] = belt.scratch + host * window_;
+    for (size_t host = 0; host < sources.size(); ++host)
+      sources[host] = belt.scratch + host * window_;
     sources[fabric_.host()] = PartialFor(me, chunk, belt);
     std::byte* const sum = call_.out_bytes() + chunk * window_;
     kernels::Reduce(levels_.across, sources, {&sum, 1}, owned / ElementBytes(call_.dtype));
@@ -159,7 +162,8 @@ class ReducePartsSteps {
   }
   std::byte* CarriedCell(int owner, Belt& belt) const {
     const size_t wave = topology_.LocalRankOf(owner) / fabric_.local_size();
-    return belt.scratch + (topology_.host_count() + topology_.HostOf(owner) * waves_ + wave) * window_;
+    return belt.scratch +
+           (topology_.host_count() + topology_.HostOf(owner) * waves_ + wave) * window_;
   }
   const std::byte* PartialFor(int owner, size_t chunk, Belt& belt) const {
     return topology_.flat() ? call_.in_bytes() + WindowOf(owner, chunk).offset

@@ -20,15 +20,19 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   Layout& layout = workspace_.layout;
   layout.Assign(call, fabric_.rank, fabric_.size());
   if (Reduces(collective)) {
-    const Piece last = collective == Collective::kReduce ? layout.sends[call.root] : layout.sends.back();
+    const Piece last =
+        collective == Collective::kReduce ? layout.sends[call.root] : layout.sends.back();
     const size_t bytes = last.offset + last.bytes;
-    return bytes <= shm::kSlotBytes ? SmallReduceParts(call, sequence, bytes) : Large(call, sequence);
+    return bytes <= shm::kSlotBytes ? SmallReduceParts(call, sequence, bytes)
+                                    : Large(call, sequence);
   }
-  const bool one_sender = collective == Collective::kBroadcast || collective == Collective::kScatter;
+  const bool one_sender =
+      collective == Collective::kBroadcast || collective == Collective::kScatter;
   const size_t rows = one_sender ? 1 : fabric_.size();
   const size_t columns = layout.personal ? fabric_.size() : 1;
-  return layout.longest <= shm::kSlotBytes / rows / columns ? SmallMove(call, sequence, rows, columns)
-                                                            : Large(call, sequence);
+  return layout.longest <= shm::kSlotBytes / rows / columns
+             ? SmallMove(call, sequence, rows, columns)
+             : Large(call, sequence);
 }
 
 // All-reduces everything, and keeps this rank's part.

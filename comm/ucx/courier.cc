@@ -7,12 +7,14 @@ namespace {
 
 class WorkerCourier final : public Courier {
  public:
-  WorkerCourier(std::unique_ptr<Worker> worker, int rank, int size) : worker_(std::move(worker)), rank_(rank), size_(size) {}
+  WorkerCourier(std::unique_ptr<Worker> worker, int rank, int size)
+      : worker_(std::move(worker)), rank_(rank), size_(size) {}
 
   absl::Status Broadcast(std::string_view text) override {
     arrived_.emplace_back(text);
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) worker_->SendJoined(peer, kNoteChannel, std::as_bytes(std::span(text)), {}, nullptr);
+      if (peer != rank_)
+        worker_->SendJoined(peer, kNoteChannel, std::as_bytes(std::span(text)), {}, nullptr);
     }
     return absl::OkStatus();
   }
@@ -31,7 +33,8 @@ class WorkerCourier final : public Courier {
   // A flush needs an answer, which a peer that is done no longer gives; so it gets only a moment.
   void Deliver(const std::vector<int>& ranks) override {
     for (const int peer : ranks) worker_->Flush(peer, flushes_);
-    for (const Time until = Now() + std::chrono::milliseconds(200); flushes_.count > 0 && Now() < until;) {
+    for (const Time until = Now() + std::chrono::milliseconds(200);
+         flushes_.count > 0 && Now() < until;) {
       if (!worker_->Progress()) std::this_thread::yield();
     }
   }

@@ -42,13 +42,14 @@ struct Guarded {
 
 Guarded& AllGuarded() {
   static Guarded& guarded = *new Guarded;
-  [[maybe_unused]] static const int kHandlers = pthread_atfork(
-      [] { guarded.mutex.lock(); }, [] { guarded.mutex.unlock(); },
-      [] {
-        const Descriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
-        for (const int fd : std::exchange(guarded.descriptors, {})) Sever(fd, nothing);
-        guarded.mutex.unlock();
-      });
+  [[maybe_unused]] static const int kHandlers =
+      pthread_atfork([] { guarded.mutex.lock(); }, [] { guarded.mutex.unlock(); },
+                     [] {
+                       const Descriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
+                       for (const int fd : std::exchange(guarded.descriptors, {}))
+                         Sever(fd, nothing);
+                       guarded.mutex.unlock();
+                     });
   return guarded;
 }
 

@@ -9,8 +9,8 @@ namespace fusecomm::ucx {
 // This process's listening sockets, in ascending order.
 std::vector<int> ListeningSockets();
 
-// While it lives, a child closes these sockets, and all that the epoll descriptors among them watch.
-// UCX has no other way to tell which sockets are a worker's.
+// While it lives, a child closes these sockets, and all that the epoll descriptors among them
+// watch. UCX has no other way to tell which sockets are a worker's.
 class ForkGuard {
  public:
   explicit ForkGuard(std::vector<int> descriptors);

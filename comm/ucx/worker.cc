@@ -24,7 +24,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
 
   ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE |
                                              UCP_WORKER_ATTR_FIELD_ADDRESS};
-  FUSECOMM_RETURN_IF_ERROR(api.Check("give its address", api.ucp_worker_query(handle, &attributes)));
+  FUSECOMM_RETURN_IF_ERROR(
+      api.Check("give its address", api.ucp_worker_query(handle, &attributes)));
   worker->address_.assign(reinterpret_cast<const char*>(attributes.address),
                           attributes.address_length);
   api.ucp_worker_release_address(handle, attributes.address);
@@ -52,9 +53,9 @@ void Worker::Connect(int peer) {
                     UCP_EP_PARAM_FIELD_ERR_HANDLER,
       .address = reinterpret_cast<const ucp_address_t*>(other.address.data()),
       .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-      .err_handler = {.cb = [](void* lost, ucp_ep_h,
-                               ucs_status_t) { static_cast<Peer*>(lost)->MarkLost(); },
-                      .arg = &other}};
+      .err_handler = {
+          .cb = [](void* lost, ucp_ep_h, ucs_status_t) { static_cast<Peer*>(lost)->MarkLost(); },
+          .arg = &other}};
   if (api_.ucp_ep_create(worker_, &params, &other.endpoint) != UCS_OK) {
     other.endpoint = nullptr;
     other.MarkLost();
@@ -62,15 +63,16 @@ void Worker::Connect(int peer) {
 }
 
 Worker::Purpose Worker::PurposeOf(Channel channel) {
-  return channel != kNoteChannel && channel < BodyChannel(0) ? Purpose::kCollective : Purpose::kMessage;
+  return channel != kNoteChannel && channel < BodyChannel(0) ? Purpose::kCollective
+                                                             : Purpose::kMessage;
 }
 
 Worker::Transfer& Worker::Begin(int peer, Purpose purpose, Outstanding* outstanding) {
   if (spare_.empty()) spare_.emplace_back();
   in_flight_.splice(in_flight_.begin(), spare_, spare_.begin());
   Transfer& transfer = in_flight_.front();
-  transfer = {this, in_flight_.begin(), &peers_[peer], outstanding, purpose, nullptr,
-              std::move(transfer.copy)};
+  transfer = {this,    in_flight_.begin(),      &peers_[peer], outstanding, purpose,
+              nullptr, std::move(transfer.copy)};
   if (outstanding != nullptr) ++outstanding->count;
   if (purpose == Purpose::kCollective) ++transfer.peer->collective_transfers;
   return transfer;
@@ -114,7 +116,8 @@ ucp_request_param_t Worker::RecvCallbackFor(Transfer& transfer) {
           .user_data = &transfer};
 }
 
-void Worker::StartSend(Transfer& transfer, Channel channel, const void* data, size_t count, ucp_datatype_t type) {
+void Worker::StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
+                       ucp_datatype_t type) {
   if (transfer.peer->lost_at) return End(transfer, UCS_ERR_UNREACHABLE);
   ucp_request_param_t params = SendCallbackFor(transfer);
   params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
@@ -148,14 +151,16 @@ void Worker::Flush(int peer, Outstanding& outstanding) {
   Started(transfer, api_.ucp_ep_flush_nbx(transfer.peer->endpoint, &params));
 }
 
-void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> head, std::span<const std::byte> rest,
-                      Outstanding* outstanding) {
+void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> head,
+                        std::span<const std::byte> rest, Outstanding* outstanding) {
   Connect(peer);
   Transfer& transfer = Begin(peer, PurposeOf(channel), outstanding);
   transfer.copy.assign(head.begin(), head.end());
   if (outstanding != nullptr && rest.size() > kLongestCopiedBytes) {
-    transfer.parts = {{{transfer.copy.data(), head.size()}, {const_cast<std::byte*>(rest.data()), rest.size()}}};
-    return StartSend(transfer, channel, transfer.parts.data(), transfer.parts.size(), ucp_dt_make_iov());
+    transfer.parts = {
+        {{transfer.copy.data(), head.size()}, {const_cast<std::byte*>(rest.data()), rest.size()}}};
+    return StartSend(transfer, channel, transfer.parts.data(), transfer.parts.size(),
+                     ucp_dt_make_iov());
   }
   transfer.copy.insert(transfer.copy.end(), rest.begin(), rest.end());
   StartSend(transfer, channel, transfer.copy.data(), transfer.copy.size());
@@ -208,7 +213,8 @@ void Worker::Close() {
     while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Now() < deadline) Progress();
     api_.ucp_request_free(request);
   }
-  for (Transfer& transfer : in_flight_) api_.ucp_request_free(std::exchange(transfer.request, nullptr));
+  for (Transfer& transfer : in_flight_)
+    api_.ucp_request_free(std::exchange(transfer.request, nullptr));
   api_.ucp_worker_destroy(std::exchange(worker_, nullptr));
 }
 

@@ -49,16 +49,18 @@ class Worker {
   void Connect(int peer);
   bool IsConnected(int peer) const { return peers_[peer].endpoint != nullptr; }
 
-  // A transfer of no bytes is skipped. One that fails stays outstanding, and its peer counts as lost.
-  void Send(int peer, Channel channel, const std::byte* data, size_t bytes, Outstanding& outstanding);
+  // A transfer of no bytes is skipped. One that fails stays outstanding, and its peer counts as
+  // lost.
+  void Send(int peer, Channel channel, const std::byte* data, size_t bytes,
+            Outstanding& outstanding);
   void Recv(int peer, Channel channel, std::byte* data, size_t bytes, Outstanding& outstanding);
   // Ends when the peer has everything sent so far, or is lost.
   void Flush(int peer, Outstanding& outstanding);
 
-  // One message of two parts. `head` is copied. Without `outstanding`, so is `rest`, and the message
-  // may be lost unnoticed.
-  void SendJoined(int peer, Channel channel, std::span<const std::byte> head, std::span<const std::byte> rest,
-                  Outstanding* outstanding);
+  // One message of two parts. `head` is copied. Without `outstanding`, so is `rest`, and the
+  // message may be lost unnoticed.
+  void SendJoined(int peer, Channel channel, std::span<const std::byte> head,
+                  std::span<const std::byte> rest, Outstanding* outstanding);
 
   // What is sent on kNoteChannel needs no recv.
   struct Note {
@@ -107,7 +109,8 @@ class Worker {
 
   static Purpose PurposeOf(Channel channel);
   Transfer& Begin(int peer, Purpose purpose, Outstanding* outstanding);
-  void StartSend(Transfer& transfer, Channel channel, const void* data, size_t count, ucp_datatype_t type = ucp_dt_make_contig(1));
+  void StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
+                 ucp_datatype_t type = ucp_dt_make_contig(1));
   void Started(Transfer& transfer, ucs_status_ptr_t result);
   void End(Transfer& transfer, ucs_status_t status);
   static ucp_request_param_t SendCallbackFor(Transfer& transfer);

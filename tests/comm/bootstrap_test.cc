@@ -5,10 +5,10 @@
 
 #include "absl/strings/str_replace.h"
 #include "comm/bootstrap/frames.h"
+#include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/venue.h"
 #include "comm/core/wire.h"
 #include "tests/support/ranks.h"
-#include "comm/bootstrap/hello.h"
 
 namespace fusecomm::test {
 namespace {
@@ -32,13 +32,22 @@ Venue VenueWith(const Variables& variables, int rank, int size) {
 TEST_CASE("each launcher's variables give the seat") {
   CHECK(!SeatWith({})->has_value());
   CHECK(!SeatWith({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})->has_value());  // A batch script.
-  const Variables slurm = {{"SLURM_PROCID", "3"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_TASKS_PER_NODE", "4"}};
+  const Variables slurm = {
+      {"SLURM_PROCID", "3"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_TASKS_PER_NODE", "4"}};
   CHECK(VenueWith(slurm, 3, 4).listen.storage.ss_family == AF_UNIX);
-  CHECK(VenueWith({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}}, 1, 2).listen.storage.ss_family == AF_UNIX);
-  Variables torchrun = {{"RANK", "5"}, {"WORLD_SIZE", "8"}, {"LOCAL_WORLD_SIZE", "4"}, {"MASTER_ADDR", "127.0.0.2"}, {"MASTER_PORT", "29500"}};
+  CHECK(VenueWith({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}}, 1, 2)
+            .listen.storage.ss_family == AF_UNIX);
+  Variables torchrun = {{"RANK", "5"},
+                        {"WORLD_SIZE", "8"},
+                        {"LOCAL_WORLD_SIZE", "4"},
+                        {"MASTER_ADDR", "127.0.0.2"},
+                        {"MASTER_PORT", "29500"}};
   torchrun.insert(slurm.begin(), slurm.end());
   CHECK(VenueWith(torchrun, 5, 8).listen.text == "127.0.0.2:29501");
-  const Variables local = {{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}, {"FUSECOMM_RENDEZVOUS", "node7:1234"}};
+  const Variables local = {{"OMPI_COMM_WORLD_RANK", "1"},
+                           {"OMPI_COMM_WORLD_SIZE", "2"},
+                           {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+                           {"FUSECOMM_RENDEZVOUS", "node7:1234"}};
   CHECK(VenueWith(local, 1, 2).listen.text == "127.0.0.1:1234");
 }
 
@@ -69,7 +78,8 @@ fusecomm_status TryToCreate(fusecomm_comm_options options = {}) {
 FramedSocket ConnectToHub() {
   const SocketAddress hub = VenueOf(SeatFromEnvironment().value().value_or(Seat()))->connect[0];
   for (;; SleepMs(1)) {
-    if (absl::StatusOr<Descriptor> socket = Connect(hub, Time::max()); socket.ok()) return FramedSocket(*std::move(socket));
+    if (absl::StatusOr<Descriptor> socket = Connect(hub, Time::max()); socket.ok())
+      return FramedSocket(*std::move(socket));
   }
 }
 
@@ -77,8 +87,8 @@ TEST_CASE("a rank that never joins is named") {
   const int absent = GENERATE(0, 2);
   RunRanks("aaa", [absent](Rank& self) {
     if (self.rank == absent) return;
-    EXPECT_ERROR(TryToCreate({.timeout_seconds = absent == 2 && self.rank == 0 ? 50 : 0.5}), FUSECOMM_TIMEOUT,
-                 "rank " + std::to_string(absent) + " has not arrived");
+    EXPECT_ERROR(TryToCreate({.timeout_seconds = absent == 2 && self.rank == 0 ? 50 : 0.5}),
+                 FUSECOMM_TIMEOUT, "rank " + std::to_string(absent) + " has not arrived");
   });
 }
 
@@ -94,20 +104,27 @@ TEST_CASE("a rank that dies while the others wait for a late one is named") {
 
 TEST_CASE("disagreements at start-up fail every rank") {
   RunRanks("aaa", [](Rank& self) {
-    EXPECT_ERROR(TryToCreate({.rank = self.rank, .world_size = self.rank == 2 ? 4 : 3}), FUSECOMM_MISMATCH, "rank 2 has 4", "rank 0 has 3");
+    EXPECT_ERROR(TryToCreate({.rank = self.rank, .world_size = self.rank == 2 ? 4 : 3}),
+                 FUSECOMM_MISMATCH, "rank 2 has 4", "rank 0 has 3");
   });
   RunRanks("aaa", [](Rank& self) {
-    EXPECT_ERROR(TryToCreate({.rank = std::min(self.rank, 1), .world_size = 3}), FUSECOMM_MISMATCH, "two processes claim to be rank 1");
+    EXPECT_ERROR(TryToCreate({.rank = std::min(self.rank, 1), .world_size = 3}), FUSECOMM_MISMATCH,
+                 "two processes claim to be rank 1");
   });
   RunRanks("aaa", [](Rank& self) {
-    EXPECT_ERROR(TryToCreate({.backend = self.rank == 2 ? FUSECOMM_BACKEND_UCX : 0}), FUSECOMM_MISMATCH, "rank 2 has ucx");
+    EXPECT_ERROR(TryToCreate({.backend = self.rank == 2 ? FUSECOMM_BACKEND_UCX : 0}),
+                 FUSECOMM_MISMATCH, "rank 2 has ucx");
   });
-  RunRanks("ab", [](Rank&) { EXPECT_ERROR(TryToCreate({.backend = FUSECOMM_BACKEND_SHM}), FUSECOMM_INVALID_ARGUMENT, "rank 1 cannot share memory"); });
+  RunRanks("ab", [](Rank&) {
+    EXPECT_ERROR(TryToCreate({.backend = FUSECOMM_BACKEND_SHM}), FUSECOMM_INVALID_ARGUMENT,
+                 "rank 1 cannot share memory");
+  });
 }
 
 TEST_CASE("another protocol version is named") {
   RunRanks("aa", [](Rank& self) {
-    if (self.rank == 0) return EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "protocol version: rank 1 has 99");
+    if (self.rank == 0)
+      return EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "protocol version: rank 1 has 99");
     FramedSocket hub = ConnectToHub();
     const std::string challenge = hub.Receive(4096, Time::max()).value();
     EXPECT(hub.Send(Hello{99, 1, 2}.Encode("", challenge), Time::max()).ok());
@@ -121,7 +138,8 @@ TEST_CASE("garbage, oversized frames and idle connections do not disturb the ren
     std::vector<FramedSocket> strangers;
     for (int i = 0; i < 100 && self.rank == 1; ++i) {
       const FramedSocket& stranger = strangers.emplace_back(ConnectToHub());
-      const std::array<std::string, 4> noises = {"", "GET / HTTP/1.1\r\n\r\n", std::string(8, '\xff'), WireWriter().Text("hello").bytes()};
+      const std::array<std::string, 4> noises = {
+          "", "GET / HTTP/1.1\r\n\r\n", std::string(8, '\xff'), WireWriter().Text("hello").bytes()};
       const std::string& noise = noises[i % noises.size()];
       EXPECT(write(stranger.fd(), noise.data(), noise.size()) >= 0);
     }
@@ -132,10 +150,12 @@ TEST_CASE("garbage, oversized frames and idle connections do not disturb the ren
 TEST_CASE("only ranks that hold the secret are admitted") {
   RunRanks({"aa", {{"FUSECOMM_SECRET", "open sesame"}}}, [](Rank& self) {
     if (self.rank == 1) {
-      for (const char* guess : {"", "open barley"}) EXPECT_ERROR(TryToCreate({.secret = guess}), FUSECOMM_MISMATCH, "FUSECOMM_SECRET");
+      for (const char* guess : {"", "open barley"})
+        EXPECT_ERROR(TryToCreate({.secret = guess}), FUSECOMM_MISMATCH, "FUSECOMM_SECRET");
       // A greeting that was right for one challenge is of no use for the next.
       FramedSocket first = ConnectToHub();
-      const std::string recorded = Hello{.rank = 1, .size = 7}.Encode("open sesame", first.Receive(4096, Time::max()).value());
+      const std::string recorded = Hello{.rank = 1, .size = 7}.Encode(
+          "open sesame", first.Receive(4096, Time::max()).value());
       EXPECT(recorded.find("sesame") == std::string::npos);
       FramedSocket second = ConnectToHub();
       EXPECT(second.Receive(4096, Time::max()).ok() && second.Send(recorded, Time::max()).ok());
@@ -148,15 +168,20 @@ TEST_CASE("only ranks that hold the secret are admitted") {
 TEST_CASE("a busy port is a clear error") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 1) return;
-    const absl::StatusOr<Descriptor> squatter = Listen(VenueOf(SeatFromEnvironment().value().value_or(Seat()))->listen);
-    EXPECT_ERROR(TryToCreate(), FUSECOMM_SYSTEM_ERROR, "cannot listen on 127.0.0.1:", "FUSECOMM_RENDEZVOUS");
+    const absl::StatusOr<Descriptor> squatter =
+        Listen(VenueOf(SeatFromEnvironment().value().value_or(Seat()))->listen);
+    EXPECT_ERROR(TryToCreate(), FUSECOMM_SYSTEM_ERROR,
+                 "cannot listen on 127.0.0.1:", "FUSECOMM_RENDEZVOUS");
   });
 }
 
 TEST_CASE("without UCX one host works, and several get a clear error") {
-  const std::vector<std::pair<std::string, std::string>> no_ucx = {{"FUSECOMM_UCX_LIBRARY", "/nonexistent/libucp.so"}};
+  const std::vector<std::pair<std::string, std::string>> no_ucx = {
+      {"FUSECOMM_UCX_LIBRARY", "/nonexistent/libucp.so"}};
   RunRanks({"aa", no_ucx}, [](Rank&) { EXPECT_OK(TryToCreate()); });
-  RunRanks({"ab", no_ucx}, [](Rank&) { EXPECT_ERROR(TryToCreate(), FUSECOMM_UNSUPPORTED, "UCX", "install", "/nonexistent"); });
+  RunRanks({"ab", no_ucx}, [](Rank&) {
+    EXPECT_ERROR(TryToCreate(), FUSECOMM_UNSUPPORTED, "UCX", "install", "/nonexistent");
+  });
 }
 
 // A store of files in one folder.
@@ -166,7 +191,8 @@ struct FolderStore {
   }
   static int Set(void* folder, const char* key, const void* value, size_t bytes) {
     const std::string draft = PathOf(folder, key).string() + ".draft";
-    std::ofstream(draft).write(static_cast<const char*>(value), static_cast<std::streamsize>(bytes));
+    std::ofstream(draft).write(static_cast<const char*>(value),
+                               static_cast<std::streamsize>(bytes));
     return std::rename(draft.c_str(), PathOf(folder, key).c_str());
   }
   static int64_t Get(void* folder, const char* key, void* value, size_t capacity) {
@@ -185,7 +211,9 @@ TEST_CASE("a host framework's store replaces the rendezvous, again and again") {
   RunRanks(world, [&](Rank& self) {
     const fusecomm_store store{sizeof(store), &folder, FolderStore::Set, FolderStore::Get};
     for (int i = 0; i < 3; ++i) EXPECT_OK(TryToCreate({.store = &store}));
-    if (self.rank != 1) EXPECT_ERROR(TryToCreate({.store = &store, .timeout_seconds = 0.5}), FUSECOMM_TIMEOUT, "rank 1 has not arrived");
+    if (self.rank != 1)
+      EXPECT_ERROR(TryToCreate({.store = &store, .timeout_seconds = 0.5}), FUSECOMM_TIMEOUT,
+                   "rank 1 has not arrived");
   });
   std::filesystem::remove_all(folder);
 }

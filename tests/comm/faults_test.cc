@@ -17,18 +17,21 @@ World WithCulprit(World world, const char* timeout = "100") {
   return world;
 }
 
-fusecomm_status SumOf(Rank& self, std::vector<float>& data, const fusecomm_call_options* options = nullptr) {
-  return fusecomm_all_reduce(self.comm(), data.data(), data.data(), data.size(), FUSECOMM_FLOAT32, FUSECOMM_SUM, options, nullptr);
+fusecomm_status SumOf(Rank& self, std::vector<float>& data,
+                      const fusecomm_call_options* options = nullptr) {
+  return fusecomm_all_reduce(self.comm(), data.data(), data.data(), data.size(), FUSECOMM_FLOAT32,
+                             FUSECOMM_SUM, options, nullptr);
 }
 
 // The failure stays, destroy works, and the survivors can form a new communicator.
 void ExpectRecovery(Rank& self, fusecomm_status failure, bool culprit_is_gone) {
   EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), failure, "rank 2");
   EXPECT_OK(self.Destroy());
-  const fusecomm_comm_options options{.struct_size = sizeof(options),
-                                      .rank = self.rank - (culprit_is_gone && self.rank > kCulprit ? 1 : 0),
-                                      .world_size = self.size - (culprit_is_gone ? 1 : 0),
-                                      .timeout_seconds = 100};
+  const fusecomm_comm_options options{
+      .struct_size = sizeof(options),
+      .rank = self.rank - (culprit_is_gone && self.rank > kCulprit ? 1 : 0),
+      .world_size = self.size - (culprit_is_gone ? 1 : 0),
+      .timeout_seconds = 100};
   ExpectWorking(cpp::Create(fusecomm_comm_create, &options).get());
 }
 
@@ -44,11 +47,14 @@ TEST_CASE("a rank killed or stopped amid collectives is named") {
         kill(getpid(), signal);
       }).detach();
     }
-    const fusecomm_call_options options{.struct_size = sizeof(options), .timeout_seconds = signal == SIGSTOP ? 1.0 : 0};
+    const fusecomm_call_options options{.struct_size = sizeof(options),
+                                        .timeout_seconds = signal == SIGSTOP ? 1.0 : 0};
     fusecomm_status status = FUSECOMM_OK;
     while (status == FUSECOMM_OK) status = SumOf(self, data, &options);
-    EXPECT_ERROR(status, signal == SIGKILL ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT, "all_reduce (call ", ": rank 2 ");
-    for (const char* bystander : {"rank 0", "rank 1", "rank 3"}) EXPECT(std::string(fusecomm_last_error()).find(bystander) == std::string::npos);
+    EXPECT_ERROR(status, signal == SIGKILL ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT,
+                 "all_reduce (call ", ": rank 2 ");
+    for (const char* bystander : {"rank 0", "rank 1", "rank 3"})
+      EXPECT(std::string(fusecomm_last_error()).find(bystander) == std::string::npos);
     ExpectRecovery(self, status, true);
   });
 }
@@ -58,7 +64,8 @@ TEST_CASE("a death is noticed even while another rank is late") {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) _exit(3);
     if (self.rank == 1) self.AwaitSignals(1);
-    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_PEER_LOST, "rank 2 is gone");
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_PEER_LOST,
+                 "rank 2 is gone");
     self.Signal();
   });
 }
@@ -67,10 +74,12 @@ TEST_CASE("a rank that never makes the call is named at the deadline, with the c
   RunRanks(GENERATE(from_range(EveryBackend(4))), [](Rank& self) {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) self.AwaitSignals(3);
-    const fusecomm_call_options options{.struct_size = sizeof(options), .label = "loss", .timeout_seconds = 0.6};
+    const fusecomm_call_options options{
+        .struct_size = sizeof(options), .label = "loss", .timeout_seconds = 0.6};
     std::vector<float> data(5);
     const Time start = Now();
-    EXPECT_ERROR(SumOf(self, data, &options), FUSECOMM_TIMEOUT, "all_reduce (call 2, \"loss\")", "0.6 s: rank 2 has not arrived");
+    EXPECT_ERROR(SumOf(self, data, &options), FUSECOMM_TIMEOUT, "all_reduce (call 2, \"loss\")",
+                 "0.6 s: rank 2 has not arrived");
     EXPECT(self.rank == kCulprit || ToSeconds(Now() - start) > 0.3);
     self.Signal();
     ExpectRecovery(self, FUSECOMM_TIMEOUT, false);
@@ -82,8 +91,9 @@ TEST_CASE("a recv that waits behind a stopped rank names that one") {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) raise(SIGSTOP);
     int32_t value = 0;
-    EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, self.rank + 1, 0, nullptr, nullptr, nullptr), FUSECOMM_TIMEOUT,
-                 "rank 2 has not answered");
+    EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, self.rank + 1, 0, nullptr,
+                               nullptr, nullptr),
+                 FUSECOMM_TIMEOUT, "rank 2 has not answered");
   });
 }
 
@@ -119,15 +129,17 @@ TEST_CASE("a disagreement fails every rank at once, with both values") {
       {[](TrialSpec& spec) { spec.scale = 0.25; }, "scale", "0.25", "1"},
       {[](TrialSpec& spec) { spec.collective = "barrier"; }, "collective", "barrier", "all_reduce"},
       {[](TrialSpec& spec) { spec.root = 1; }, "root", "1", "0", "broadcast"},
-      {[](TrialSpec& spec) { spec.count = 8; }, "count", "[1, 2, 3, 1]", "[12, 25, 37, 12]", "all_gatherv"},
+      {[](TrialSpec& spec) { spec.count = 8; }, "count", "[1, 2, 3, 1]", "[12, 25, 37, 12]",
+       "all_gatherv"},
   }));
   RunRanks(GENERATE(from_range(EveryBackend(4))), [&](Rank& self) {
     const Subject subject(self.comm());
     self.Meet();
     TrialSpec spec{.collective = disagreement.collective, .count = 100};
     if (self.rank == kCulprit) disagreement.change(spec);
-    EXPECT_ERROR(Trial(subject, spec).Start(nullptr), FUSECOMM_MISMATCH, "the " + disagreement.field + " of call 2",
-                 "rank 2 has " + disagreement.odd, " " + disagreement.usual);
+    EXPECT_ERROR(Trial(subject, spec).Start(nullptr), FUSECOMM_MISMATCH,
+                 "the " + disagreement.field + " of call 2", "rank 2 has " + disagreement.odd,
+                 " " + disagreement.usual);
     ExpectRecovery(self, FUSECOMM_MISMATCH, false);
   });
 }
@@ -135,7 +147,8 @@ TEST_CASE("a disagreement fails every rank at once, with both values") {
 TEST_CASE("labels tell swapped calls of equal shape apart") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     std::vector<float> data(8);
-    const fusecomm_call_options options{.struct_size = sizeof(options), .label = self.rank == kCulprit ? "bias" : "gain"};
+    const fusecomm_call_options options{.struct_size = sizeof(options),
+                                        .label = self.rank == kCulprit ? "bias" : "gain"};
     EXPECT_ERROR(SumOf(self, data, &options), FUSECOMM_MISMATCH, "rank 2 has \"bias\"", "\"gain\"");
   });
 }
@@ -146,7 +159,8 @@ TEST_CASE("an uneven all-to-all compares the counts of each pair") {
     const std::array<size_t, 3> expected = {1, 1, 1};
     std::array<int32_t, 4> in{};
     std::array<int32_t, 3> out{};
-    EXPECT_ERROR(fusecomm_alltoallv(self.comm(), &in, sent.data(), &out, expected.data(), FUSECOMM_INT32, nullptr, nullptr),
+    EXPECT_ERROR(fusecomm_alltoallv(self.comm(), &in, sent.data(), &out, expected.data(),
+                                    FUSECOMM_INT32, nullptr, nullptr),
                  FUSECOMM_MISMATCH, "rank 2 sends 2 elements to rank 0, which expects 1");
   });
 }
@@ -159,8 +173,9 @@ TEST_CASE("an abort from another thread ends the waits of all ranks, and spares 
       if (self.rank == kCulprit) fusecomm_comm_abort(self.comm(), "the loss is NaN");
     });
     int32_t value = 0;
-    EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, kCulprit, 0, nullptr, nullptr, nullptr), FUSECOMM_ABORTED,
-                 "rank 2 aborted", "the loss is NaN");
+    EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, kCulprit, 0, nullptr,
+                               nullptr, nullptr),
+                 FUSECOMM_ABORTED, "rank 2 aborted", "the loss is NaN");
     ExpectWorking(other.get());
   });
 }
@@ -175,7 +190,8 @@ TEST_CASE("destroying with a request pending aborts it") {
       return self.Signal();
     }
     self.AwaitSignals(1);
-    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_ABORTED, "rank 2 aborted");
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_ABORTED,
+                 "rank 2 aborted");
   });
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include <algorithm>
 #include "comm/kernels/copy.h"
 #include "comm/kernels/reduce.h"
 #include "comm/kernels/targets.h"
@@ -12,7 +13,6 @@
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 #include "tools/ranks/scalar.h"
-#include <algorithm>
 
 namespace fusecomm::test {
 namespace {
@@ -26,28 +26,31 @@ void OnEveryTarget(const std::function<void()>& body) {
   }
 }
 
-Bytes Reduced(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs, size_t target_count = 1) {
+Bytes Reduced(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs,
+              size_t target_count = 1) {
   std::vector<const std::byte*> sources(inputs.size());
   std::ranges::transform(inputs, sources.begin(), [](const Bytes& input) { return input.data(); });
   std::vector<Bytes> results(target_count, Bytes(inputs[0].size()));
   std::vector<std::byte*> targets(target_count);
   std::ranges::transform(results, targets.begin(), [](Bytes& result) { return result.data(); });
-  kernels::Reduce(kernels::Reduction::Of(dtype, op, scale, static_cast<int>(inputs.size())), sources, targets,
-                  inputs[0].size() / ElementBytes(dtype));
+  kernels::Reduce(kernels::Reduction::Of(dtype, op, scale, static_cast<int>(inputs.size())),
+                  sources, targets, inputs[0].size() / ElementBytes(dtype));
   REQUIRE(results.front() == results.back());
   return results[0];
 }
 
 Bytes Filled(DType dtype, double value, size_t count = 37) {
   Bytes bytes(count * ElementBytes(dtype));
-  for (size_t at = 0; at < bytes.size(); at += ElementBytes(dtype)) tools::StoreScalar(dtype, value, &bytes[at]);
+  for (size_t at = 0; at < bytes.size(); at += ElementBytes(dtype))
+    tools::StoreScalar(dtype, value, &bytes[at]);
   return bytes;
 }
 
 void CheckAgainstReference(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs) {
   CAPTURE(Name(dtype), Name(op), scale, inputs.size());
   const Bytes expected = ReferenceReduce(dtype, op, scale, inputs, std::string(inputs.size(), 'a'));
-  REQUIRE(FirstDifference(dtype, Reduced(dtype, op, scale, inputs, 1 + inputs[0].size() % 3), expected) == -1);
+  REQUIRE(FirstDifference(dtype, Reduced(dtype, op, scale, inputs, 1 + inputs[0].size() % 3),
+                          expected) == -1);
 }
 
 TEST_CASE("every target matches the scalar reference, for any bits") {
@@ -61,10 +64,12 @@ TEST_CASE("every target matches the scalar reference, for any bits") {
             const size_t count = 130 + ++seed % 70;
             std::vector<Bytes> inputs(sources);
             for (Bytes& input : inputs) {
-              input = any_bits ? RandomElements(DType::kUint8, count * ElementBytes(dtype), ++seed) : RandomElements(dtype, count, ++seed);
+              input = any_bits ? RandomElements(DType::kUint8, count * ElementBytes(dtype), ++seed)
+                               : RandomElements(dtype, count, ++seed);
             }
             CheckAgainstReference(dtype, Op{op}, 1, inputs);
-            if (IsFloat(dtype) && Op{op} <= Op::kAvg) CheckAgainstReference(dtype, Op{op}, 0.3, inputs);
+            if (IsFloat(dtype) && Op{op} <= Op::kAvg)
+              CheckAgainstReference(dtype, Op{op}, 0.3, inputs);
           }
         }
       }
@@ -75,10 +80,13 @@ TEST_CASE("every target matches the scalar reference, for any bits") {
 TEST_CASE("the order is the documented tree") {
   // Left to right gives 1, since the first 1 is lost beside 1e8. In pairs, both are.
   const DType f32 = DType::kFloat32;
-  CHECK(Reduced(f32, Op::kSum, 1, {Filled(f32, 1e8), Filled(f32, 1), Filled(f32, -1e8), Filled(f32, 1)}) == Filled(f32, 0));
+  CHECK(Reduced(f32, Op::kSum, 1,
+                {Filled(f32, 1e8), Filled(f32, 1), Filled(f32, -1e8), Filled(f32, 1)}) ==
+        Filled(f32, 0));
   // 256 + 1 is not a bfloat16, but the sum is rounded only at the end.
   const DType bf16 = DType::kBFloat16;
-  CHECK(Reduced(bf16, Op::kSum, 1, {Filled(bf16, 256), Filled(bf16, 1), Filled(bf16, 1)}) == Filled(bf16, 258));
+  CHECK(Reduced(bf16, Op::kSum, 1, {Filled(bf16, 256), Filled(bf16, 1), Filled(bf16, 1)}) ==
+        Filled(bf16, 258));
 }
 
 TEST_CASE("a float16 average does not overflow") {
@@ -88,11 +96,13 @@ TEST_CASE("a float16 average does not overflow") {
 
 TEST_CASE("a NaN on any rank survives min and max") {
   OnEveryTarget([] {
-    for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+    for (const DType dtype :
+         {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
       for (size_t position = 0; position < 5; ++position) {
         std::vector<Bytes> inputs(5, Filled(dtype, 2));
         inputs[position] = Filled(dtype, NAN);
-        for (const Op op : {Op::kMin, Op::kMax}) CHECK(FirstDifference(dtype, Reduced(dtype, op, 1, inputs), inputs[position]) == -1);
+        for (const Op op : {Op::kMin, Op::kMax})
+          CHECK(FirstDifference(dtype, Reduced(dtype, op, 1, inputs), inputs[position]) == -1);
       }
     }
   });
@@ -121,7 +131,8 @@ TEST_CASE("conversions match the scalar ones") {
     Bytes expected = actual;
     kernels::Convert(from, source.data(), to, actual.data(), count);
     for (size_t i = 0; i < count; ++i) {
-      tools::StoreScalar(to, tools::LoadScalar(from, &source[i * ElementBytes(from)]), &expected[i * ElementBytes(to)]);
+      tools::StoreScalar(to, tools::LoadScalar(from, &source[i * ElementBytes(from)]),
+                         &expected[i * ElementBytes(to)]);
     }
     CHECK(FirstDifference(to, actual, expected) == -1);
   };
@@ -135,7 +146,8 @@ TEST_CASE("conversions match the scalar ones") {
 
 TEST_CASE("sums of squares") {
   OnEveryTarget([] {
-    for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+    for (const DType dtype :
+         {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
       CHECK(kernels::SumOfSquares({Filled(dtype, -3, 101).data(), 101, dtype}) == 909);
     }
   });

@@ -8,11 +8,14 @@ namespace fusecomm::test {
 namespace {
 
 fusecomm_request* Send(Rank& self, const Bytes& data, int peer, int64_t tag) {
-  return cpp::Get(fusecomm_send, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag, nullptr);
+  return cpp::Get(fusecomm_send, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag,
+                  nullptr);
 }
 
-fusecomm_request* Recv(Rank& self, Bytes& data, int peer, int64_t tag, fusecomm_receipt* receipt = nullptr) {
-  return cpp::Get(fusecomm_recv, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag, receipt, nullptr);
+fusecomm_request* Recv(Rank& self, Bytes& data, int peer, int64_t tag,
+                       fusecomm_receipt* receipt = nullptr) {
+  return cpp::Get(fusecomm_recv, self.comm(), data.data(), data.size(), FUSECOMM_UINT8, peer, tag,
+                  receipt, nullptr);
 }
 
 TEST_CASE("messages match in order for each peer and tag, whatever their sizes") {
@@ -28,7 +31,9 @@ TEST_CASE("messages match in order for each peer and tag, whatever their sizes")
     std::vector<std::vector<Bytes>> sent(self.size);
     std::vector<std::vector<Bytes>> received(self.size, std::vector<Bytes>(kMessages));
     for (int peer = 0; peer < self.size; ++peer) {  // Itself too.
-      for (int i = 0; i < kMessages; ++i) requests.push_back(Send(self, sent[peer].emplace_back(message(self.rank, peer, i)), peer, i % kTags));
+      for (int i = 0; i < kMessages; ++i)
+        requests.push_back(
+            Send(self, sent[peer].emplace_back(message(self.rank, peer, i)), peer, i % kTags));
     }
     ExpectWorking(self.comm());
     for (int peer = 0; peer < self.size; ++peer) {
@@ -61,7 +66,9 @@ TEST_CASE("a large head-to-head exchange completes") {
 
 TEST_CASE("a recv from any source tells who sent how much") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
-    const auto message = [](int sender) { return Bytes(sender == 1 ? 10 : 50'000, static_cast<std::byte>(sender)); };
+    const auto message = [](int sender) {
+      return Bytes(sender == 1 ? 10 : 50'000, static_cast<std::byte>(sender));
+    };
     if (self.rank != 0) return EXPECT_OK(fusecomm_wait(Send(self, message(self.rank), 0, 4)));
     int sources = 0;
     for (int i = 0; i < 2; ++i) {
@@ -83,10 +90,12 @@ TEST_CASE("a message that does not fit writes nothing, and fails both ranks") {
     const std::string sent = std::to_string(room + 1) + " bytes";
     if (self.rank == 1) {
       fusecomm_wait(Send(self, data, 0, 0));  // A short one may be gone before the recv refuses it.
-      EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_MISMATCH, "rank 1 sends " + sent);
+      EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_MISMATCH,
+                   "rank 1 sends " + sent);
       return;
     }
-    EXPECT_ERROR(fusecomm_recv(self.comm(), data.data(), room, FUSECOMM_UINT8, 1, 0, nullptr, nullptr, nullptr),
+    EXPECT_ERROR(fusecomm_recv(self.comm(), data.data(), room, FUSECOMM_UINT8, 1, 0, nullptr,
+                               nullptr, nullptr),
                  FUSECOMM_MISMATCH, "rank 1 sends " + sent, "room for " + std::to_string(room));
     EXPECT(data == Bytes(room + 1));
   });
@@ -110,7 +119,8 @@ TEST_CASE("a rank that is done fails only what still needs it") {
       EXPECT_OK(fusecomm_wait(Recv(self, data, peer, 0)));
       EXPECT(data[99] == static_cast<std::byte>(peer));
     }
-    EXPECT_ERROR(fusecomm_wait(Recv(self, data, 2, 0)), FUSECOMM_PEER_LOST, destroys ? "rank 2 has destroyed" : "rank 2 is gone");
+    EXPECT_ERROR(fusecomm_wait(Recv(self, data, 2, 0)), FUSECOMM_PEER_LOST,
+                 destroys ? "rank 2 has destroyed" : "rank 2 is gone");
   });
 }
 

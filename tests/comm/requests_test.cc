@@ -9,7 +9,8 @@ namespace {
 
 struct Sum {
   Sum(fusecomm_comm* comm, size_t count) : size(fusecomm_comm_size(comm)), data(count, 1) {
-    EXPECT_OK(fusecomm_all_reduce(comm, data.data(), data.data(), count, FUSECOMM_INT32, FUSECOMM_SUM, nullptr, &request));
+    EXPECT_OK(fusecomm_all_reduce(comm, data.data(), data.data(), count, FUSECOMM_INT32,
+                                  FUSECOMM_SUM, nullptr, &request));
   }
   bool right() const { return data == std::vector<int32_t>(data.size(), size); }
 
@@ -18,7 +19,9 @@ struct Sum {
   fusecomm_request* request = nullptr;
 };
 
-size_t ThreadCount() { return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task")); }
+size_t ThreadCount() {
+  return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+}
 
 void Count(fusecomm_status status, const char* /*message*/, void* counter) {
   if (status == FUSECOMM_OK) ++*static_cast<std::atomic<int>*>(counter);
@@ -73,7 +76,9 @@ TEST_CASE("wait-any returns the one that is done, and wait-all the rest") {
       return;
     }
     std::array<fusecomm_request*, 3> requests{};
-    for (int tag = 0; tag < 3; ++tag) requests[tag] = cpp::Get(fusecomm_recv, self.comm(), &values[tag], 1, FUSECOMM_INT32, 1, tag, nullptr, nullptr);
+    for (int tag = 0; tag < 3; ++tag)
+      requests[tag] = cpp::Get(fusecomm_recv, self.comm(), &values[tag], 1, FUSECOMM_INT32, 1, tag,
+                               nullptr, nullptr);
     EXPECT(cpp::Get(fusecomm_wait_any, requests.data(), 3) == 2);
     EXPECT(requests[2] == nullptr);
     self.Signal();
@@ -100,7 +105,8 @@ TEST_CASE("a callback runs once before any wait returns, and may call the librar
       };
       EXPECT_OK(fusecomm_on_completion(first.request, start_next, &chain));
       EXPECT_OK(fusecomm_wait_for(first.request, 100));
-      EXPECT(chain.next && fusecomm_wait(chain.next->request) == FUSECOMM_OK && chain.next->right());
+      EXPECT(chain.next && fusecomm_wait(chain.next->request) == FUSECOMM_OK &&
+             chain.next->right());
       std::atomic<int> late = 0;
       EXPECT_OK(fusecomm_on_completion(first.request, Count, &late));
       EXPECT(late == 1);
@@ -109,7 +115,8 @@ TEST_CASE("a callback runs once before any wait returns, and may call the librar
   });
 }
 
-TEST_CASE("a barrier completes after earlier collectives, and requests outlive their communicator") {
+TEST_CASE(
+    "a barrier completes after earlier collectives, and requests outlive their communicator") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     const Sum sum(self.comm(), 500'000);
     EXPECT_OK(fusecomm_barrier(self.comm(), nullptr, nullptr));
@@ -125,7 +132,9 @@ TEST_CASE("other threads may wait for a request, even together") {
       SleepMs(self.rank * (round % 4));
       const Sum sum(self.comm(), 20'000);
       std::array<std::jthread, 3> waiters;
-      for (std::jthread& waiter : waiters) waiter = std::jthread([&] { EXPECT(fusecomm_wait_for(sum.request, 100) == FUSECOMM_OK && sum.right()); });
+      for (std::jthread& waiter : waiters)
+        waiter = std::jthread(
+            [&] { EXPECT(fusecomm_wait_for(sum.request, 100) == FUSECOMM_OK && sum.right()); });
       waiters = {};
       fusecomm_request_release(sum.request);
     }
@@ -139,7 +148,8 @@ TEST_CASE("overlapping groups work from several threads at once") {
     for (const std::vector<int>& members : {std::vector{0, 1}, {1, 2}, {2, 0}, {2, 1, 0}}) {
       if (std::ranges::find(members, self.rank) == members.end()) continue;
       threads.emplace_back([world, members] {
-        const cpp::Comm group = cpp::Create(fusecomm_comm_create_group, world, members.data(), members.size(), nullptr);
+        const cpp::Comm group =
+            cpp::Create(fusecomm_comm_create_group, world, members.data(), members.size(), nullptr);
         for (size_t i = 0; i < 100; ++i) {
           const Sum sum(group.get(), i * 700);
           ExpectWorking(group.get());
@@ -155,7 +165,8 @@ TEST_CASE("waiting on one communicator advances the others") {
     self.comm();
     const cpp::Comm other = cpp::Create(fusecomm_comm_create, nullptr);
     const Sum sum(other.get(), 2'000'000);
-    if (self.rank == 1) EXPECT_OK(fusecomm_wait_for(sum.request, 100));  // Needs rank 0, which waits below.
+    if (self.rank == 1)
+      EXPECT_OK(fusecomm_wait_for(sum.request, 100));  // Needs rank 0, which waits below.
     ExpectWorking(self.comm());
     EXPECT_OK(fusecomm_wait(sum.request));
   });

@@ -2,11 +2,11 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <list>
 #include <memory>
 #include <thread>
-#include <bit>
 
 #include "comm/cuda/kernel_bodies.h"
 #include "tests/doubles/device.h"
@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kGpus = 8;
 constexpr int kUrgent = -5;
-constexpr auto kKernels = std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares"});
+constexpr auto kKernels =
+    std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares"});
 
 thread_local int pushed_contexts = 0;
 
@@ -54,7 +55,9 @@ using Thread = std::function<void(cuda::Place)>;
 
 template <typename Table>
 Thread CopyKernel(void** arguments) {
-  return [table = ReachTable<Table>(arguments[0])](cuda::Place place) { cuda::CopyThread(table->head, table->entries.data(), place); };
+  return [table = ReachTable<Table>(arguments[0])](cuda::Place place) {
+    cuda::CopyThread(table->head, table->entries.data(), place);
+  };
 }
 
 // Takes a copy of the arguments, as a launch does.
@@ -63,7 +66,9 @@ Thread BindKernel(std::string_view name, void** arguments) {
   if (name == "CopyLong") return CopyKernel<cuda::LongTable>(arguments);
   if (name == "Squares") {
     auto* const sums = reinterpret_cast<double*>(Reach(*static_cast<void**>(arguments[1])));
-    return [table = ReachTable<cuda::ShortTable>(arguments[0]), sums](cuda::Place place) { cuda::SquaresThread(*table, sums, place); };
+    return [table = ReachTable<cuda::ShortTable>(arguments[0]), sums](cuda::Place place) {
+      cuda::SquaresThread(*table, sums, place);
+    };
   }
   auto params = *static_cast<const cuda::ReduceParams*>(arguments[0]);
   params.own = Reach(params.own);
@@ -86,9 +91,13 @@ CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return Give(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int* count) { return Give(count, kGpus); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return Give(device, ordinal); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return Give(context, CUcontext{}); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return Give(context, CUcontext{});
+}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
-CUresult cuGetErrorString(CUresult error, const char** text) { return Give<const char*>(text, "out of memory"); }
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return Give<const char*>(text, "out of memory");
+}
 CUresult cuModuleLoadData(CUmodule* module, const void* image) { return Give(module, CUmodule{}); }
 CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
 
@@ -127,15 +136,18 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   const auto* const kernel = std::ranges::find(kKernels, name);
-  return kernel == kKernels.end() ? CUDA_ERROR_NOT_FOUND : Give(function, std::bit_cast<CUfunction>(kernel));
+  return kernel == kKernels.end() ? CUDA_ERROR_NOT_FOUND
+                                  : Give(function, std::bit_cast<CUfunction>(kernel));
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
-                        unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** arguments, void** extra) {
   const auto lock = EnterContext("cuLaunchKernel");
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
   // Last to first, since nothing may depend on the order of blocks.
-  EnqueueNow(stream, [=, kernel = BindKernel(*std::bit_cast<const std::string_view*>(function), arguments)] {
+  EnqueueNow(stream, [=, kernel = BindKernel(*std::bit_cast<const std::string_view*>(function),
+                                             arguments)] {
     for (size_t block = blocks; block-- > 0;) {
       for (unsigned thread = 0; thread < threads; ++thread) kernel({block, blocks, thread});
     }
@@ -149,11 +161,14 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
   return Give(&(*stream)->urgent, priority == kUrgent);
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { return Give(&stream->capturing, true); }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  return Give(&stream->capturing, true);
+}
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   const auto lock = EnterContext("cuStreamIsCapturing");
-  return Give(status, CUstream_st::Of(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+  return Give(status, CUstream_st::Of(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                         : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {

@@ -12,7 +12,9 @@ namespace {
 
 template <typename... Ours, typename Result, typename... Theirs>
 constexpr bool PassAlike(Result (* /*real*/)(Theirs...)) {
-  return sizeof(Result) == sizeof(int) && ((sizeof(Ours) == sizeof(Theirs) && std::is_class_v<Ours> == std::is_class_v<Theirs>) && ...);
+  return sizeof(Result) == sizeof(int) &&
+         ((sizeof(Ours) == sizeof(Theirs) && std::is_class_v<Ours> == std::is_class_v<Theirs>) &&
+          ...);
 }
 
 #define FUSECOMM_COMPARE(function, ...) static_assert(PassAlike<__VA_ARGS__>(function));
@@ -24,8 +26,10 @@ using nccl::UniqueId;
 FUSECOMM_NCCL_FUNCTIONS(FUSECOMM_COMPARE)
 }  // namespace with_nccl_names
 
-static_assert(cuda::kNotReady == CUDA_ERROR_NOT_READY && cuda::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
-static_assert(cuda::kNonBlocking == CU_STREAM_NON_BLOCKING && cuda::kDisableTiming == CU_EVENT_DISABLE_TIMING);
+static_assert(cuda::kNotReady == CUDA_ERROR_NOT_READY &&
+              cuda::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
+static_assert(cuda::kNonBlocking == CU_STREAM_NON_BLOCKING &&
+              cuda::kDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(cuda::kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(nccl::kInProgress == ncclInProgress && nccl::kBytes == ncclUint8);
 static_assert(offsetof(nccl::Config, blocking) == offsetof(ncclConfig_t, blocking));

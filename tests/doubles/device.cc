@@ -44,7 +44,9 @@ void Free(void* device_pointer) {
   std::free(Reach(device_pointer));
 }
 
-bool IsOnDevice(const void* pointer) { return (reinterpret_cast<uintptr_t>(pointer) & kDeviceBit) != 0; }
+bool IsOnDevice(const void* pointer) {
+  return (reinterpret_cast<uintptr_t>(pointer) & kDeviceBit) != 0;
+}
 
 std::byte* Reach(const void* device_pointer) {
   if (device_pointer == nullptr) return nullptr;
@@ -52,11 +54,14 @@ std::byte* Reach(const void* device_pointer) {
   return static_cast<std::byte*>(const_cast<void*>(device_pointer)) - kDeviceBit;
 }
 
-void Enqueue(CUstream stream, Step step) { CUstream_st::Of(stream)->pending.push_back(std::move(step)); }
+void Enqueue(CUstream stream, Step step) {
+  CUstream_st::Of(stream)->pending.push_back(std::move(step));
+}
 
 bool RunUntil(CUstream stream, size_t steps) {
   if (!std::exchange(stream->running, true)) {
-    for (; stream->done < steps && stream->pending.front()(); ++stream->done) stream->pending.pop_front();
+    for (; stream->done < steps && stream->pending.front()(); ++stream->done)
+      stream->pending.pop_front();
     stream->running = false;
   }
   return stream->done >= steps;
@@ -75,6 +80,8 @@ extern "C" long fusecomm_doubles_calls(const char* function) {
 
 }  // namespace fusecomm::doubles
 
-CUstream CUstream_st::Of(CUstream stream) { return stream != nullptr ? stream : &fusecomm::doubles::streams.front(); }
+CUstream CUstream_st::Of(CUstream stream) {
+  return stream != nullptr ? stream : &fusecomm::doubles::streams.front();
+}
 
 CUstream CUstream_st::Create() { return &fusecomm::doubles::streams.emplace_back(); }

@@ -4,10 +4,10 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <string>
-#include <deque>
 
 namespace fusecomm::doubles {
 

@@ -51,33 +51,48 @@ thread_local std::shared_ptr<Group> group;
 
 DType DTypeOf(ncclDataType_t type) {
   switch (type) {
-    case ncclInt8: return DType::kInt8;
-    case ncclUint8: return DType::kUint8;
-    case ncclInt32: return DType::kInt32;
-    case ncclInt64: return DType::kInt64;
-    case ncclFloat16: return DType::kFloat16;
-    case ncclBfloat16: return DType::kBFloat16;
-    case ncclFloat32: return DType::kFloat32;
-    case ncclFloat64: return DType::kFloat64;
-    default: Misuse("an unexpected type");
+    case ncclInt8:
+      return DType::kInt8;
+    case ncclUint8:
+      return DType::kUint8;
+    case ncclInt32:
+      return DType::kInt32;
+    case ncclInt64:
+      return DType::kInt64;
+    case ncclFloat16:
+      return DType::kFloat16;
+    case ncclBfloat16:
+      return DType::kBFloat16;
+    case ncclFloat32:
+      return DType::kFloat32;
+    case ncclFloat64:
+      return DType::kFloat64;
+    default:
+      Misuse("an unexpected type");
   }
 }
 
 Op OpOf(ncclRedOp_t op) {
   if (op > ncclMin) Misuse("an op that SHARP could not do");
-  return op == ncclSum ? Op::kSum : op == ncclProd ? Op::kProd : op == ncclMax ? Op::kMax : Op::kMin;
+  return op == ncclSum    ? Op::kSum
+         : op == ncclProd ? Op::kProd
+         : op == ncclMax  ? Op::kMax
+                          : Op::kMin;
 }
 
 std::unique_lock<std::mutex> Join(const char* function, ncclComm_t comm, cudaStream_t stream) {
   auto lock = Enter(function);
   if (group == nullptr) Misuse("the double takes calls only in groups");
-  if (!comm->fabric || comm->late_launch) Misuse("a call on a communicator that is still in progress");
+  if (!comm->fabric || comm->late_launch)
+    Misuse("a call on a communicator that is still in progress");
   group->comm = comm;
   group->stream = stream;
   return lock;
 }
 
-void Send(int peer, const std::byte* data, size_t bytes) { group->transfers.push_back({true, true, peer, const_cast<std::byte*>(data), bytes}); }
+void Send(int peer, const std::byte* data, size_t bytes) {
+  group->transfers.push_back({true, true, peer, const_cast<std::byte*>(data), bytes});
+}
 
 // Outputs are written only at the end, since they may be the inputs.
 const std::byte* Receive(int peer, size_t bytes) {
@@ -87,13 +102,15 @@ const std::byte* Receive(int peer, size_t bytes) {
 }
 
 void ReceiveInto(int peer, std::byte* out, size_t bytes) {
-  group->epilogues.emplace_back([=, inbox = Receive(peer, bytes)] { std::copy_n(inbox, bytes, out); });
+  group->epilogues.emplace_back(
+      [=, inbox = Receive(peer, bytes)] { std::copy_n(inbox, bytes, out); });
 }
 
 // As in a ring, each stretch of the buffer starts at another rank, and every step rounds.
 void ReceiveReduced(std::byte* out, size_t count, DType dtype, Op op) {
   std::vector<const std::byte*> inputs(group->comm->size);
-  for (int peer = 0; peer < group->comm->size; ++peer) inputs[peer] = Receive(peer, count * ElementBytes(dtype));
+  for (int peer = 0; peer < group->comm->size; ++peer)
+    inputs[peer] = Receive(peer, count * ElementBytes(dtype));
   group->epilogues.emplace_back([=] {
     cuda::WithType(dtype, [&]<typename T>(T) {
       const size_t ranks = inputs.size();
@@ -102,7 +119,9 @@ void ReceiveReduced(std::byte* out, size_t count, DType dtype, Op op) {
           const auto* const next = reinterpret_cast<const T*>(inputs[(first + step) % ranks]);
           T* const total = reinterpret_cast<T*>(out);
           for (size_t i = count * first / ranks, end = count * (first + 1) / ranks; i < end; ++i) {
-            total[i] = step == 0 ? next[i] : static_cast<T>(cuda::Combine<cuda::Wide<T>>(op, total[i], next[i]));
+            total[i] = step == 0
+                           ? next[i]
+                           : static_cast<T>(cuda::Combine<cuda::Wide<T>>(op, total[i], next[i]));
           }
         }
       }
@@ -110,8 +129,10 @@ void ReceiveReduced(std::byte* out, size_t count, DType dtype, Op op) {
   });
 }
 
-ncclResult_t AddMessage(bool is_send, const void* data, size_t count, ncclDataType_t type, int peer) {
-  group->transfers.push_back({is_send, false, peer, count == 0 ? nullptr : Reach(data), count * ElementBytes(DTypeOf(type))});
+ncclResult_t AddMessage(bool is_send, const void* data, size_t count, ncclDataType_t type,
+                        int peer) {
+  group->transfers.push_back({is_send, false, peer, count == 0 ? nullptr : Reach(data),
+                              count * ElementBytes(DTypeOf(type))});
   return ncclSuccess;
 }
 
@@ -125,7 +146,9 @@ ncclResult_t ncclGetVersion(int* version) {
   return ncclSuccess;
 }
 
-const char* ncclGetErrorString(ncclResult_t result) { return result == ncclInvalidUsage ? "invalid usage" : "unhandled cuda error"; }
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclInvalidUsage ? "invalid usage" : "unhandled cuda error";
+}
 const char* ncclGetLastError(ncclComm_t comm) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
@@ -134,10 +157,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* given) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* given) {
   const auto lock = Enter("ncclCommInitRankConfig");
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  if (given->magic != config.magic || given->blocking != 0) Misuse("the config is not that of a non-blocking communicator");
+  if (given->magic != config.magic || given->blocking != 0)
+    Misuse("the config is not that of a non-blocking communicator");
   std::memcpy(&config, given, std::min(given->size, sizeof(config)));
   *comm = new ncclComm{rank, size, config, std::make_shared<Link>(id.internal, rank, size)};
   return ncclInProgress;
@@ -146,8 +171,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const auto lock = Enter("ncclCommGetAsyncError");
   const Wire& wire = comm->link->wire;
-  *state = wire.lengths_differed() ? ncclInvalidUsage : comm->fabric && !comm->late_launch ? ncclSuccess : ncclInProgress;
-  if (!comm->fabric && wire.AllHaveJoined()) comm->fabric.emplace(comm->config, wire.nodes(), comm->size, comm->rank);
+  *state = wire.lengths_differed()              ? ncclInvalidUsage
+           : comm->fabric && !comm->late_launch ? ncclSuccess
+                                                : ncclInProgress;
+  if (!comm->fabric && wire.AllHaveJoined())
+    comm->fabric.emplace(comm->config, wire.nodes(), comm->size, comm->rank);
   if (comm->late_launch) std::exchange(comm->late_launch, nullptr)();
   return ncclSuccess;
 }
@@ -211,7 +239,8 @@ ncclResult_t ncclGroupEnd() {
   return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclAllReduce", comm, stream);
   const size_t bytes = count * ElementBytes(DTypeOf(type));
   if (count == 0) return ncclSuccess;
@@ -221,7 +250,8 @@ ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType
   return ncclSuccess;
 }
 
-ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclReduce", comm, stream);
   if (count == 0) return ncclSuccess;
   Send(root, Reach(in), count * ElementBytes(DTypeOf(type)));
@@ -229,7 +259,8 @@ ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t 
   return ncclSuccess;
 }
 
-ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclReduceScatter", comm, stream);
   const size_t bytes = count * ElementBytes(DTypeOf(type));
   if (count == 0) return ncclSuccess;
@@ -239,7 +270,8 @@ ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclData
   return ncclSuccess;
 }
 
-ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclAllGather", comm, stream);
   const size_t bytes = count * ElementBytes(DTypeOf(type));
   if (count == 0) return ncclSuccess;
@@ -251,7 +283,8 @@ ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType
   return ncclSuccess;
 }
 
-ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclBroadcast", comm, stream);
   const size_t bytes = count * ElementBytes(DTypeOf(type));
   if (count == 0) return ncclSuccess;
@@ -260,12 +293,14 @@ ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType
   return ncclSuccess;
 }
 
-ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
   const auto lock = Join("ncclSend", comm, stream);
   return AddMessage(true, data, count, type, peer);
 }
 
-ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   const auto lock = Join("ncclRecv", comm, stream);
   return AddMessage(false, data, count, type, peer);
 }

@@ -33,7 +33,8 @@ std::string Wire::NewName() {
 Wire::Wire(const std::string& name, int rank, int size) : rank_(rank), size_(size) {
   const int file = open(name.c_str(), O_RDWR);
   if (file < 0 || size > kMostRanks) Misuse("a bad unique id, or too many ranks");
-  shared_ = static_cast<Shared*>(mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  shared_ = static_cast<Shared*>(
+      mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   close(file);
   if (rank == 0) own_file_ = std::stoi(name.substr(name.rfind('/') + 1));
   const char* const host = std::getenv("FUSECOMM_HOST");
@@ -48,7 +49,9 @@ Wire::~Wire() {
 
 bool Wire::AllHaveJoined() const { return shared_->joined == size_; }
 
-int Wire::nodes() const { return static_cast<int>(std::set(shared_->hosts.begin(), shared_->hosts.begin() + size_).size()); }
+int Wire::nodes() const {
+  return static_cast<int>(std::set(shared_->hosts.begin(), shared_->hosts.begin() + size_).size());
+}
 
 void Wire::Advance(Transfer& transfer, Connection& connection) {
   if (connection.full == transfer.is_send) return;
@@ -71,7 +74,8 @@ void Wire::Advance(Transfer& transfer, Connection& connection) {
 bool Wire::Advance(std::vector<Transfer>& transfers) {
   std::set<std::pair<int, bool>> busy;
   for (Transfer& transfer : transfers) {
-    const int pair = transfer.is_send ? rank_ * kMostRanks + transfer.peer : transfer.peer * kMostRanks + rank_;
+    const int pair =
+        transfer.is_send ? rank_ * kMostRanks + transfer.peer : transfer.peer * kMostRanks + rank_;
     const int index = 2 * pair + (transfer.is_collective ? 1 : 0);
     if (transfer.done || busy.contains({index, transfer.is_send})) continue;
     Advance(transfer, shared_->connections[index]);

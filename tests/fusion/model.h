@@ -12,14 +12,19 @@ namespace fusecomm::test {
 class Model {
  public:
   // Tensors are named "t0", "t1" and so on.
-  Model(Rank& self, const std::vector<size_t>& counts, fusecomm_sync_options options, fusecomm_dtype dtype = FUSECOMM_FLOAT32) : self_(self), counts_(counts) {
+  Model(Rank& self, const std::vector<size_t>& counts, fusecomm_sync_options options,
+        fusecomm_dtype dtype = FUSECOMM_FLOAT32)
+      : self_(self), counts_(counts) {
     std::vector<std::string> names;
     std::vector<fusecomm_tensor> tensors;
     names.reserve(counts.size());
-    for (const size_t count : counts) tensors.push_back({names.emplace_back("t" + std::to_string(names.size())).c_str(), count, dtype});
+    for (const size_t count : counts)
+      tensors.push_back(
+          {names.emplace_back("t" + std::to_string(names.size())).c_str(), count, dtype});
     options.struct_size = sizeof(options);
     options.memory = self.world.memory;
-    sync_ = cpp::Create(fusecomm_sync_create, self.comm(), tensors.data(), tensors.size(), &options);
+    sync_ =
+        cpp::Create(fusecomm_sync_create, self.comm(), tensors.data(), tensors.size(), &options);
   }
 
   fusecomm_sync* sync() const { return sync_.get(); }

@@ -5,13 +5,16 @@ namespace fusecomm::test {
 namespace {
 
 cpp::Handle<fusecomm_queue> QueueOf(Rank& self, size_t bucket_bytes) {
-  const fusecomm_queue_options options{.struct_size = sizeof(options), .bucket_bytes = bucket_bytes, .memory = self.world.memory};
+  const fusecomm_queue_options options{
+      .struct_size = sizeof(options), .bucket_bytes = bucket_bytes, .memory = self.world.memory};
   return cpp::Create(fusecomm_queue_create, self.comm(), &options);
 }
 
-cpp::Request Submit(fusecomm_queue* queue, std::byte* floats, size_t first, size_t count, fusecomm_op op = FUSECOMM_SUM) {
+cpp::Request Submit(fusecomm_queue* queue, std::byte* floats, size_t first, size_t count,
+                    fusecomm_op op = FUSECOMM_SUM) {
   std::byte* const data = floats + first * sizeof(float);
-  return cpp::Create(fusecomm_queue_all_reduce, queue, data, data, count, FUSECOMM_FLOAT32, op, nullptr);
+  return cpp::Create(fusecomm_queue_all_reduce, queue, data, data, count, FUSECOMM_FLOAT32, op,
+                     nullptr);
 }
 
 TEST_CASE("consecutive compatible all-reduces are fused up to the bound") {
@@ -20,7 +23,8 @@ TEST_CASE("consecutive compatible all-reduces are fused up to the bound") {
     const auto queue = QueueOf(self, 1024);
     const uint64_t before = cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives;
     std::vector<cpp::Request> requests;
-    for (size_t first = 0; first < 1000; first += 50) requests.push_back(Submit(queue.get(), data.get(), first, 50));
+    for (size_t first = 0; first < 1000; first += 50)
+      requests.push_back(Submit(queue.get(), data.get(), first, 50));
     requests.push_back(Submit(queue.get(), data.get(), 1000, 990));
     requests.push_back(Submit(queue.get(), data.get(), 1990, 5));
     requests.push_back(Submit(queue.get(), data.get(), 1995, 5, FUSECOMM_MAX));
@@ -40,7 +44,8 @@ TEST_CASE("ranks that wait at different moments get an error, even for equal tot
     const auto queue = QueueOf(self, 1024);
     const cpp::Request first = Submit(queue.get(), data.get(), 0, 4);
     cpp::Request second = self.rank == 0 ? nullptr : Submit(queue.get(), data.get(), 4, 0);
-    EXPECT_ERROR(fusecomm_wait_for(first.get(), 50), FUSECOMM_MISMATCH, "1 queued all-reduces", "2 queued all-reduces");
+    EXPECT_ERROR(fusecomm_wait_for(first.get(), 50), FUSECOMM_MISMATCH, "1 queued all-reduces",
+                 "2 queued all-reduces");
   });
 }
 

@@ -27,7 +27,8 @@ TEST_CASE("the tuner's cuts are as good as the best of all") {
       size_t held = 0;
       for (size_t i = 0; i < kTensors; ++i) {
         held += bytes[i];
-        if (i + 1 == kTensors || (ends >> i & 1) != 0) now = std::max(now, arrivals[i]) + cost(std::exchange(held, 0));
+        if (i + 1 == kTensors || (ends >> i & 1) != 0)
+          now = std::max(now, arrivals[i]) + cost(std::exchange(held, 0));
       }
       return now;
     };

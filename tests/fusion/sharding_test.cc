@@ -13,12 +13,15 @@ Floats Ramp(size_t start, size_t count, float offset) {
 }
 
 // Each owner sets its parameters to their gradients; in the end every rank must have them all.
-void ExpectShardedStep(Rank& self, const std::vector<size_t>& counts, const fusecomm_sync_options& options) {
+void ExpectShardedStep(Rank& self, const std::vector<size_t>& counts,
+                       const fusecomm_sync_options& options) {
   const Model model(self, counts, options);
   const auto sum_of_ranks = static_cast<float>(self.size * (self.size - 1)) / 2;
   for (const float step : {0.0F, 1000.0F}) {
     for (size_t tensor = 0; tensor < counts.size(); ++tensor) {
-      Put(self, model.View(tensor), self.rank == 0 ? Ramp(0, counts[tensor], step) : Floats(counts[tensor], static_cast<float>(self.rank)));
+      Put(self, model.View(tensor),
+          self.rank == 0 ? Ramp(0, counts[tensor], step)
+                         : Floats(counts[tensor], static_cast<float>(self.rank)));
       EXPECT_OK(fusecomm_sync_mark_ready(model.sync(), tensor));
     }
     model.Finish();
@@ -33,14 +36,18 @@ void ExpectShardedStep(Rank& self, const std::vector<size_t>& counts, const fuse
     for (size_t tensor = 0; tensor < counts.size(); ++tensor) {
       size_t bucket = 0;
       EXPECT_OK(fusecomm_plan_locate(fusecomm_sync_plan(model.sync()), tensor, &bucket, nullptr));
-      if (fusecomm_request* request = cpp::Get(fusecomm_sync_parameter_request, model.sync(), bucket)) EXPECT_OK(fusecomm_wait(request));
-      EXPECT(Fetch(self, cpp::Get(fusecomm_sync_parameter_view, model.sync(), tensor), counts[tensor]) == Ramp(0, counts[tensor], step + sum_of_ranks));
+      if (fusecomm_request* request =
+              cpp::Get(fusecomm_sync_parameter_request, model.sync(), bucket))
+        EXPECT_OK(fusecomm_wait(request));
+      EXPECT(Fetch(self, cpp::Get(fusecomm_sync_parameter_view, model.sync(), tensor),
+                   counts[tensor]) == Ramp(0, counts[tensor], step + sum_of_ranks));
     }
   }
 }
 
 TEST_CASE("tensors of 7 and 10 elements shard over 3 ranks") {
-  RunRanks(GENERATE(from_range(EveryPlace(3))), [](Rank& self) { ExpectShardedStep(self, {7, 10}, {.sum = 1, .sharding = 3}); });
+  RunRanks(GENERATE(from_range(EveryPlace(3))),
+           [](Rank& self) { ExpectShardedStep(self, {7, 10}, {.sum = 1, .sharding = 3}); });
 }
 
 TEST_CASE("slices and whole tensors work for every degree and bucket size") {
@@ -48,7 +55,11 @@ TEST_CASE("slices and whole tensors work for every degree and bucket size") {
     for (const int sharding : {1, 2, 4}) {
       for (const size_t bucket_bytes : {1, 3000, 1 << 20}) {
         for (const int whole : {0, 1}) {
-          ExpectShardedStep(self, {1, 30'001, 0, 7, 500, 499, 64}, {.bucket_bytes = bucket_bytes, .sum = 1, .sharding = sharding, .whole_tensors = whole});
+          ExpectShardedStep(self, {1, 30'001, 0, 7, 500, 499, 64},
+                            {.bucket_bytes = bucket_bytes,
+                             .sum = 1,
+                             .sharding = sharding,
+                             .whole_tensors = whole});
         }
       }
     }
@@ -74,7 +85,9 @@ TEST_CASE("a sharded average has the bits of the plain one") {
       model->Finish();
     }
     const auto shard = cpp::Get(fusecomm_sync_shard, sharded.sync(), 0);
-    EXPECT(shard.count > 4990 && Fetch(self, shard.gradient, shard.count) == Fetch(self, static_cast<float*>(plain.View(0)) + shard.start, shard.count));
+    EXPECT(shard.count > 4990 &&
+           Fetch(self, shard.gradient, shard.count) ==
+               Fetch(self, static_cast<float*>(plain.View(0)) + shard.start, shard.count));
   });
 }
 

@@ -10,12 +10,15 @@ namespace {
 
 TEST_CASE("the bits are the reference's for every bucket size, arrival order and kind of memory") {
   const int ranks = GENERATE(2, 3, 4);
-  const World world = EveryPlace(ranks).at(GENERATE_COPY(range<size_t>(0, EveryPlace(ranks).size())));
+  const World world =
+      EveryPlace(ranks).at(GENERATE_COPY(range<size_t>(0, EveryPlace(ranks).size())));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm(), self.world.memory);
     const std::vector<size_t> counts = {1, 90'001, 0, 768, 7, 5000, 33, 20'000};
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
-      const auto gradient = [&](int rank, size_t tensor) { return RandomElements(dtype, counts[tensor], rank * 100 + tensor); };
+      const auto gradient = [&](int rank, size_t tensor) {
+        return RandomElements(dtype, counts[tensor], rank * 100 + tensor);
+      };
       std::vector<Bytes> expected;
       std::vector<std::shared_ptr<std::byte>> own_memory;
       for (size_t tensor = 0; tensor < counts.size(); ++tensor) {
@@ -26,8 +29,11 @@ TEST_CASE("the bits are the reference's for every bucket size, arrival order and
       }
       for (const size_t bucket_bytes : {size_t{1}, 4 * kKiB, 100 * kKiB, 1024 * kMiB}) {
         for (const int bound : {0, 1}) {
-          const Model model(self, counts, {.bucket_bytes = bucket_bytes, .bound = bound}, static_cast<fusecomm_dtype>(dtype));
-          const auto home = [&](size_t tensor) { return bound != 0 ? own_memory[tensor].get() : model.View(tensor); };
+          const Model model(self, counts, {.bucket_bytes = bucket_bytes, .bound = bound},
+                            static_cast<fusecomm_dtype>(dtype));
+          const auto home = [&](size_t tensor) {
+            return bound != 0 ? own_memory[tensor].get() : model.View(tensor);
+          };
           std::vector<size_t> order(counts.size());
           std::iota(order.begin(), order.end(), 0);
           std::ranges::shuffle(order, std::mt19937(self.rank + bucket_bytes));
@@ -37,7 +43,9 @@ TEST_CASE("the bits are the reference's for every bucket size, arrival order and
             EXPECT_OK(fusecomm_sync_mark_ready(model.sync(), tensor));
           }
           model.Finish();
-          for (const size_t tensor : order) EXPECT(Fetch<std::byte>(self, home(tensor), expected[tensor].size()) == expected[tensor]);
+          for (const size_t tensor : order)
+            EXPECT(Fetch<std::byte>(self, home(tensor), expected[tensor].size()) ==
+                   expected[tensor]);
           EXPECT(fusecomm_sync_collectives(model.sync()) == model.buckets());
           if (bucket_bytes == 1) EXPECT(model.buckets() == counts.size());
           if (bucket_bytes > kMiB) EXPECT(model.buckets() == 1);
@@ -67,7 +75,8 @@ TEST_CASE("callers may start the buckets themselves, in any one order") {
   RunRanks(GENERATE(from_range(EveryPlace(2))), [](Rank& self) {
     const Model model(self, {8, 8}, {.bucket_bytes = 32, .manual_start = 1});
     EXPECT_ERROR(fusecomm_sync_start_bucket(model.sync(), 1), FUSECOMM_INVALID_ARGUMENT, "'t0'");
-    for (const size_t tensor : {0, 1}) model.Produce(tensor, static_cast<float>(self.rank + tensor));
+    for (const size_t tensor : {0, 1})
+      model.Produce(tensor, static_cast<float>(self.rank + tensor));
     EXPECT(!model.HasStarted(0));
     for (const size_t bucket : {1, 0}) EXPECT_OK(fusecomm_sync_start_bucket(model.sync(), bucket));
     model.Finish();
@@ -91,12 +100,14 @@ TEST_CASE("any thread may mark gradients", "[threads]") {
       std::vector<std::jthread> threads;
       for (const size_t first : {0, 1, 2}) {
         threads.emplace_back([&, first] {
-          for (size_t tensor = first; tensor < 60; tensor += 3) model.Produce(59 - tensor, static_cast<float>(59 - tensor + step));
+          for (size_t tensor = first; tensor < 60; tensor += 3)
+            model.Produce(59 - tensor, static_cast<float>(59 - tensor + step));
         });
       }
       threads.clear();
       model.Finish();
-      for (size_t tensor = 0; tensor < 60; ++tensor) EXPECT(model.Gradient(tensor) == Floats(50, 2.0F * static_cast<float>(tensor + step)));
+      for (size_t tensor = 0; tensor < 60; ++tensor)
+        EXPECT(model.Gradient(tensor) == Floats(50, 2.0F * static_cast<float>(tensor + step)));
     }
   });
 }
@@ -104,13 +115,17 @@ TEST_CASE("any thread may mark gradients", "[threads]") {
 TEST_CASE("plans that differ name the first tensor that does, and the odd rank") {
   RunRanks(GENERATE(from_range(EveryPlace(3))), [](Rank& self) {
     const bool odd = self.rank == 1;
-    const std::array<fusecomm_tensor, 3> tensors = {{{"a", 4}, {"b", odd ? 5U : 4U}, {"c", odd ? 3U : 4U}}};
+    const std::array<fusecomm_tensor, 3> tensors = {
+        {{"a", 4}, {"b", odd ? 5U : 4U}, {"c", odd ? 3U : 4U}}};
     fusecomm_sync* sync = nullptr;
     fusecomm_sync_options options{.struct_size = sizeof(options), .memory = self.world.memory};
-    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), 3, &options, &sync), FUSECOMM_MISMATCH, "rank 1 has 'b' (5 x float32)", "'b' (4 x float32)");
-    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), odd ? 1 : 2, &options, &sync), FUSECOMM_MISMATCH, "rank 1 has no such tensor");
+    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), 3, &options, &sync),
+                 FUSECOMM_MISMATCH, "rank 1 has 'b' (5 x float32)", "'b' (4 x float32)");
+    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), odd ? 1 : 2, &options, &sync),
+                 FUSECOMM_MISMATCH, "rank 1 has no such tensor");
     options.bucket_bytes = odd ? 64 : 128;
-    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), 1, &options, &sync), FUSECOMM_MISMATCH, "bucket size", "rank 1 has 64");
+    EXPECT_ERROR(fusecomm_sync_create(self.comm(), tensors.data(), 1, &options, &sync),
+                 FUSECOMM_MISMATCH, "bucket size", "rank 1 has 64");
   });
 }
 

@@ -14,14 +14,16 @@ struct Chain {
 
   float Output(int micro_batch, int through_part) const {
     auto value = static_cast<float>(micro_batch + replica);
-    for (int part = 0; part <= through_part; ++part) value = -(value + static_cast<float>(part + 1));
+    for (int part = 0; part <= through_part; ++part)
+      value = -(value + static_cast<float>(part + 1));
     return value;
   }
 
   static int Forward(void* context, fusecomm_turn* turn) {
     const Chain& chain = *static_cast<Chain*>(context);
     const size_t width = Width(turn->micro_batch);
-    Floats values = turn->input != nullptr ? Fetch(chain.self, turn->input, width) : Floats(width, chain.Output(turn->micro_batch, -1));
+    Floats values = turn->input != nullptr ? Fetch(chain.self, turn->input, width)
+                                           : Floats(width, chain.Output(turn->micro_batch, -1));
     for (float& value : values) value = -(value + static_cast<float>(turn->part + 1));
     if (turn->output != nullptr) Put(chain.self, turn->output, values);
     turn->loss = values.back() * values.back() / 2;
@@ -31,8 +33,12 @@ struct Chain {
   static int Backward(void* context, fusecomm_turn* turn) {
     Chain& chain = *static_cast<Chain*>(context);
     const size_t width = Width(turn->micro_batch);
-    if (turn->part > 0) EXPECT(Fetch(chain.self, turn->forward_input, width) == Floats(width, chain.Output(turn->micro_batch, turn->part - 1)));
-    Floats values = turn->input != nullptr ? Fetch(chain.self, turn->input, width) : Floats(width, chain.Output(turn->micro_batch, turn->part));
+    if (turn->part > 0)
+      EXPECT(Fetch(chain.self, turn->forward_input, width) ==
+             Floats(width, chain.Output(turn->micro_batch, turn->part - 1)));
+    Floats values = turn->input != nullptr
+                        ? Fetch(chain.self, turn->input, width)
+                        : Floats(width, chain.Output(turn->micro_batch, turn->part));
     for (float& value : values) value = -value;
     if (turn->output != nullptr) Put(chain.self, turn->output, values);
     chain.gradients[turn->chunk] += values.back();
@@ -40,15 +46,20 @@ struct Chain {
   }
 
   fusecomm_pipeline_work Work() {
-    return {.struct_size = sizeof(fusecomm_pipeline_work), .context = this,
-            .output_bytes = [](void*, int micro_batch, int) { return Width(micro_batch) * sizeof(float); },
-            .forward = Forward, .backward = Backward, .syncs = syncs.empty() ? nullptr : syncs.data()};
+    return {.struct_size = sizeof(fusecomm_pipeline_work),
+            .context = this,
+            .output_bytes = [](void*, int micro_batch,
+                               int) { return Width(micro_batch) * sizeof(float); },
+            .forward = Forward,
+            .backward = Backward,
+            .syncs = syncs.empty() ? nullptr : syncs.data()};
   }
 
   // Summed over the micro-batches.
   float ExpectedGradient(int part, int parts, int micro_batches) const {
     float sum = 0;
-    for (int micro_batch = 0; micro_batch < micro_batches; ++micro_batch) sum += Output(micro_batch, parts - 1);
+    for (int micro_batch = 0; micro_batch < micro_batches; ++micro_batch)
+      sum += Output(micro_batch, parts - 1);
     return (parts - part) % 2 == 0 ? sum : -sum;
   }
 
@@ -59,7 +70,8 @@ struct Chain {
   std::vector<fusecomm_sync*> syncs;
 };
 
-cpp::Handle<fusecomm_pipeline> PipelineOf(Rank& self, fusecomm_comm* comm, fusecomm_pipeline_options options) {
+cpp::Handle<fusecomm_pipeline> PipelineOf(Rank& self, fusecomm_comm* comm,
+                                          fusecomm_pipeline_options options) {
   options.struct_size = sizeof(options);
   options.memory = self.world.memory;
   return cpp::Create(fusecomm_pipeline_create, comm, &options);
@@ -71,28 +83,37 @@ void ExpectExactStep(Rank& self, const fusecomm_pipeline_options& options) {
   const fusecomm_pipeline_work work = chain.Work();
   const int parts = self.size * options.chunks;
   double loss = 0;
-  for (int micro_batch = 0; micro_batch < options.micro_batches; ++micro_batch) loss += std::pow(chain.Output(micro_batch, parts - 1), 2) / 2;
+  for (int micro_batch = 0; micro_batch < options.micro_batches; ++micro_batch)
+    loss += std::pow(chain.Output(micro_batch, parts - 1), 2) / 2;
   loss /= options.micro_batches;
 
   const double trained = cpp::Get(fusecomm_pipeline_train, pipeline.get(), &work);
   EXPECT(self.rank == 0 || self.rank == self.size - 1 ? trained == loss : std::isnan(trained));
   EXPECT(cpp::Get(fusecomm_pipeline_evaluate, pipeline.get(), &work) == loss);
   for (int chunk = 0; chunk < options.chunks; ++chunk) {
-    EXPECT(chain.gradients[chunk] == chain.ExpectedGradient(chunk * self.size + self.rank, parts, options.micro_batches));
+    EXPECT(chain.gradients[chunk] ==
+           chain.ExpectedGradient(chunk * self.size + self.rank, parts, options.micro_batches));
   }
 }
 
 TEST_CASE("every schedule gives the exact gradients and loss in all four modes") {
   const int stages = GENERATE(1, 2, 3);
-  RunRanks(EveryPlace(stages).at(GENERATE_COPY(range<size_t>(0, EveryPlace(stages).size()))), [](Rank& self) {
-    for (int mode = 0; mode < 4; ++mode) {
-      for (const fusecomm_schedule schedule : {FUSECOMM_SCHEDULE_1F1B, FUSECOMM_SCHEDULE_ALL_FORWARD_ALL_BACKWARD}) {
-        for (const auto& [micro_batches, chunks] : {std::pair(1, 1), {5, 1}, {6, 2}, {7, 3}}) {
-          ExpectExactStep(self, {.schedule = schedule, .micro_batches = micro_batches, .chunks = chunks, .no_overlap = mode % 2, .batch = mode / 2});
+  RunRanks(
+      EveryPlace(stages).at(GENERATE_COPY(range<size_t>(0, EveryPlace(stages).size()))),
+      [](Rank& self) {
+        for (int mode = 0; mode < 4; ++mode) {
+          for (const fusecomm_schedule schedule :
+               {FUSECOMM_SCHEDULE_1F1B, FUSECOMM_SCHEDULE_ALL_FORWARD_ALL_BACKWARD}) {
+            for (const auto& [micro_batches, chunks] : {std::pair(1, 1), {5, 1}, {6, 2}, {7, 3}}) {
+              ExpectExactStep(self, {.schedule = schedule,
+                                     .micro_batches = micro_batches,
+                                     .chunks = chunks,
+                                     .no_overlap = mode % 2,
+                                     .batch = mode / 2});
+            }
+          }
         }
-      }
-    }
-  });
+      });
 }
 
 TEST_CASE("replicas average each chunk's gradients, and tied weights are summed after that") {
@@ -102,10 +123,19 @@ TEST_CASE("replicas average each chunk's gradients, and tied weights are summed 
     fusecomm_comm* const stages = fusecomm_grid_comm(grid.get(), FUSECOMM_AXIS_PP);
     fusecomm_comm* const replicas = fusecomm_grid_comm(grid.get(), FUSECOMM_AXIS_DP);
     const fusecomm_tensor weight{"weight", 1};
-    const std::array syncs = {cpp::Create(fusecomm_sync_create, replicas, &weight, 1, nullptr), cpp::Create(fusecomm_sync_create, replicas, &weight, 1, nullptr)};
-    Chain chain{.self = self, .replica = fusecomm_comm_rank(replicas), .syncs = {syncs[0].get(), syncs[1].get()}};
-    const auto gradient = [&](int chunk) { return static_cast<float*>(cpp::Get(fusecomm_sync_view, chain.syncs[chunk], 0)); };
-    const auto mean = [&](int part) { return (Chain{self, 0}.ExpectedGradient(part, 4, 4) + Chain{self, 1}.ExpectedGradient(part, 4, 4)) / 8; };
+    const std::array syncs = {cpp::Create(fusecomm_sync_create, replicas, &weight, 1, nullptr),
+                              cpp::Create(fusecomm_sync_create, replicas, &weight, 1, nullptr)};
+    Chain chain{.self = self,
+                .replica = fusecomm_comm_rank(replicas),
+                .syncs = {syncs[0].get(), syncs[1].get()}};
+    const auto gradient = [&](int chunk) {
+      return static_cast<float*>(cpp::Get(fusecomm_sync_view, chain.syncs[chunk], 0));
+    };
+    const auto mean = [&](int part) {
+      return (Chain{self, 0}.ExpectedGradient(part, 4, 4) +
+              Chain{self, 1}.ExpectedGradient(part, 4, 4)) /
+             8;
+    };
 
     const int stage = fusecomm_comm_rank(stages);
     fusecomm_pipeline_work work = chain.Work();
@@ -126,27 +156,33 @@ TEST_CASE("a callback that fails ends the step on all ranks") {
     const fusecomm_pipeline_work work = chain.Work();
     const auto pipeline = PipelineOf(self, self.comm(), {.micro_batches = 4});
     self.Meet();
-    EXPECT_ERROR(fusecomm_pipeline_train(pipeline.get(), &work, nullptr), FUSECOMM_ABORTED, "micro-batch 1", self.rank == 1 ? "7" : "rank 1");
+    EXPECT_ERROR(fusecomm_pipeline_train(pipeline.get(), &work, nullptr), FUSECOMM_ABORTED,
+                 "micro-batch 1", self.rank == 1 ? "7" : "rank 1");
   });
 }
 
 TEST_CASE("ranks with different schedules are a mismatch") {
   RunRanks("aa", [](Rank& self) {
-    const fusecomm_pipeline_options options{.struct_size = sizeof(options), .micro_batches = 4 + self.rank};
+    const fusecomm_pipeline_options options{.struct_size = sizeof(options),
+                                            .micro_batches = 4 + self.rank};
     fusecomm_pipeline* pipeline = nullptr;
-    EXPECT_ERROR(fusecomm_pipeline_create(self.comm(), &options, &pipeline), FUSECOMM_MISMATCH, "4 micro-batches", "5 micro-batches");
+    EXPECT_ERROR(fusecomm_pipeline_create(self.comm(), &options, &pipeline), FUSECOMM_MISMATCH,
+                 "4 micro-batches", "5 micro-batches");
   });
 }
 
 TEST_CASE("two stages do not mix up the directions, in whatever order they list them") {
   const int batch = GENERATE(0, 1);
   RunRanks(GENERATE(from_range(EveryPlace(2))), [batch](Rank& self) {
-    const fusecomm_pipeline_options options{.struct_size = sizeof(options), .batch = batch, .memory = self.world.memory};
+    const fusecomm_pipeline_options options{
+        .struct_size = sizeof(options), .batch = batch, .memory = self.world.memory};
     const auto exchange = cpp::Create(fusecomm_exchange_create, self.comm(), &options);
     const auto own = static_cast<float>(10 * self.rank);
     const auto data = BufferOf(self, Floats{own + 1, 0, own + 2, 0});
     std::array<fusecomm_transfer, 4> transfers{};
-    for (int direction = 0; direction < 4; ++direction) transfers[self.rank == 0 ? direction : 3 - direction] = {direction, data.get() + 4 * direction, 4};
+    for (int direction = 0; direction < 4; ++direction)
+      transfers[self.rank == 0 ? direction : 3 - direction] = {direction,
+                                                               data.get() + 4 * direction, 4};
     EXPECT_OK(fusecomm_exchange_post(exchange.get(), transfers.data(), 4, nullptr));
     EXPECT(Fetch(self, data.get(), 4) == Floats{own + 1, 11 - own, own + 2, 12 - own});
   });

@@ -8,26 +8,35 @@
 namespace fusecomm::pipeline {
 namespace {
 
-constexpr auto kModes = std::to_array<Mode>({{true, false}, {true, true}, {false, false}, {false, true}});
+constexpr auto kModes =
+    std::to_array<Mode>({{true, false}, {true, true}, {false, false}, {false, true}});
 
 TEST_CASE("schedules have Megatron-LM's order") {
   const auto configs = nlohmann::json::parse(std::ifstream("tests/data/schedules.json"))["configs"];
   REQUIRE(configs.size() > 3);
   for (const auto& config : configs) {
-    const fusecomm_pipeline_options options{.struct_size = sizeof(options), .stages = config["pp"], .micro_batches = config["microbatches"], .chunks = config["chunks"],
-                                            .contiguous = config["contiguous"].is_null() ? 0 : config["contiguous"].get<int>()};
+    const fusecomm_pipeline_options options{
+        .struct_size = sizeof(options),
+        .stages = config["pp"],
+        .micro_batches = config["microbatches"],
+        .chunks = config["chunks"],
+        .contiguous = config["contiguous"].is_null() ? 0 : config["contiguous"].get<int>()};
     for (const auto& rank : config["ranks"]) {
       std::vector<fusecomm_step> steps(1000);
-      steps.resize(cpp::Get(fusecomm_schedule_steps, &options, rank["rank"].get<int>(), steps.data(), steps.size()));
+      steps.resize(cpp::Get(fusecomm_schedule_steps, &options, rank["rank"].get<int>(),
+                            steps.data(), steps.size()));
       auto listed = nlohmann::json::array();
-      for (const fusecomm_step& step : steps) listed.push_back({step.forward != 0 ? "F" : "B", step.micro_batch, step.chunk});
+      for (const fusecomm_step& step : steps)
+        listed.push_back({step.forward != 0 ? "F" : "B", step.micro_batch, step.chunk});
       CHECK(listed == rank["steps"]);
     }
   }
 }
 
-TEST_CASE("every shape is proved free of deadlock in every mode, or refused with a shape that works") {
-  const Order order = GENERATE(Order::kOneForwardOneBackward, Order::kAllForwardAllBackward, Order::kForwardOnly);
+TEST_CASE(
+    "every shape is proved free of deadlock in every mode, or refused with a shape that works") {
+  const Order order =
+      GENERATE(Order::kOneForwardOneBackward, Order::kAllForwardAllBackward, Order::kForwardOnly);
   for (int number = 0; number < 6 * 14 * 4; ++number) {
     Shape shape{order, 1 + number % 6, 1 + number / 6 % 14, 1 + number / 84};
     for (; shape.contiguous <= shape.micro_batches; ++shape.contiguous) {
@@ -48,7 +57,8 @@ TEST_CASE("every shape is proved free of deadlock in every mode, or refused with
 }
 
 TEST_CASE("the checker finds a deadlock and a mix-up") {
-  Program program = Program::Create({.stages = 2, .micro_batches = 4}, {.overlap = false, .batch = true}).value();
+  Program program =
+      Program::Create({.stages = 2, .micro_batches = 4}, {.overlap = false, .batch = true}).value();
   REQUIRE(Check(program).ok());
   SECTION("both ranks send before they receive") {
     for (RankProgram& rank : program.ranks) {
@@ -72,13 +82,22 @@ TEST_CASE("without transfer time the bubble is the textbook's") {
   const int chunks = GENERATE(1, 2, 3);
   const int micro_batches = stages * GENERATE(1, 2, 5);
   const Order order = GENERATE(Order::kOneForwardOneBackward, Order::kAllForwardAllBackward);
-  const Summary summary = Summarise(Program::Create({order, stages, micro_batches, chunks}, {}).value(), {1, 2, 0}).value();
+  const Summary summary =
+      Summarise(Program::Create({order, stages, micro_batches, chunks}, {}).value(), {1, 2, 0})
+          .value();
   CHECK(summary.bubble_fraction == Catch::Approx((stages - 1.0) / (chunks * micro_batches)));
   CHECK(summary.step == 3 * (micro_batches * chunks + stages - 1));
 }
 
 TEST_CASE("overlap hides the steady phase's transfers") {
-  const auto idle = [](bool overlap) { return Summarise(Program::Create({.stages = 4, .micro_batches = 16, .chunks = 2, .contiguous = 8}, {overlap}).value(), {4, 8, 2})->steady_idle; };
+  const auto idle = [](bool overlap) {
+    return Summarise(
+               Program::Create({.stages = 4, .micro_batches = 16, .chunks = 2, .contiguous = 8},
+                               {overlap})
+                   .value(),
+               {4, 8, 2})
+        ->steady_idle;
+  };
   CHECK(idle(true) < 0.2 * idle(false));
 }
 

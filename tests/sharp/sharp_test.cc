@@ -15,16 +15,21 @@ World WithFabric(const char* hosts, const char* fabric) {
 }
 
 fusecomm_status Create(fusecomm_sharp sharp, cpp::Comm& comm, int reproducible = 0) {
-  const fusecomm_comm_options options{.struct_size = sizeof(options), .sharp = sharp, .reproducible = reproducible};
+  const fusecomm_comm_options options{
+      .struct_size = sizeof(options), .sharp = sharp, .reproducible = reproducible};
   fusecomm_comm* created = nullptr;
   const fusecomm_status status = fusecomm_comm_create(&options, &created);
   comm.reset(created);
   return status;
 }
 
-fusecomm_sharp_status StatusOf(fusecomm_comm* comm) { return cpp::Get(fusecomm_comm_get_sharp, comm); }
+fusecomm_sharp_status StatusOf(fusecomm_comm* comm) {
+  return cpp::Get(fusecomm_comm_get_sharp, comm);
+}
 
-void Reduce(fusecomm_comm* comm, size_t count, Op op) { Trial::Run(Subject(comm, FUSECOMM_DEVICE, false), {.op = op, .count = count}); }
+void Reduce(fusecomm_comm* comm, size_t count, Op op) {
+  Trial::Run(Subject(comm, FUSECOMM_DEVICE, false), {.op = op, .count = count});
+}
 
 std::set<std::string> Environment() {
   std::set<std::string> all;
@@ -32,20 +37,24 @@ std::set<std::string> Environment() {
   return all;
 }
 
-TEST_CASE("SHARP is active on NCCL's evidence, for that group alone, and later fallbacks are counted") {
+TEST_CASE(
+    "SHARP is active on NCCL's evidence, for that group alone, and later fallbacks are counted") {
   RunRanks(WithFabric("ab", "sharp"), [](Rank&) {
     const std::set<std::string> before = Environment();
     cpp::Comm comm;
     EXPECT_OK(Create(FUSECOMM_SHARP_REQUIRE, comm));
     EXPECT(Environment() == before);
     Reduce(comm.get(), 10'000, Op::kAvg);
-    EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 && StatusOf(comm.get()).fallbacks == 0);
+    EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 &&
+           StatusOf(comm.get()).fallbacks == 0);
     Reduce(comm.get(), 10'000, Op::kProd);
-    EXPECT(StatusOf(comm.get()).fallbacks == 1 && std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
+    EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
+           std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
 
     const cpp::Comm other = cpp::Create(fusecomm_comm_split, comm.get(), 0, 0, nullptr);
     Reduce(other.get(), 10'000, Op::kSum);
-    EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF && StatusOf(other.get()).in_switch == 0);
+    EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF &&
+           StatusOf(other.get()).in_switch == 0);
   });
 }
 
@@ -60,10 +69,12 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
       {WithFabric("ab", "silent"), "NCCL ran the probe without it"},
       {WithFabric("ab", "sharp").With("NCCL_NET_PLUGIN", ""), "no plugin"},
       {WithFabric("aa", "sharp"), "too few nodes"},
-      {WithFabric("ab", "sharp").With("NCCL_COLLNET_ENABLE", "0"), "NCCL_COLLNET_ENABLE=0 overrides"},
+      {WithFabric("ab", "sharp").With("NCCL_COLLNET_ENABLE", "0"),
+       "NCCL_COLLNET_ENABLE=0 overrides"},
       {WithFabric("ab", "silent").With("DOUBLES_NCCL_VERSION", "22600"), "before release 2.27"},
       {WithFabric("ab", "sharp-refusing-rank-1"), "rank 1: "},
-      {WithFabric("ab", "sharp").With("NCCL_PROFILER_PLUGIN", "theirs.so"), "NCCL_PROFILER_PLUGIN is set", FUSECOMM_UNKNOWN},
+      {WithFabric("ab", "sharp").With("NCCL_PROFILER_PLUGIN", "theirs.so"),
+       "NCCL_PROFILER_PLUGIN is set", FUSECOMM_UNKNOWN},
   };
   const Fallback& fallback = fallbacks[GENERATE(range(0, 7))];
   RunRanks(fallback.world, [&](Rank&) {
@@ -72,7 +83,8 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
     EXPECT_OK(Create(FUSECOMM_SHARP_AUTO, comm));
     Reduce(comm.get(), 10'000, Op::kSum);
     const fusecomm_sharp_status status = StatusOf(comm.get());
-    EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == fallback.active && status.in_switch == 0);
+    EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == fallback.active &&
+           status.in_switch == 0);
     EXPECT(std::string(status.reason).find(fallback.reason) != std::string::npos);
   });
 }
@@ -89,17 +101,23 @@ TEST_CASE("the grid gives SHARP to its data-parallel groups alone") {
   RunRanks(WithFabric("abcd", "sharp").With("FUSECOMM_SHARP", "require"), [](Rank& self) {
     const fusecomm_grid_options options{.struct_size = sizeof(options), .pp = 2, .sharding = 2};
     const auto grid = cpp::Create(fusecomm_grid_create, self.comm(), &options);
-    const auto along = [&](fusecomm_axis axis) { return StatusOf(fusecomm_grid_comm(grid.get(), axis)); };
-    EXPECT(along(FUSECOMM_AXIS_DP).active == FUSECOMM_YES && along(FUSECOMM_AXIS_SHARDING).active == FUSECOMM_YES);
-    EXPECT(along(FUSECOMM_AXIS_PP).requested == FUSECOMM_SHARP_OFF && StatusOf(self.comm()).requested == FUSECOMM_SHARP_OFF);
+    const auto along = [&](fusecomm_axis axis) {
+      return StatusOf(fusecomm_grid_comm(grid.get(), axis));
+    };
+    EXPECT(along(FUSECOMM_AXIS_DP).active == FUSECOMM_YES &&
+           along(FUSECOMM_AXIS_SHARDING).active == FUSECOMM_YES);
+    EXPECT(along(FUSECOMM_AXIS_PP).requested == FUSECOMM_SHARP_OFF &&
+           StatusOf(self.comm()).requested == FUSECOMM_SHARP_OFF);
   });
 }
 
 TEST_CASE("disagreeing on the mode, asking for reproducibility too, or having no GPU are errors") {
   RunRanks(World("aa").With("FUSECOMM_CUDA_LIBRARY", "absent.so"), [](Rank& self) {
     cpp::Comm comm;
-    EXPECT_ERROR(Create(FUSECOMM_SHARP_AUTO, comm, 1), FUSECOMM_INVALID_ARGUMENT, "SHARP", "reproducible");
-    EXPECT_ERROR(Create(self.rank == 0 ? FUSECOMM_SHARP_AUTO : FUSECOMM_SHARP_OFF, comm), FUSECOMM_MISMATCH, "auto", "off");
+    EXPECT_ERROR(Create(FUSECOMM_SHARP_AUTO, comm, 1), FUSECOMM_INVALID_ARGUMENT, "SHARP",
+                 "reproducible");
+    EXPECT_ERROR(Create(self.rank == 0 ? FUSECOMM_SHARP_AUTO : FUSECOMM_SHARP_OFF, comm),
+                 FUSECOMM_MISMATCH, "auto", "off");
     EXPECT_ERROR(Create(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, "no NVIDIA driver");
     EXPECT_OK(Create(FUSECOMM_SHARP_AUTO, comm));
     ExpectWorking(comm.get());

@@ -19,7 +19,8 @@ World OnDoubles(World world) {
 
 World OnGpus(World world) {
   world.memory = FUSECOMM_DEVICE;
-  return HasRealGpu() ? world.With("NCCL_SOCKET_IFNAME", "lo").With("NCCL_NET", "Socket") : OnDoubles(world);
+  return HasRealGpu() ? world.With("NCCL_SOCKET_IFNAME", "lo").With("NCCL_NET", "Socket")
+                      : OnDoubles(world);
 }
 
 std::vector<World> EveryPlace(int ranks) {
@@ -31,7 +32,8 @@ std::vector<World> EveryPlace(int ranks) {
 }
 
 long CallsOfDouble(const char* function) {
-  static const auto calls = reinterpret_cast<long (*)(const char*)>(dlsym(dlopen(kDoubles, RTLD_NOW), "fusecomm_doubles_calls"));
+  static const auto calls = reinterpret_cast<long (*)(const char*)>(
+      dlsym(dlopen(kDoubles, RTLD_NOW), "fusecomm_doubles_calls"));
   return calls(function);
 }
 

@@ -25,9 +25,11 @@ struct Board {
   std::array<std::array<char, 4096>, kMostRanks> complaints;
 };
 
-[[noreturn]] void RunRank(const World& world, int rank, int port, Board& board, const std::function<void(Rank&)>& body) {
+[[noreturn]] void RunRank(const World& world, int rank, int port, Board& board,
+                          const std::function<void(Rank&)>& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  for (const int signal : {SIGINT, SIGTERM, SIGABRT}) std::signal(signal, SIG_DFL);  // Not Catch2's.
+  for (const int signal : {SIGINT, SIGTERM, SIGABRT})
+    std::signal(signal, SIG_DFL);  // Not Catch2's.
   std::vector<std::pair<std::string, std::string>> variables = {
       {"FUSECOMM_RANK", std::to_string(rank)},
       {"FUSECOMM_WORLD_SIZE", std::to_string(world.size())},
@@ -44,7 +46,8 @@ struct Board {
     Rank self(world, rank, board.signals.data());
     body(self);
   } catch (const std::exception& error) {
-    std::string_view(error.what()).copy(board.complaints[rank].data(), board.complaints[rank].size() - 1);
+    std::string_view(error.what())
+        .copy(board.complaints[rank].data(), board.complaints[rank].size() - 1);
     _exit(1);
   }
 #ifdef __SANITIZE_ADDRESS__
@@ -59,12 +62,14 @@ void Expect(bool holds, const std::string& claim, const char* file, int line) {
   if (!holds) throw std::runtime_error(absl::StrCat(file, ":", line, ": expected ", claim));
 }
 
-void ExpectStatus(fusecomm_status actual, fusecomm_status wanted, std::initializer_list<std::string> words,
-                  const char* file, int line) {
+void ExpectStatus(fusecomm_status actual, fusecomm_status wanted,
+                  std::initializer_list<std::string> words, const char* file, int line) {
   if (actual == FUSECOMM_OK && wanted == FUSECOMM_OK) return;
-  const std::string got = absl::StrCat(", but got ", fusecomm_status_name(actual), ": ", actual == FUSECOMM_OK ? "" : fusecomm_last_error());
+  const std::string got = absl::StrCat(", but got ", fusecomm_status_name(actual), ": ",
+                                       actual == FUSECOMM_OK ? "" : fusecomm_last_error());
   Expect(actual == wanted, fusecomm_status_name(wanted) + got, file, line);
-  for (const std::string& word : words) Expect(got.find(word) != std::string::npos, absl::StrCat("'", word, "'", got), file, line);
+  for (const std::string& word : words)
+    Expect(got.find(word) != std::string::npos, absl::StrCat("'", word, "'", got), file, line);
 }
 
 World World::With(const std::string& name, const std::string& value) const {
@@ -76,7 +81,8 @@ World World::With(const std::string& name, const std::string& value) const {
 std::vector<World> EveryBackend(int ranks) {
   std::string mixed(ranks, 'b');
   mixed.replace(0, 2, "aa");
-  std::vector<World> worlds = {{std::string(ranks, 'a'), {}}, {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
+  std::vector<World> worlds = {{std::string(ranks, 'a'), {}},
+                               {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
   if (ranks > 2) worlds.push_back({mixed, {}});
   return worlds;
 }
@@ -101,7 +107,8 @@ void Rank::Meet() {
 void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   const absl::StatusOr<ReservedPort> rendezvous = ReserveLoopbackPort();
   REQUIRE(rendezvous.ok());
-  auto* board = static_cast<Board*>(mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto* board = static_cast<Board*>(
+      mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   std::vector<pid_t> pids;
   std::fflush(nullptr);
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -122,7 +129,8 @@ void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
       }
       pids[rank] = 0;
       if (status == 0) continue;
-      absl::StrAppend(&failures, "rank ", rank, " ended with status ", status, ": ", board->complaints[rank].data(), "\n");
+      absl::StrAppend(&failures, "rank ", rank, " ended with status ", status, ": ",
+                      board->complaints[rank].data(), "\n");
       deadline = std::min(deadline, Now() + std::chrono::seconds(2));
     }
   }
@@ -142,10 +150,13 @@ void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
 void ExpectWorking(fusecomm_comm* comm) {
   const int size = fusecomm_comm_size(comm);
   int32_t value = fusecomm_comm_rank(comm) + 1;
-  EXPECT_OK(fusecomm_all_reduce(comm, &value, &value, 1, FUSECOMM_INT32, FUSECOMM_SUM, nullptr, nullptr));
+  EXPECT_OK(
+      fusecomm_all_reduce(comm, &value, &value, 1, FUSECOMM_INT32, FUSECOMM_SUM, nullptr, nullptr));
   EXPECT(value == size * (size + 1) / 2);
 }
 
-void SleepMs(int milliseconds) { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }
+void SleepMs(int milliseconds) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+}
 
 }  // namespace fusecomm::test

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "fusecomm.hpp"
 #include <algorithm>
 #include <optional>
+#include "fusecomm.hpp"
 
 // Catch2's own assertions do not work in a forked rank. These end the rank and fail the test.
 #define EXPECT(...) ::fusecomm::test::Expect(__VA_ARGS__, #__VA_ARGS__, __FILE__, __LINE__)
@@ -24,11 +24,11 @@
 namespace fusecomm::test {
 
 void Expect(bool holds, const std::string& claim, const char* file, int line);
-void ExpectStatus(fusecomm_status actual, fusecomm_status wanted, std::initializer_list<std::string> words,
-                  const char* file, int line);
+void ExpectStatus(fusecomm_status actual, fusecomm_status wanted,
+                  std::initializer_list<std::string> words, const char* file, int line);
 
-// Where ranks are. One letter for each names its host: "aab" puts ranks 0 and 1 on one host and rank
-// 2 on another. Hosts talk through UCX over loopback TCP.
+// Where ranks are. One letter for each names its host: "aab" puts ranks 0 and 1 on one host and
+// rank 2 on another. Hosts talk through UCX over loopback TCP.
 struct World {
   World(const char* host_letters) : hosts(host_letters) {}  // NOLINT(google-explicit-constructor)
   World(std::string host_letters, std::vector<std::pair<std::string, std::string>> environment)
@@ -48,7 +48,8 @@ std::vector<World> EveryBackend(int ranks);
 
 class Rank {
  public:
-  Rank(const World& world, int rank, std::atomic<int>* signals) : world(world), rank(rank), size(world.size()), signals_(signals) {}
+  Rank(const World& world, int rank, std::atomic<int>* signals)
+      : world(world), rank(rank), size(world.size()), signals_(signals) {}
 
   // Created on first use, from the environment.
   fusecomm_comm* comm();

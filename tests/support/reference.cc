@@ -33,7 +33,8 @@ T Combine(Op op, T a, T b) {
 template <typename T>
 T PairUp(Op op, std::vector<T>& values) {
   for (size_t count = values.size(); count > 1; count = (count + 1) / 2) {
-    for (size_t i = 0; i < count; i += 2) values[i / 2] = i + 1 < count ? Combine(op, values[i], values[i + 1]) : values[i];
+    for (size_t i = 0; i < count; i += 2)
+      values[i / 2] = i + 1 < count ? Combine(op, values[i], values[i + 1]) : values[i];
   }
   return values[0];
 }
@@ -52,7 +53,8 @@ std::vector<std::vector<size_t>> GroupByHost(const std::string& hosts) {
 }
 
 template <typename T>
-Bytes ReduceFloats(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs, const std::string& hosts) {
+Bytes ReduceFloats(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs,
+                   const std::string& hosts) {
   const auto groups = GroupByHost(hosts);
   const bool rounds_inside = IsHalf(dtype) && groups.size() < inputs.size();
   const auto ranks = static_cast<double>(inputs.size());
@@ -67,9 +69,11 @@ Bytes ReduceFloats(DType dtype, Op op, double scale, const std::vector<Bytes>& i
     across.clear();
     for (const std::vector<size_t>& group : groups) {
       inside.clear();
-      for (const size_t rank : group) inside.push_back(static_cast<T>(LoadScalar(dtype, &inputs[rank][at])));
+      for (const size_t rank : group)
+        inside.push_back(static_cast<T>(LoadScalar(dtype, &inputs[rank][at])));
       const T partial = PairUp(op, inside);
-      across.push_back(rounds_inside ? static_cast<T>(RoundScalar(dtype, scaled(partial))) : partial);
+      across.push_back(rounds_inside ? static_cast<T>(RoundScalar(dtype, scaled(partial)))
+                                     : partial);
     }
     const T total = PairUp(op, across);
     StoreScalar(dtype, rounds_inside ? total : scaled(total), &result[at]);
@@ -82,7 +86,8 @@ Bytes ReduceIntegers(Op op, const std::vector<Bytes>& inputs) {
   Bytes result(inputs[0].size());
   std::vector<T> values(inputs.size());
   for (size_t at = 0; at < result.size(); at += sizeof(T)) {
-    for (size_t rank = 0; rank < inputs.size(); ++rank) std::memcpy(&values[rank], &inputs[rank][at], sizeof(T));
+    for (size_t rank = 0; rank < inputs.size(); ++rank)
+      std::memcpy(&values[rank], &inputs[rank][at], sizeof(T));
     T total = PairUp(op, values);
     if (op == Op::kAvg) total = static_cast<T>(total / static_cast<int>(inputs.size()));
     std::memcpy(&result[at], &total, sizeof(T));
@@ -104,13 +109,16 @@ Bytes RandomElements(DType dtype, size_t count, uint64_t seed, bool exact) {
   }
   for (size_t at = 0; at < bytes.size(); at += ElementBytes(dtype)) {
     const auto bits = static_cast<int64_t>(random());
-    const double mixed = static_cast<double>(bits) / static_cast<double>(uint64_t{1} << (58 + (bits & 3))) / 8;
-    StoreScalar(dtype, exact ? static_cast<double>((bits < 0 ? -1 : 1) * (1 + (bits & 1))) : mixed, &bytes[at]);
+    const double mixed =
+        static_cast<double>(bits) / static_cast<double>(uint64_t{1} << (58 + (bits & 3))) / 8;
+    StoreScalar(dtype, exact ? static_cast<double>((bits < 0 ? -1 : 1) * (1 + (bits & 1))) : mixed,
+                &bytes[at]);
   }
   return bytes;
 }
 
-Bytes ReferenceReduce(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs, const std::string& hosts) {
+Bytes ReferenceReduce(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs,
+                      const std::string& hosts) {
   switch (dtype) {
     case DType::kFloat64:
       return ReduceFloats<double>(dtype, op, scale, inputs, hosts);
@@ -129,12 +137,16 @@ Bytes ReferenceReduce(DType dtype, Op op, double scale, const std::vector<Bytes>
   }
 }
 
-int64_t FirstDifference(DType dtype, std::span<const std::byte> actual, std::span<const std::byte> expected) {
-  if (expected.empty() || std::memcmp(actual.data(), expected.data(), expected.size()) == 0) return -1;
+int64_t FirstDifference(DType dtype, std::span<const std::byte> actual,
+                        std::span<const std::byte> expected) {
+  if (expected.empty() || std::memcmp(actual.data(), expected.data(), expected.size()) == 0)
+    return -1;
   const size_t element = ElementBytes(dtype);
   for (size_t at = 0; at < expected.size(); at += element) {
     if (std::memcmp(&actual[at], &expected[at], element) == 0) continue;
-    if (IsFloat(dtype) && std::isnan(LoadScalar(dtype, &actual[at])) && std::isnan(LoadScalar(dtype, &expected[at]))) continue;
+    if (IsFloat(dtype) && std::isnan(LoadScalar(dtype, &actual[at])) &&
+        std::isnan(LoadScalar(dtype, &expected[at])))
+      continue;
     return static_cast<int64_t>(at / element);
   }
   return -1;

@@ -23,12 +23,16 @@ const std::vector<std::string>& AllCollectives() {
 TrialSpec TrialSpec::Random(std::mt19937_64& random, int ranks, size_t most_bytes) {
   TrialSpec spec{.collective = AllCollectives()[random() % AllCollectives().size()]};
   const bool reduces = spec.collective.find("reduce") != std::string::npos;
-  spec.dtype = static_cast<DType>(random() % (reduces ? static_cast<size_t>(DType::kInt64) + 1 : kDTypes.size()));
-  if (reduces) spec.op = static_cast<Op>(random() % (IsFloat(spec.dtype) ? static_cast<size_t>(Op::kAnd) : kOpNames.size()));
+  spec.dtype = static_cast<DType>(
+      random() % (reduces ? static_cast<size_t>(DType::kInt64) + 1 : kDTypes.size()));
+  if (reduces)
+    spec.op = static_cast<Op>(
+        random() % (IsFloat(spec.dtype) ? static_cast<size_t>(Op::kAnd) : kOpNames.size()));
   if (reduces && IsFloat(spec.dtype) && spec.op <= Op::kAvg && random() % 3 == 0) spec.scale = 0.3;
   // Every order of magnitude is as likely as any other.
   const double magnitude = static_cast<double>(random() % 1000) / 999;
-  spec.count = (static_cast<size_t>(std::pow(most_bytes, magnitude)) - 1) / ElementBytes(spec.dtype);
+  spec.count =
+      (static_cast<size_t>(std::pow(most_bytes, magnitude)) - 1) / ElementBytes(spec.dtype);
   spec.root = static_cast<int>(random() % ranks);
   spec.in_place = random() % 2 == 0;
   spec.misalignment = random() % 2 == 0 ? 0 : random() % 64;
@@ -39,29 +43,39 @@ TrialSpec TrialSpec::Random(std::mt19937_64& random, int ranks, size_t most_byte
 }
 
 std::string TrialSpec::Describe() const {
-  return absl::StrCat(collective, " of ", count, " x ", Name(dtype), ", ", Name(op), ", root ", root, ", scale ", scale,
-                      in_place ? ", in place" : "", ", misaligned by ", misalignment, ", bucket ranks ", absl::Hex(bucket_ranks));
+  return absl::StrCat(collective, " of ", count, " x ", Name(dtype), ", ", Name(op), ", root ",
+                      root, ", scale ", scale, in_place ? ", in place" : "", ", misaligned by ",
+                      misalignment, ", bucket ranks ", absl::Hex(bucket_ranks));
 }
 
 Subject::Subject(fusecomm_comm* comm, fusecomm_memory memory, bool fixed_order)
     : comm(comm), memory(memory), fixed_order(fixed_order), hosts(fusecomm_comm_size(comm), 'a') {
   if (memory == FUSECOMM_DEVICE) tools::OpenGpu(comm);
   // Devices reduce all ranks at once, like ranks that are each alone on a host.
-  const char own = static_cast<char>('0' + (memory == FUSECOMM_DEVICE ? fusecomm_comm_rank(comm) : cpp::Get(fusecomm_comm_get_info, comm).host));
+  const char own = static_cast<char>('0' + (memory == FUSECOMM_DEVICE
+                                                ? fusecomm_comm_rank(comm)
+                                                : cpp::Get(fusecomm_comm_get_info, comm).host));
   EXPECT_OK(fusecomm_all_gather(comm, &own, hosts.data(), 1, FUSECOMM_UINT8, nullptr, nullptr));
 }
 
 Trial::Trial(const Subject& subject, const TrialSpec& spec)
-    : subject_(subject), spec_(spec), options_{.struct_size = sizeof(options_), .memory = subject.memory, .scale = spec.scale} {
+    : subject_(subject),
+      spec_(spec),
+      options_{.struct_size = sizeof(options_), .memory = subject.memory, .scale = spec.scale} {
   const int rank = fusecomm_comm_rank(subject.comm);
-  exercise_ = tools::FindExercise(spec.collective)({subject.comm, rank, fusecomm_comm_size(subject.comm), spec.root,
-                                                    static_cast<fusecomm_dtype>(spec.dtype), static_cast<fusecomm_op>(spec.op), &options_},
-                                                   spec.count);
+  exercise_ = tools::FindExercise(spec.collective)(
+      {subject.comm, rank, fusecomm_comm_size(subject.comm), spec.root,
+       static_cast<fusecomm_dtype>(spec.dtype), static_cast<fusecomm_op>(spec.op), &options_},
+      spec.count);
   const size_t element = ElementBytes(spec.dtype);
-  const size_t half = (spec.count + spec.count / 2) * element / kGuardBytes * kGuardBytes + 4 * kGuardBytes;
-  if (spec.bucket_ranks != 0) bucket_ = tools::AllocateBuffer(subject.comm, 2 * half, subject.memory, true);
-  const bool in_bucket = bucket_ != nullptr && (subject.memory == FUSECOMM_DEVICE || (spec.bucket_ranks >> rank & 1) != 0);
-  memory_ = in_bucket ? bucket_ : tools::AllocateBuffer(subject.comm, 2 * half, subject.memory, false);
+  const size_t half =
+      (spec.count + spec.count / 2) * element / kGuardBytes * kGuardBytes + 4 * kGuardBytes;
+  if (spec.bucket_ranks != 0)
+    bucket_ = tools::AllocateBuffer(subject.comm, 2 * half, subject.memory, true);
+  const bool in_bucket = bucket_ != nullptr && (subject.memory == FUSECOMM_DEVICE ||
+                                                (spec.bucket_ranks >> rank & 1) != 0);
+  memory_ =
+      in_bucket ? bucket_ : tools::AllocateBuffer(subject.comm, 2 * half, subject.memory, false);
 
   size_t misalignment = spec.misalignment * (rank + 1) % 64;
   if (subject.memory == FUSECOMM_DEVICE) misalignment -= misalignment % element;
@@ -77,8 +91,10 @@ Trial::Trial(const Subject& subject, const TrialSpec& spec)
 }
 
 Bytes Trial::InputOf(int rank, size_t offset, size_t count) const {
-  Bytes input = RandomElements(spec_.dtype, offset + count, spec_.seed + rank, !subject_.fixed_order);
-  input.erase(input.begin(), input.begin() + static_cast<ptrdiff_t>(offset * ElementBytes(spec_.dtype)));
+  Bytes input =
+      RandomElements(spec_.dtype, offset + count, spec_.seed + rank, !subject_.fixed_order);
+  input.erase(input.begin(),
+              input.begin() + static_cast<ptrdiff_t>(offset * ElementBytes(spec_.dtype)));
   return input;
 }
 
@@ -88,21 +104,29 @@ void Trial::Verify() const {
   for (const tools::Exercise::Stretch& stretch : exercise_.expected) {
     std::vector<Bytes> inputs;
     for (int rank = 0; rank < static_cast<int>(subject_.hosts.size()); ++rank) {
-      if (stretch.source.value_or(rank) == rank) inputs.push_back(InputOf(rank, stretch.in_offset, stretch.count));
+      if (stretch.source.value_or(rank) == rank)
+        inputs.push_back(InputOf(rank, stretch.in_offset, stretch.count));
     }
-    const Bytes expected = stretch.source ? inputs[0] : ReferenceReduce(spec_.dtype, spec_.op, spec_.scale, inputs, subject_.hosts);
+    const Bytes expected = stretch.source ? inputs[0]
+                                          : ReferenceReduce(spec_.dtype, spec_.op, spec_.scale,
+                                                            inputs, subject_.hosts);
     const size_t start = out_ - memory_.get() + stretch.out_offset * ElementBytes(spec_.dtype);
     const int64_t wrong = FirstDifference(spec_.dtype, std::span(after).subspan(start), expected);
-    Expect(wrong < 0, absl::StrCat("element ", stretch.out_offset + wrong, " to be right in ", spec_.Describe()), __FILE__, __LINE__);
+    Expect(
+        wrong < 0,
+        absl::StrCat("element ", stretch.out_offset + wrong, " to be right in ", spec_.Describe()),
+        __FILE__, __LINE__);
     std::copy_n(&before_[start], expected.size(), &after[start]);
   }
-  Expect(after == before_, "nothing but the output to change in " + spec_.Describe(), __FILE__, __LINE__);
+  Expect(after == before_, "nothing but the output to change in " + spec_.Describe(), __FILE__,
+         __LINE__);
 }
 
 void Trial::Run(const Subject& subject, const TrialSpec& spec) {
   Trial trial(subject, spec);
   const fusecomm_status status = trial.Start(nullptr);
-  Expect(status == FUSECOMM_OK, absl::StrCat(spec.Describe(), " to work: ", fusecomm_last_error()), __FILE__, __LINE__);
+  Expect(status == FUSECOMM_OK, absl::StrCat(spec.Describe(), " to work: ", fusecomm_last_error()),
+         __FILE__, __LINE__);
   trial.Verify();
 }
 

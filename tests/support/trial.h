@@ -19,7 +19,7 @@ struct TrialSpec {
   int root = 0;
   double scale = 1;
   bool in_place = false;
-  size_t misalignment = 0;  // In bytes; each rank adds its own.
+  size_t misalignment = 0;    // In bytes; each rank adds its own.
   uint64_t bucket_ranks = 0;  // One bit for each rank whose buffers are in bucket memory.
   uint64_t seed = 0;
 
@@ -32,7 +32,8 @@ const std::vector<std::string>& AllCollectives();
 
 // What a trial needs to know about the communicator under test.
 struct Subject {
-  explicit Subject(fusecomm_comm* comm, fusecomm_memory memory = FUSECOMM_HOST, bool fixed_order = true);
+  explicit Subject(fusecomm_comm* comm, fusecomm_memory memory = FUSECOMM_HOST,
+                   bool fixed_order = true);
 
   fusecomm_comm* comm;
   fusecomm_memory memory;

@@ -10,7 +10,9 @@ namespace fusecomm::tools {
 namespace {
 
 struct Builder {
-  void Weight(const std::string& module, size_t count) { tensors.push_back({module + ".weight", count, dtype}); }
+  void Weight(const std::string& module, size_t count) {
+    tensors.push_back({module + ".weight", count, dtype});
+  }
   void Linear(const std::string& module, size_t inputs, size_t outputs) {
     Weight(module, inputs * outputs);
     tensors.push_back({module + ".bias", outputs, dtype});
@@ -68,7 +70,8 @@ std::vector<Tensor> ResNet50() {
   constexpr std::array kBlocksAStage = {3, 4, 6, 3};
   constexpr size_t kClasses = 1000;
   Builder model;
-  const auto convolve = [&](const std::string& conv, const std::string& norm, size_t inputs, size_t outputs, size_t side) {
+  const auto convolve = [&](const std::string& conv, const std::string& norm, size_t inputs,
+                            size_t outputs, size_t side) {
     model.Weight(conv, inputs * outputs * side * side);
     model.Norm(norm, outputs);
   };
@@ -81,7 +84,8 @@ std::vector<Tensor> ResNet50() {
       convolve(block + "conv1", block + "bn1", channels, width, 1);
       convolve(block + "conv2", block + "bn2", width, width, 3);
       convolve(block + "conv3", block + "bn3", width, 4 * width, 1);
-      if (index == 0) convolve(block + "downsample.0", block + "downsample.1", channels, 4 * width, 1);
+      if (index == 0)
+        convolve(block + "downsample.0", block + "downsample.1", channels, 4 * width, 1);
       channels = 4 * width;
     }
   }
@@ -130,7 +134,8 @@ constexpr auto kModels = std::to_array<Model>({
 }  // namespace
 
 std::string ModelNames() {
-  return absl::StrJoin(kModels, ", ", [](std::string* out, const Model& model) { out->append(model.name); });
+  return absl::StrJoin(kModels, ", ",
+                       [](std::string* out, const Model& model) { out->append(model.name); });
 }
 
 absl::StatusOr<std::vector<Tensor>> ModelTensors(std::string_view name) {
@@ -140,7 +145,8 @@ absl::StatusOr<std::vector<Tensor>> ModelTensors(std::string_view name) {
   for (const Model& model : kModels) {
     if (plain(model.name) == plain(name)) return model.tensors();
   }
-  return Invalid("there is no built-in model '", name, "'; use one of ", ModelNames(), ", or --tensors FILE");
+  return Invalid("there is no built-in model '", name, "'; use one of ", ModelNames(),
+                 ", or --tensors FILE");
 }
 
 }  // namespace fusecomm::tools

@@ -13,7 +13,8 @@ absl::StatusOr<Tensor> TensorOf(const std::string& name, const Json& entry) {
   const auto dtype = entry.find("dtype");
   const auto shape = entry.find("shape");
   if (dtype == entry.end() || !dtype->is_string() || shape == entry.end() || !shape->is_array() ||
-      !std::all_of(shape->begin(), shape->end(), [](const Json& each) { return each.is_number_unsigned(); })) {
+      !std::all_of(shape->begin(), shape->end(),
+                   [](const Json& each) { return each.is_number_unsigned(); })) {
     return Invalid("it needs a dtype and a shape of whole numbers");
   }
   Tensor tensor{.name = name};

@@ -30,11 +30,13 @@ absl::StatusOr<std::vector<Tensor>> ReadSafetensors(std::istream& file, std::str
   if (bytes.starts_with("version h")) return Invalid("it is a Git LFS pointer; run git lfs pull");
   const uint64_t length = WireReader(bytes).Number();
   if (length == 0 || length > kMaxSafetensorsHeaderBytes) {
-    return Invalid("it is not a safetensors file: its header would have ", length, " bytes, and the limit is ", kMaxSafetensorsHeaderBytes);
+    return Invalid("it is not a safetensors file: its header would have ", length,
+                   " bytes, and the limit is ", kMaxSafetensorsHeaderBytes);
   }
   ReadUpTo(file, bytes, kLengthBytes + length);
   if (bytes.size() < kLengthBytes + length) {
-    return Invalid("it ends inside its safetensors header of ", length, " bytes; is the download complete?");
+    return Invalid("it ends inside its safetensors header of ", length,
+                   " bytes; is the download complete?");
   }
   return ParseSafetensorsHeader(std::string_view(bytes).substr(kLengthBytes, length));
 }
@@ -43,16 +45,20 @@ absl::StatusOr<std::vector<Tensor>> ReadSafetensors(std::istream& file, std::str
 
 absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
   std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) return Invalid(path, " is a folder; name a file in it");
+  if (std::filesystem::is_directory(path, ignored))
+    return Invalid(path, " is a folder; name a file in it");
   std::ifstream file(path == "-" ? "/dev/stdin" : path, std::ios::binary);
   if (!file) return Invalid(ErrnoError(absl::StrCat("open ", path)).message());
 
   std::string bytes;
   ReadUpTo(file, bytes, kLengthBytes + 1);
   if (bytes.starts_with("PK\x03\x04")) {
-    return Invalid(path, " is a zip archive, such as a workbook or a .pt checkpoint; give a TSV, CSV or .safetensors file");
+    return Invalid(path,
+                   " is a zip archive, such as a workbook or a .pt checkpoint; give a TSV, CSV or "
+                   ".safetensors file");
   }
-  if (absl::EndsWithIgnoreCase(path, ".safetensors") || bytes.ends_with(std::string_view("\0\0\0\0{", 5))) {
+  if (absl::EndsWithIgnoreCase(path, ".safetensors") ||
+      bytes.ends_with(std::string_view("\0\0\0\0{", 5))) {
     absl::StatusOr<std::vector<Tensor>> tensors = ReadSafetensors(file, bytes);
     if (!tensors.ok()) return WithContext(path, tensors.status());
     return tensors;
@@ -61,7 +67,8 @@ absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
   const bool too_large = !ignored && known_bytes > kMaxTableBytes;
   if (!too_large) ReadUpTo(file, bytes, kMaxTableBytes + 1);
   if (too_large || bytes.size() > kMaxTableBytes) {
-    return Invalid(path, " is over the limit of ", FormatBytes(kMaxTableBytes), " for a table of tensors");
+    return Invalid(path, " is over the limit of ", FormatBytes(kMaxTableBytes),
+                   " for a table of tensors");
   }
   return ParseTensorTable(bytes, path);
 }

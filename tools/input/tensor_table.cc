@@ -31,7 +31,8 @@ std::string Letters(std::string_view cell) {
 }
 
 // The column with the first of these titles that occurs.
-absl::StatusOr<std::optional<size_t>> FindColumn(const Row& cells, std::initializer_list<std::string_view> titles) {
+absl::StatusOr<std::optional<size_t>> FindColumn(const Row& cells,
+                                                 std::initializer_list<std::string_view> titles) {
   for (const std::string_view title : titles) {
     const auto matches = std::ranges::count(cells, title, Letters);
     if (matches > 1) return Invalid("two columns are called '", title, "'");
@@ -45,13 +46,17 @@ absl::StatusOr<std::optional<Header>> AsHeader(std::string_view line) {
     std::string_view rest = line;
     const absl::StatusOr<Row> cells = TakeRow(rest, separator);
     if (!cells.ok()) continue;
-    const auto name = FindColumn(*cells, {"name", "tensorname", "parametername", "paramname", "tensor", "parameter", "param"});
+    const auto name = FindColumn(*cells, {"name", "tensorname", "parametername", "paramname",
+                                          "tensor", "parameter", "param"});
     const auto shape = FindColumn(*cells, {"shape", "tensorshape", "dims", "dimensions"});
     const auto dtype = FindColumn(*cells, {"dtype", "datatype", "type", "precision"});
     if (name.value_or(0) == std::nullopt || shape.value_or(0) == std::nullopt) continue;
     for (const auto* column : {&name, &shape, &dtype}) FUSECOMM_RETURN_IF_ERROR(column->status());
     // A sentence such as "name and shape of each tensor" is a title, not a header.
-    if (separator == ' ' && std::ranges::any_of(*cells, [](const std::string& cell) { return cell == "and" || cell == "of"; })) continue;
+    if (separator == ' ' && std::ranges::any_of(*cells, [](const std::string& cell) {
+          return cell == "and" || cell == "of";
+        }))
+      continue;
     return Header{separator, *cells, name->value_or(0), shape->value_or(0), *dtype};
   }
   return std::nullopt;
@@ -73,8 +78,10 @@ absl::StatusOr<Tensor> TensorOf(Row row, const Header& header) {
   row.resize(header.cells.size());
   Tensor tensor{.name = std::move(row[header.name])};
   if (tensor.name.empty()) return Invalid("the name is missing");
-  if (const std::string word = Letters(tensor.name); word == "total" || word == "totals" || word == "grandtotal") {
-    return Invalid("'", tensor.name, "' looks like a sum of the rows, not a tensor; remove or rename it");
+  if (const std::string word = Letters(tensor.name);
+      word == "total" || word == "totals" || word == "grandtotal") {
+    return Invalid("'", tensor.name,
+                   "' looks like a sum of the rows, not a tensor; remove or rename it");
   }
   FUSECOMM_ASSIGN_OR_RETURN(tensor.count, ParseShape(row[header.shape]));
   if (header.dtype && !row[*header.dtype].empty()) {
@@ -143,12 +150,14 @@ class TableReader {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Tensor>> ParseTensorTable(std::string_view bytes, std::string_view file_name) {
+absl::StatusOr<std::vector<Tensor>> ParseTensorTable(std::string_view bytes,
+                                                     std::string_view file_name) {
   const absl::StatusOr<std::string> text = DecodeText(bytes);
   if (!text.ok()) return WithContext(file_name, text.status());
   TableReader reader(*text);
   absl::StatusOr<std::vector<Tensor>> tensors = reader.Read();
-  if (!tensors.ok()) return WithContext(absl::StrCat(file_name, ":", reader.line()), tensors.status());
+  if (!tensors.ok())
+    return WithContext(absl::StrCat(file_name, ":", reader.line()), tensors.status());
   return tensors;
 }
 

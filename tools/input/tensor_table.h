@@ -9,6 +9,7 @@
 namespace fusecomm::tools {
 
 // `file_name` is for messages, which give the line at fault.
-absl::StatusOr<std::vector<Tensor>> ParseTensorTable(std::string_view bytes, std::string_view file_name);
+absl::StatusOr<std::vector<Tensor>> ParseTensorTable(std::string_view bytes,
+                                                     std::string_view file_name);
 
 }  // namespace fusecomm::tools

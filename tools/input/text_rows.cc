@@ -58,14 +58,22 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
   if (!text || text->find('\0') != std::string::npos) {
     return Invalid("it is not a text file; give a TSV, CSV or .safetensors file");
   }
-  return absl::StrReplaceAll(*text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\ufeff", ""}, {"\u200b", ""}, {"\u00a0", " "}, {"\x1a", ""}});
+  return absl::StrReplaceAll(*text, {{"\r\n", "\n"},
+                                     {"\r", "\n"},
+                                     {"\ufeff", ""},
+                                     {"\u200b", ""},
+                                     {"\u00a0", " "},
+                                     {"\x1a", ""}});
 }
 
 absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char separator) {
-  const auto separates = [separator](char letter) { return separator == ' ' ? IsBlank(letter) : letter == separator; };
+  const auto separates = [separator](char letter) {
+    return separator == ' ' ? IsBlank(letter) : letter == separator;
+  };
   std::vector<std::string> cells;
   for (bool more = true; more;) {
-    while (!text.empty() && IsBlank(text[0]) && (separator == ' ' || text[0] != separator)) text.remove_prefix(1);
+    while (!text.empty() && IsBlank(text[0]) && (separator == ' ' || text[0] != separator))
+      text.remove_prefix(1);
     std::string cell;
     if (text.starts_with('"')) {
       FUSECOMM_ASSIGN_OR_RETURN(cell, TakeQuoted(text));

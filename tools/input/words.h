@@ -13,8 +13,8 @@ namespace fusecomm::tools {
 // "4096", "32M", "1.5 GiB", "32mb": all powers of 1024, as in nccl-tests.
 absl::StatusOr<size_t> ParseBytes(std::string_view text);
 
-// "524288", "524,288", "524_288", "3e11", or "300B" with k, M, B or G, T as powers of 1000 and Ki, Mi,
-// Gi as powers of 1024. It must be a whole number.
+// "524288", "524,288", "524_288", "3e11", or "300B" with k, M, B or G, T as powers of 1000 and Ki,
+// Mi, Gi as powers of 1024. It must be a whole number.
 absl::StatusOr<int64_t> ParseCount(std::string_view text);
 
 // "float32", "torch.float32", "F32", "fp32", "dtype('float32')", "<f4", ...

@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "comm/core/numbers.h"
 #include "comm/core/text.h"
-#include "comm/os/machine.h"
 #include "comm/cuda/gpu.h"
+#include "comm/os/machine.h"
 
 namespace fusecomm::tools {
 
@@ -27,7 +27,8 @@ void OpenGpu(fusecomm_comm* comm) {
   gpu = cuda::Gpu::Get(cpp::Get(fusecomm_comm_get_info, comm).gpu).value();
 }
 
-void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* host_source, size_t bytes) {
+void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* host_source,
+                 size_t bytes) {
   if (memory == FUSECOMM_DEVICE) return CopyWithGpu(target, host_source, bytes);
   std::memcpy(target, host_source, bytes);
 }
@@ -40,9 +41,11 @@ const std::byte* ReadMemory(fusecomm_memory memory, const std::byte* source, siz
   return copy.data();
 }
 
-std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory, bool bucket) {
+std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory,
+                                          bool bucket) {
   if (bucket || memory == FUSECOMM_DEVICE) {
-    return std::static_pointer_cast<std::byte>(std::shared_ptr<void>(cpp::Allocate(comm, bytes, memory)));
+    return std::static_pointer_cast<std::byte>(
+        std::shared_ptr<void>(cpp::Allocate(comm, bytes, memory)));
   }
   void* data = std::aligned_alloc(kCacheLineBytes, RoundUp(bytes + 1, kCacheLineBytes));
   if (data == nullptr) throw std::bad_alloc();
@@ -53,8 +56,10 @@ void RequireHostMemory(size_t bytes, int local_ranks) {
   const size_t available = AvailableMemoryBytes();
   if (bytes * local_ranks <= available) return;
   throw cpp::Error(FUSECOMM_INVALID_ARGUMENT,
-                   absl::StrCat("this needs ", FormatBytes(bytes * local_ranks), " of memory (", FormatBytes(bytes),
-                                " for each of ", local_ranks, " local ranks), but ", FormatBytes(available), " are available").c_str());
+                   absl::StrCat("this needs ", FormatBytes(bytes * local_ranks), " of memory (",
+                                FormatBytes(bytes), " for each of ", local_ranks,
+                                " local ranks), but ", FormatBytes(available), " are available")
+                       .c_str());
 }
 
 }  // namespace fusecomm::tools

@@ -12,15 +12,16 @@ namespace fusecomm::tools {
 void OpenGpu(fusecomm_comm* comm);
 
 // Returns when the copy is done.
-void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* host_source, size_t bytes);
+void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* host_source,
+                 size_t bytes);
 
 // The same bytes on the host: `source` itself, or a copy that lasts until the next call.
 const std::byte* ReadMemory(fusecomm_memory memory, const std::byte* source, size_t bytes);
 
-
-
-// Ordinary host memory, unless `bucket` or on a device: then from fusecomm_alloc, which is collective.
-std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory, bool bucket);
+// Ordinary host memory, unless `bucket` or on a device: then from fusecomm_alloc, which is
+// collective.
+std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory,
+                                          bool bucket);
 
 // Throws if `bytes` for each of `local_ranks` do not fit in this machine's memory.
 void RequireHostMemory(size_t bytes, int local_ranks);

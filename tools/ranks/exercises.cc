@@ -13,12 +13,15 @@ namespace {
 using Setting = ExerciseSetting;
 using Counts = std::vector<size_t>;
 
-size_t Before(const Counts& counts, int rank) { return std::reduce(counts.begin(), counts.begin() + rank); }
+size_t Before(const Counts& counts, int rank) {
+  return std::reduce(counts.begin(), counts.begin() + rank);
+}
 
 // Uneven parts are a half, a whole and one and a half times the even one, in turn.
 Counts Parts(const Setting& s, size_t count, bool even, int turn = 0) {
   Counts parts(s.size, count / s.size);
-  for (int rank = 0; rank < s.size && !even; ++rank) parts[rank] = parts[rank] * (1 + (rank + turn) % 3) / 2;
+  for (int rank = 0; rank < s.size && !even; ++rank)
+    parts[rank] = parts[rank] * (1 + (rank + turn) % 3) / 2;
   return parts;
 }
 
@@ -28,7 +31,11 @@ Exercise InParts(const Setting& s, const Counts& parts) {
 }
 
 Exercise Whole(size_t count) {
-  return {.count = count, .total_count = count, .in_count = count, .out_count = count, .in_place = {{0, 0}}};
+  return {.count = count,
+          .total_count = count,
+          .in_count = count,
+          .out_count = count,
+          .in_place = {{0, 0}}};
 }
 
 Exercise AllReduce(const Setting& s, size_t count) {
@@ -77,8 +84,10 @@ Exercise ReduceScatter(const Setting& s, size_t count) {
   Exercise exercise = Scattering(s, parts, std::nullopt);
   exercise.reduces = true;
   exercise.call = [=](const void* in, void* out, fusecomm_request** request) {
-    return kEven ? fusecomm_reduce_scatter(s.comm, in, out, parts[0], s.dtype, s.op, s.options, request)
-                 : fusecomm_reduce_scatterv(s.comm, in, out, parts.data(), s.dtype, s.op, s.options, request);
+    return kEven ? fusecomm_reduce_scatter(s.comm, in, out, parts[0], s.dtype, s.op, s.options,
+                                           request)
+                 : fusecomm_reduce_scatterv(s.comm, in, out, parts.data(), s.dtype, s.op, s.options,
+                                            request);
   };
   return exercise;
 }
@@ -97,7 +106,8 @@ Exercise Gathering(const Setting& s, const Counts& parts, bool receives) {
   exercise.in_count = parts[s.rank];
   exercise.out_count = exercise.total_count;
   exercise.in_place = {Before(parts, s.rank), 0};
-  for (int rank = 0; rank < s.size && receives; ++rank) exercise.expected.push_back({Before(parts, rank), parts[rank], rank, 0});
+  for (int rank = 0; rank < s.size && receives; ++rank)
+    exercise.expected.push_back({Before(parts, rank), parts[rank], rank, 0});
   return exercise;
 }
 
@@ -127,11 +137,13 @@ Exercise AllToAll(const Setting& s, size_t count) {
   Exercise exercise = InParts(s, Parts(s, count, kEven));
   exercise.in_count = exercise.out_count = Before(parts, s.size);
   for (int rank = 0; rank < s.size; ++rank) {
-    exercise.expected.push_back({Before(parts, rank), parts[rank], rank, Before(Parts(s, count, kEven, rank), s.rank)});
+    exercise.expected.push_back(
+        {Before(parts, rank), parts[rank], rank, Before(Parts(s, count, kEven, rank), s.rank)});
   }
   exercise.call = [=](const void* in, void* out, fusecomm_request** request) {
     return kEven ? fusecomm_alltoall(s.comm, in, out, parts[0], s.dtype, s.options, request)
-                 : fusecomm_alltoallv(s.comm, in, parts.data(), out, parts.data(), s.dtype, s.options, request);
+                 : fusecomm_alltoallv(s.comm, in, parts.data(), out, parts.data(), s.dtype,
+                                      s.options, request);
   };
   return exercise;
 }
@@ -144,14 +156,17 @@ Exercise SendRecv(const Setting& s, size_t count) {
   exercise.expected = {{0, count, previous, 0}};
   exercise.call = [=](const void* in, void* out, fusecomm_request** request) {
     const std::array<fusecomm_message, 2> both = {
-        {{1, (s.rank + 1) % s.size, 0, const_cast<void*>(in), count, s.dtype}, {0, previous, 0, out, count, s.dtype}}};
+        {{1, (s.rank + 1) % s.size, 0, const_cast<void*>(in), count, s.dtype},
+         {0, previous, 0, out, count, s.dtype}}};
     return fusecomm_send_recv(s.comm, both.data(), both.size(), s.options, request);
   };
   return exercise;
 }
 
 Exercise Barrier(const Setting& s, size_t /*count*/) {
-  return {.call = [=](const void*, void*, fusecomm_request** request) { return fusecomm_barrier(s.comm, s.options, request); }};
+  return {.call = [=](const void*, void*, fusecomm_request** request) {
+    return fusecomm_barrier(s.comm, s.options, request);
+  }};
 }
 
 constexpr auto kExercises = std::to_array<std::pair<std::string_view, ExerciseMaker>>({
@@ -183,7 +198,8 @@ ExerciseMaker FindExercise(std::string_view name) {
 }
 
 std::string ExerciseNames() {
-  return absl::StrJoin(kExercises, ", ", [](std::string* out, const auto& entry) { out->append(entry.first); });
+  return absl::StrJoin(kExercises, ", ",
+                       [](std::string* out, const auto& entry) { out->append(entry.first); });
 }
 
 }  // namespace fusecomm::tools

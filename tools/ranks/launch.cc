@@ -24,7 +24,8 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// After a failure, the other ranks get this long to report what they saw, then SIGTERM, then SIGKILL.
+// After a failure, the other ranks get this long to report what they saw, then SIGTERM, then
+// SIGKILL.
 constexpr milliseconds kTimeToReport(1000);
 constexpr milliseconds kTimeToTerminate(2000);
 
@@ -33,7 +34,9 @@ std::vector<int> CoresByPosition() {
   std::vector<std::pair<int, int>> by_first_sibling;
   for (const int core : AllowedCores()) {
     int first = core;
-    std::ifstream(absl::StrCat("/sys/devices/system/cpu/cpu", core, "/topology/thread_siblings_list")) >> first;
+    std::ifstream(
+        absl::StrCat("/sys/devices/system/cpu/cpu", core, "/topology/thread_siblings_list")) >>
+        first;
     by_first_sibling.emplace_back(first, core);
   }
   std::ranges::sort(by_first_sibling);
@@ -46,7 +49,8 @@ void BindToShare(const std::vector<int>& cores, size_t rank, size_t ranks) {
   if (ranks > cores.size()) return;
   cpu_set_t share;
   CPU_ZERO(&share);
-  for (size_t i = rank * cores.size() / ranks; i < (rank + 1) * cores.size() / ranks; ++i) CPU_SET(cores[i], &share);
+  for (size_t i = rank * cores.size() / ranks; i < (rank + 1) * cores.size() / ranks; ++i)
+    CPU_SET(cores[i], &share);
   sched_setaffinity(0, sizeof(share), &share);
 }
 
@@ -61,7 +65,8 @@ std::vector<pid_t> Descendants() {
     std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
     char state = 0;
     pid_t parent = 0;
-    if (std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent) children.emplace(parent, pid);
+    if (std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent)
+      children.emplace(parent, pid);
   }
   std::vector<pid_t> found = {getpid()};
   for (size_t i = 0; i < found.size(); ++i) {
@@ -97,18 +102,22 @@ class Job {
  private:
   void SignalAll(int signal) const {
     std::vector<pid_t> targets = Descendants();
-    if (targets.empty()) std::ranges::transform(running_, std::back_inserter(targets), [](const auto& rank) { return rank.first; });
+    if (targets.empty())
+      std::ranges::transform(running_, std::back_inserter(targets),
+                             [](const auto& rank) { return rank.first; });
     for (const pid_t pid : targets) {
       if (std::ranges::find(earlier_, pid) == earlier_.end()) kill(pid, signal);
     }
   }
 
   void WaitForRanks(Duration patience) {
-    for (const Time until = Now() + patience; !running_.empty() && Now() < until;) HandleNextSignal(until);
+    for (const Time until = Now() + patience; !running_.empty() && Now() < until;)
+      HandleNextSignal(until);
   }
 
   void HandleNextSignal(Time until) {
-    const std::chrono::nanoseconds left = std::clamp<Duration>(until - Now(), {}, milliseconds(999));
+    const std::chrono::nanoseconds left =
+        std::clamp<Duration>(until - Now(), {}, milliseconds(999));
     const timespec timeout{.tv_nsec = left.count()};
     siginfo_t info{};
     const int signal = sigtimedwait(&signals_, &info, &timeout);
@@ -137,13 +146,18 @@ class Job {
   JobEnd end_;
 };
 
-void SetVariable(const char* name, const absl::AlphaNum& value) { setenv(name, absl::StrCat(value).c_str(), 1); }
+void SetVariable(const char* name, const absl::AlphaNum& value) {
+  setenv(name, absl::StrCat(value).c_str(), 1);
+}
 
 }  // namespace
 
 std::string JobEnd::Describe() const {
-  if (interrupt != 0) return absl::StrCat("interrupted by signal ", interrupt, " (", strsignal(interrupt), ")");
-  if (signal != 0) return absl::StrCat("rank ", failed_rank, " was killed by signal ", signal, " (", strsignal(signal), ")");
+  if (interrupt != 0)
+    return absl::StrCat("interrupted by signal ", interrupt, " (", strsignal(interrupt), ")");
+  if (signal != 0)
+    return absl::StrCat("rank ", failed_rank, " was killed by signal ", signal, " (",
+                        strsignal(signal), ")");
   return absl::StrCat("rank ", failed_rank, " exited with status ", exit_code);
 }
 
@@ -157,7 +171,8 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
-    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);  // For nohup.
+    if (signal != SIGHUP || action.sa_handler != SIG_IGN)
+      sigaddset(&signals, signal);  // For nohup.
   }
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &signals, &original);
@@ -166,7 +181,9 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
   std::fflush(nullptr);
 
   Job job(signals);
-  if (!EnvironmentVariable("FUSECOMM_SECRET")) SetVariable("FUSECOMM_SECRET", absl::StrCat(absl::Hex(RandomIdentity(), absl::kZeroPad16), absl::Hex(RandomIdentity(), absl::kZeroPad16)));
+  if (!EnvironmentVariable("FUSECOMM_SECRET"))
+    SetVariable("FUSECOMM_SECRET", absl::StrCat(absl::Hex(RandomIdentity(), absl::kZeroPad16),
+                                                absl::Hex(RandomIdentity(), absl::kZeroPad16)));
   const pid_t launcher = getpid();
   for (int rank = 0; rank < ranks; ++rank) {
     const pid_t pid = fork();
@@ -185,7 +202,8 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
     rendezvous.holder = {};
     if (bind) BindToShare(cores, rank, ranks);
     for (const char* name : {"FUSECOMM_RANK", "FUSECOMM_LOCAL_RANK"}) SetVariable(name, rank);
-    for (const char* name : {"FUSECOMM_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"}) SetVariable(name, ranks);
+    for (const char* name : {"FUSECOMM_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"})
+      SetVariable(name, ranks);
     SetVariable("FUSECOMM_RENDEZVOUS", absl::StrCat("127.0.0.1:", rendezvous.port));
     std::exit(body());
   }

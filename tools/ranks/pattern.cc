@@ -17,7 +17,8 @@ constexpr int kLargestValue = 8;
 int64_t ValueAt(DType dtype, Op op, int rank, size_t index) {
   const uint64_t noise = MixHash(MixHash(rank, index), 0);
   // Only a few ranks double a product, so that it stays finite and exact.
-  if (op == Op::kProd) return int64_t{noise % 2 == 0 ? 1 : -1} * (rank < 4 && noise % 3 == 0 ? 2 : 1);
+  if (op == Op::kProd)
+    return int64_t{noise % 2 == 0 ? 1 : -1} * (rank < 4 && noise % 3 == 0 ? 2 : 1);
   const auto value = static_cast<int64_t>(noise % (2 * kLargestValue + 1));
   return dtype == DType::kUint8 ? value : value - kLargestValue;
 }
@@ -45,7 +46,8 @@ int64_t Combine(Op op, int64_t left, int64_t right) {
 
 Pattern::Pattern(DType dtype, const std::vector<double>& values, double tolerance)
     : dtype_(dtype), period_(kPeriod * ElementBytes(dtype)), tolerance_(tolerance) {
-  for (size_t i = 0; i < kPeriod; ++i) StoreScalar(dtype, values[i], &period_[i * ElementBytes(dtype)]);
+  for (size_t i = 0; i < kPeriod; ++i)
+    StoreScalar(dtype, values[i], &period_[i * ElementBytes(dtype)]);
 }
 
 Pattern Pattern::OfRank(DType dtype, Op op, int rank) {
@@ -58,9 +60,11 @@ Pattern Pattern::OfReduction(DType dtype, Op op, int ranks, DType least_precise)
   std::vector<double> values(kPeriod);
   for (size_t i = 0; i < kPeriod; ++i) {
     int64_t result = ValueAt(dtype, op, 0, i);
-    for (int rank = 1; rank < ranks; ++rank) result = Combine(op, result, ValueAt(dtype, op, rank, i));
+    for (int rank = 1; rank < ranks; ++rank)
+      result = Combine(op, result, ValueAt(dtype, op, rank, i));
     values[i] = static_cast<double>(result);
-    if (op == Op::kAvg) values[i] = (IsFloat(dtype) ? values[i] : RoundScalar(dtype, values[i])) / ranks;
+    if (op == Op::kAvg)
+      values[i] = (IsFloat(dtype) ? values[i] : RoundScalar(dtype, values[i])) / ranks;
   }
   // Whole numbers add up exactly while they are small. Otherwise allow for rounding at each level.
   const double epsilon = Epsilon(least_precise);
@@ -79,7 +83,8 @@ void Pattern::Write(fusecomm_memory memory, std::byte* target, size_t phase, siz
   }
 }
 
-size_t Pattern::CountWrong(fusecomm_memory memory, const std::byte* actual, size_t phase, size_t count) const {
+size_t Pattern::CountWrong(fusecomm_memory memory, const std::byte* actual, size_t phase,
+                           size_t count) const {
   const size_t element = ElementBytes(dtype_);
   size_t wrong = 0;
   for (size_t done = 0; done < count;) {
@@ -90,7 +95,8 @@ size_t Pattern::CountWrong(fusecomm_memory memory, const std::byte* actual, size
     done += length;
     if (std::memcmp(got, wanted, length * element) == 0) continue;
     for (size_t at = 0; at < length * element; at += element) {
-      const bool close = std::abs(LoadScalar(dtype_, got + at) - LoadScalar(dtype_, wanted + at)) <= tolerance_;
+      const bool close =
+          std::abs(LoadScalar(dtype_, got + at) - LoadScalar(dtype_, wanted + at)) <= tolerance_;
       wrong += close ? 0 : 1;
     }
   }

@@ -20,7 +20,8 @@ class Pattern {
 
   // Both take the sequence from its element `phase` on.
   void Write(fusecomm_memory memory, std::byte* target, size_t phase, size_t count) const;
-  size_t CountWrong(fusecomm_memory memory, const std::byte* actual, size_t phase, size_t count) const;
+  size_t CountWrong(fusecomm_memory memory, const std::byte* actual, size_t phase,
+                    size_t count) const;
 
  private:
   Pattern(DType dtype, const std::vector<double>& values, double tolerance);

@@ -18,7 +18,10 @@ using pipeline::Turn;
 // Completes each request a fixed time after its real transfer, without taking a core.
 class SlowLink {
  public:
-  SlowLink(Engine& engine, Duration delay) : engine_(engine), delay_(delay), thread_([this](const std::stop_token& stop) { Loop(stop); }) {}
+  SlowLink(Engine& engine, Duration delay)
+      : engine_(engine),
+        delay_(delay),
+        thread_([this](const std::stop_token& stop) { Loop(stop); }) {}
 
   RequestPtr Delay(const RequestPtr& real) {
     const auto delayed = std::make_shared<Promise>(engine_);
@@ -38,7 +41,8 @@ class SlowLink {
   };
 
   void Loop(const std::stop_token& stop) {
-    for (std::unique_lock lock(mutex_); changed_.wait(lock, stop, [this] { return !in_flight_.empty(); }); lock.lock()) {
+    for (std::unique_lock lock(mutex_);
+         changed_.wait(lock, stop, [this] { return !in_flight_.empty(); }); lock.lock()) {
       const InFlight next = std::move(in_flight_.front());
       in_flight_.pop_front();
       lock.unlock();
@@ -55,10 +59,12 @@ class SlowLink {
   std::jthread thread_;
 };
 
-// Part p computes w_p x + 1 for a few values spread over the message; the loss is half their squares.
+// Part p computes w_p x + 1 for a few values spread over the message; the loss is half their
+// squares.
 class ToyModel {
  public:
-  ToyModel(int parts, size_t message_bytes) : stride_(message_bytes / sizeof(double) / kValues), gradients_(parts) {}
+  ToyModel(int parts, size_t message_bytes)
+      : stride_(message_bytes / sizeof(double) / kValues), gradients_(parts) {}
 
   static constexpr size_t kValues = 64;
   const std::vector<double>& gradients() const { return gradients_; }
@@ -88,7 +94,8 @@ class ToyModel {
         inputs[0] = Sample(micro_batch, i);
         for (int part = 0; part < parts; ++part) inputs[part + 1] = Weight(part) * inputs[part] + 1;
         double slope = inputs[parts];
-        for (int part = parts; part-- > 0; slope *= Weight(part)) gradients[part] += slope * inputs[part];
+        for (int part = parts; part-- > 0; slope *= Weight(part))
+          gradients[part] += slope * inputs[part];
       }
     }
     return gradients;
@@ -96,8 +103,12 @@ class ToyModel {
 
  private:
   static double Weight(int part) { return 1 - 1 / (part + 3.0); }
-  static double Sample(int micro_batch, size_t index) { return static_cast<double>(MixHash(micro_batch, index) % 1000) / 999; }
-  double At(std::span<const std::byte> message, size_t index) const { return reinterpret_cast<const double*>(message.data())[index * stride_]; }
+  static double Sample(int micro_batch, size_t index) {
+    return static_cast<double>(MixHash(micro_batch, index) % 1000) / 999;
+  }
+  double At(std::span<const std::byte> message, size_t index) const {
+    return reinterpret_cast<const double*>(message.data())[index * stride_];
+  }
 
   size_t stride_;
   std::vector<double> gradients_;
@@ -112,7 +123,12 @@ double MeasureLinkMs(const Team& team, size_t message_bytes) {
   for (size_t i = 0; i < samples.size() && team.rank() < 2 && team.size() > 1; ++i) {
     const Time start = Now();
     for (int sender = 0; sender < 2; ++sender) {
-      const fusecomm_message half{team.rank() == sender ? 1 : 0, 1 - team.rank(), 0, message.data(), message_bytes, FUSECOMM_UINT8};
+      const fusecomm_message half{team.rank() == sender ? 1 : 0,
+                                  1 - team.rank(),
+                                  0,
+                                  message.data(),
+                                  message_bytes,
+                                  FUSECOMM_UINT8};
       cpp::Check(fusecomm_send_recv(team.comm(), &half, 1, nullptr, nullptr));
     }
     samples[i] = ToSeconds(Now() - start) * 1e3 / 2;
@@ -120,15 +136,20 @@ double MeasureLinkMs(const Team& team, size_t message_bytes) {
   return team.Combine(Spread::Of(samples).median, FUSECOMM_MAX);
 }
 
-absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program, const PipelineSetting& setting) {
+absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program,
+                                           const PipelineSetting& setting) {
   prctl(PR_SET_TIMERSLACK, 1);
   const std::shared_ptr<Communicator>& comm = team.comm()->comm;
   const pipeline::Schedule& schedule = program.schedule;
   SlowLink link(comm->runtime()->engine(), FromSeconds(setting.ms.transfer / 1e3));
   pipeline::ExchangeOptions options{.mode = program.mode};
-  if (setting.ms.transfer > 0) options.link = [&link](const RequestPtr& real) { return link.Delay(real); };
-  FUSECOMM_ASSIGN_OR_RETURN(pipeline::Runner runner, pipeline::Runner::Create(comm, schedule.shape(), options, /*tied=*/false));
-  const std::vector<double> reference = ToyModel::ReferenceGradients(schedule.parts(), schedule.shape().micro_batches);
+  if (setting.ms.transfer > 0)
+    options.link = [&link](const RequestPtr& real) { return link.Delay(real); };
+  FUSECOMM_ASSIGN_OR_RETURN(
+      pipeline::Runner runner,
+      pipeline::Runner::Create(comm, schedule.shape(), options, /*tied=*/false));
+  const std::vector<double> reference =
+      ToyModel::ReferenceGradients(schedule.parts(), schedule.shape().micro_batches);
 
   std::vector<double> step_ms;
   std::vector<double> idle_ms;
@@ -142,18 +163,26 @@ absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Pro
     const auto compute = [&](Turn& turn) {
       const double begun = elapsed_ms();
       model.Compute(turn);
-      std::this_thread::sleep_until(start + FromSeconds((begun + (turn.step.forward ? setting.ms.forward : setting.ms.backward)) / 1e3));
+      std::this_thread::sleep_until(
+          start +
+          FromSeconds((begun + (turn.step.forward ? setting.ms.forward : setting.ms.backward)) /
+                      1e3));
       computed.push_back({begun, elapsed_ms()});
       return absl::OkStatus();
     };
-    FUSECOMM_RETURN_IF_ERROR(runner.Run({[&](int, int) { return setting.message_bytes; }, compute}, /*evaluation=*/false).status());
+    FUSECOMM_RETURN_IF_ERROR(
+        runner.Run({[&](int, int) { return setting.message_bytes; }, compute}, /*evaluation=*/false)
+            .status());
     const double own_ms = elapsed_ms();
-    for (int part = team.rank(); part < schedule.parts(); part += team.size()) right &= model.gradients()[part] == reference[part];
+    for (int part = team.rank(); part < schedule.parts(); part += team.size())
+      right &= model.gradients()[part] == reference[part];
     if (step == 0) continue;
     step_ms.push_back(team.Combine(own_ms, FUSECOMM_MAX));
-    idle_ms.push_back(team.Combine(pipeline::SteadyIdle(schedule, team.rank(), computed), FUSECOMM_AVG));
+    idle_ms.push_back(
+        team.Combine(pipeline::SteadyIdle(schedule, team.rank(), computed), FUSECOMM_AVG));
   }
-  return PipelineResult{Spread::Of(step_ms).median, Spread::Of(idle_ms).median, team.Combine(right ? 1 : 0, FUSECOMM_MIN) == 1};
+  return PipelineResult{Spread::Of(step_ms).median, Spread::Of(idle_ms).median,
+                        team.Combine(right ? 1 : 0, FUSECOMM_MIN) == 1};
 }
 
 }  // namespace fusecomm::tools

@@ -1,5 +1,5 @@
-// Runs a pipeline on real ranks, times it, and verifies its gradients. Compute is a small real model
-// plus a sleep, since ranks may outnumber the cores.
+// Runs a pipeline on real ranks, times it, and verifies its gradients. Compute is a small real
+// model plus a sleep, since ranks may outnumber the cores.
 #pragma once
 
 #include "pipeline/simulator.h"
@@ -21,6 +21,7 @@ struct PipelineResult {
 
 // All collective.
 double MeasureLinkMs(const Team& team, size_t message_bytes);
-absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program, const PipelineSetting& setting);
+absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program,
+                                           const PipelineSetting& setting);
 
 }  // namespace fusecomm::tools

@@ -22,14 +22,16 @@ struct HalfFormat {
     if (std::isinf(value)) return sign | infinity;
     const int exponent = std::max(std::ilogb(value), 1 - bias);
     // With its leading one, so that rounding up carries into the exponent.
-    const auto significand = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
+    const auto significand =
+        static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
     return sign | std::min(((exponent + bias - 1) << fraction_bits) + significand, infinity);
   }
 
   double Decode(uint16_t bits) const {
     const int magnitude = bits & 0x7fff;
     const int field = std::max(magnitude >> fraction_bits, 1);
-    double value = std::ldexp(magnitude - ((field - 1) << fraction_bits), field - bias - fraction_bits);
+    double value =
+        std::ldexp(magnitude - ((field - 1) << fraction_bits), field - bias - fraction_bits);
     if (magnitude >= infinity) value = magnitude == infinity ? INFINITY : NAN;
     return magnitude == bits ? value : -value;
   }

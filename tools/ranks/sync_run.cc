@@ -16,15 +16,19 @@ class Trainer {
       : team_(team), tensors_(tensors), setting_(setting), memory_(setting.options.memory) {
     std::vector<fusecomm_tensor> list;
     for (const Tensor& tensor : tensors) {
-      list.push_back({tensor.name.c_str(), tensor.count, static_cast<fusecomm_dtype>(tensor.dtype)});
+      list.push_back(
+          {tensor.name.c_str(), tensor.count, static_cast<fusecomm_dtype>(tensor.dtype)});
       elements_ += tensor.count;
     }
-    sync_ = cpp::Create(fusecomm_sync_create, team.comm(), list.data(), list.size(), &setting.options);
+    sync_ =
+        cpp::Create(fusecomm_sync_create, team.comm(), list.data(), list.size(), &setting.options);
     for (const Tensor& tensor : tensors) {
       if (patterns_.contains(tensor.dtype)) continue;
-      const DType wire = tensor.dtype == DType::kFloat32 ? DType{setting.options.wire_dtype} : tensor.dtype;
-      patterns_.emplace(tensor.dtype, Patterns{Pattern::OfRank(tensor.dtype, Op::kAvg, team.rank()),
-                                               Pattern::OfReduction(tensor.dtype, Op::kAvg, team.size(), wire)});
+      const DType wire =
+          tensor.dtype == DType::kFloat32 ? DType{setting.options.wire_dtype} : tensor.dtype;
+      patterns_.emplace(tensor.dtype,
+                        Patterns{Pattern::OfRank(tensor.dtype, Op::kAvg, team.rank()),
+                                 Pattern::OfReduction(tensor.dtype, Op::kAvg, team.size(), wire)});
     }
     FindGradients();
   }
@@ -34,7 +38,9 @@ class Trainer {
     std::vector<double> step_ms;
     std::vector<double> exposed_ms;
     for (int step = setting_.tune ? -1 : 0; step <= setting_.steps; ++step) {
-      team_.ShowProgress(absl::StrCat(setting_.name, ": ", step > 0 ? absl::StrCat("step ", step, " of ", setting_.steps) : "warming up"));
+      team_.ShowProgress(absl::StrCat(
+          setting_.name, ": ",
+          step > 0 ? absl::StrCat("step ", step, " of ", setting_.steps) : "warming up"));
       const uint64_t collectives_before = fusecomm_sync_collectives(sync_.get());
       const Times times = Step();
       result.collectives = fusecomm_sync_collectives(sync_.get()) - collectives_before;
@@ -42,7 +48,8 @@ class Trainer {
         sync_ = cpp::Create(fusecomm_sync_rebuild, sync_.get(), FUSECOMM_REBUILD_TUNE);
         FindGradients();
       } else if (step > 0) {
-        step_ms.push_back(team_.Combine(ToSeconds(times.backward + times.exposed) * 1e3, FUSECOMM_MAX));
+        step_ms.push_back(
+            team_.Combine(ToSeconds(times.backward + times.exposed) * 1e3, FUSECOMM_MAX));
         exposed_ms.push_back(team_.Combine(ToSeconds(times.exposed) * 1e3, FUSECOMM_MAX));
       }
     }
@@ -51,7 +58,8 @@ class Trainer {
     result.wrong = static_cast<size_t>(team_.Combine(static_cast<double>(wrong_), FUSECOMM_SUM));
     result.buckets = buckets();
     for (size_t bucket = 0; bucket < buckets(); ++bucket) {
-      const size_t bytes = cpp::Get(fusecomm_plan_bucket, fusecomm_sync_plan(sync_.get()), bucket).bytes;
+      const size_t bytes =
+          cpp::Get(fusecomm_plan_bucket, fusecomm_sync_plan(sync_.get()), bucket).bytes;
       result.largest_bucket_bytes = std::max(result.largest_bucket_bytes, bytes);
     }
     return result;
@@ -80,7 +88,9 @@ class Trainer {
         gradients_.push_back(static_cast<std::byte*>(cpp::Get(fusecomm_sync_view, sync_.get(), i)));
         continue;
       }
-      if (owned_.size() == i) owned_.push_back(AllocateBuffer(team_.comm(), tensors_[i].count * ElementBytes(tensors_[i].dtype), memory_, false));
+      if (owned_.size() == i)
+        owned_.push_back(AllocateBuffer(
+            team_.comm(), tensors_[i].count * ElementBytes(tensors_[i].dtype), memory_, false));
       gradients_.push_back(owned_[i].get());
       cpp::Check(fusecomm_sync_bind(sync_.get(), i, gradients_[i]));
     }
@@ -88,14 +98,16 @@ class Trainer {
 
   Times Step() {
     ++steps_taken_;
-    for (size_t i = 0; i < tensors_.size(); ++i) PatternsOf(i).own.Write(memory_, gradients_[i], PhaseOf(i), tensors_[i].count);
+    for (size_t i = 0; i < tensors_.size(); ++i)
+      PatternsOf(i).own.Write(memory_, gradients_[i], PhaseOf(i), tensors_[i].count);
     team_.Barrier();
     const Time start = Now();
     const Duration backward = FromSeconds(setting_.backward_ms / 1e3);
     size_t produced = 0;
     for (size_t i = tensors_.size(); i-- > 0;) {
       produced += tensors_[i].count;
-      const double fraction = static_cast<double>(produced) / static_cast<double>(std::max<size_t>(elements_, 1));
+      const double fraction =
+          static_cast<double>(produced) / static_cast<double>(std::max<size_t>(elements_, 1));
       std::this_thread::sleep_until(start + backward * fraction);
       cpp::Check(fusecomm_sync_mark_ready(sync_.get(), i));
     }
@@ -110,15 +122,17 @@ class Trainer {
 
   void WaitForBuckets(decltype(fusecomm_sync_bucket_request) handle_of) {
     std::vector<fusecomm_request*> requests(buckets());
-    for (size_t bucket = 0; bucket < buckets(); ++bucket) requests[bucket] = cpp::Get(handle_of, sync_.get(), bucket);
+    for (size_t bucket = 0; bucket < buckets(); ++bucket)
+      requests[bucket] = cpp::Get(handle_of, sync_.get(), bucket);
     cpp::Check(fusecomm_wait_all(requests.data(), requests.size()));
   }
 
   void CheckGradients() {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const fusecomm_shard shard = cpp::Get(fusecomm_sync_shard, sync_.get(), i);
-      wrong_ += PatternsOf(i).average.CountWrong(memory_, static_cast<const std::byte*>(shard.gradient),
-                                                 PhaseOf(i) + shard.start, shard.count);
+      wrong_ +=
+          PatternsOf(i).average.CountWrong(memory_, static_cast<const std::byte*>(shard.gradient),
+                                           PhaseOf(i) + shard.start, shard.count);
     }
   }
 
@@ -126,7 +140,8 @@ class Trainer {
   Duration UpdateParameters() {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const fusecomm_shard shard = cpp::Get(fusecomm_sync_shard, sync_.get(), i);
-      PatternsOf(i).average.Write(memory_, static_cast<std::byte*>(shard.parameter), PhaseOf(i) + shard.start, shard.count);
+      PatternsOf(i).average.Write(memory_, static_cast<std::byte*>(shard.parameter),
+                                  PhaseOf(i) + shard.start, shard.count);
     }
     team_.Barrier();
     const Time start = Now();
@@ -135,7 +150,8 @@ class Trainer {
     const Duration taken = Now() - start;
     team_.Barrier();
     for (size_t i = 0; i < tensors_.size(); ++i) {
-      const auto* whole = static_cast<const std::byte*>(cpp::Get(fusecomm_sync_parameter_view, sync_.get(), i));
+      const auto* whole =
+          static_cast<const std::byte*>(cpp::Get(fusecomm_sync_parameter_view, sync_.get(), i));
       wrong_ += PatternsOf(i).average.CountWrong(memory_, whole, PhaseOf(i), tensors_[i].count);
     }
     return taken;

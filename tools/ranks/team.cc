@@ -19,7 +19,8 @@ Team::Team(const fusecomm_comm_options& options, fusecomm_memory memory) : memor
 }
 
 double Team::Combine(double value, fusecomm_op op) const {
-  cpp::Check(fusecomm_all_reduce(comm(), &value, &value, 1, FUSECOMM_FLOAT64, op, nullptr, nullptr));
+  cpp::Check(
+      fusecomm_all_reduce(comm(), &value, &value, 1, FUSECOMM_FLOAT64, op, nullptr, nullptr));
   return value;
 }
 

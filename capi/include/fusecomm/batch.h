@@ -45,9 +45,10 @@ typedef struct fusecomm_batch_answer {
   const char* working; /* One line a calculation; valid until this thread's next question. */
 } fusecomm_batch_answer;
 
-/* Local. Refuses values that do not divide, contradict each other or overflow, and names the nearest
- * that work. */
-fusecomm_status fusecomm_batch_solve(const fusecomm_batch_question* question, fusecomm_batch_answer* answer);
+/* Local. Refuses values that do not divide, contradict each other or overflow, and names the
+ * nearest that work. */
+fusecomm_status fusecomm_batch_solve(const fusecomm_batch_question* question,
+                                     fusecomm_batch_answer* answer);
 
 #ifdef __cplusplus
 }

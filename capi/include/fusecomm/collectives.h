@@ -26,16 +26,17 @@ typedef struct fusecomm_call_options {
   size_t struct_size;
   fusecomm_memory memory;
   int32_t reserved;
-  void* stream;           /* For device memory: the cudaStream_t on which the buffers become ready. */
-  double scale;           /* Multiplies a sum or average of floats. 0: none. */
-  const char* label;      /* Tells calls of equal shape apart, so that swapping them is an error. */
+  void* stream;      /* For device memory: the cudaStream_t on which the buffers become ready. */
+  double scale;      /* Multiplies a sum or average of floats. 0: none. */
+  const char* label; /* Tells calls of equal shape apart, so that swapping them is an error. */
   double timeout_seconds; /* Default: the communicator's. */
 } fusecomm_call_options;
 
 /* In place: out == in. */
 fusecomm_status fusecomm_all_reduce(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                     fusecomm_dtype dtype, fusecomm_op op,
-                                    const fusecomm_call_options* options, fusecomm_request** request);
+                                    const fusecomm_call_options* options,
+                                    fusecomm_request** request);
 
 /* Only `root` has an `out`. In place: out == in. */
 fusecomm_status fusecomm_reduce(fusecomm_comm* comm, const void* in, void* out, size_t count,
@@ -44,40 +45,45 @@ fusecomm_status fusecomm_reduce(fusecomm_comm* comm, const void* in, void* out, 
 
 /* `in` has a part of `count` elements for each rank, and `out` gets the reduction of this rank's
  * part. In place: `out` is that part of `in`. */
-fusecomm_status fusecomm_reduce_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                        fusecomm_dtype dtype, fusecomm_op op,
-                                        const fusecomm_call_options* options, fusecomm_request** request);
+fusecomm_status fusecomm_reduce_scatter(fusecomm_comm* comm, const void* in, void* out,
+                                        size_t count, fusecomm_dtype dtype, fusecomm_op op,
+                                        const fusecomm_call_options* options,
+                                        fusecomm_request** request);
 
 /* The same with uneven parts, which lie end to end. Every rank passes all ranks' `counts`. */
-fusecomm_status fusecomm_reduce_scatterv(fusecomm_comm* comm, const void* in, void* out, const size_t* counts,
-                                         fusecomm_dtype dtype, fusecomm_op op,
-                                         const fusecomm_call_options* options, fusecomm_request** request);
+fusecomm_status fusecomm_reduce_scatterv(fusecomm_comm* comm, const void* in, void* out,
+                                         const size_t* counts, fusecomm_dtype dtype, fusecomm_op op,
+                                         const fusecomm_call_options* options,
+                                         fusecomm_request** request);
 
-/* `out` gets every rank's `count` elements, in rank order. In place: `in` is this rank's part of it. */
+/* `out` gets every rank's `count` elements, in rank order. In place: `in` is this rank's part of
+ * it. */
 fusecomm_status fusecomm_all_gather(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                     fusecomm_dtype dtype, const fusecomm_call_options* options,
                                     fusecomm_request** request);
 
 /* The same with uneven parts, which lie end to end. Every rank passes all ranks' `counts`. */
-fusecomm_status fusecomm_all_gatherv(fusecomm_comm* comm, const void* in, void* out, const size_t* counts,
-                                     fusecomm_dtype dtype, const fusecomm_call_options* options,
+fusecomm_status fusecomm_all_gatherv(fusecomm_comm* comm, const void* in, void* out,
+                                     const size_t* counts, fusecomm_dtype dtype,
+                                     const fusecomm_call_options* options,
                                      fusecomm_request** request);
 
 /* Only `root` has an `in`. In place: out == in. */
 fusecomm_status fusecomm_broadcast(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                   fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
+                                   fusecomm_dtype dtype, int root,
+                                   const fusecomm_call_options* options,
                                    fusecomm_request** request);
 
 /* Like all-gather, but only `root` has an `out`. */
 fusecomm_status fusecomm_gather(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
-                                fusecomm_request** request);
+                                fusecomm_dtype dtype, int root,
+                                const fusecomm_call_options* options, fusecomm_request** request);
 
-/* Only `root` has an `in`, with a part of `count` elements for each rank. In place: its `out` is its
- * own part. */
+/* Only `root` has an `in`, with a part of `count` elements for each rank. In place: its `out` is
+ * its own part. */
 fusecomm_status fusecomm_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,
-                                 fusecomm_dtype dtype, int root, const fusecomm_call_options* options,
-                                 fusecomm_request** request);
+                                 fusecomm_dtype dtype, int root,
+                                 const fusecomm_call_options* options, fusecomm_request** request);
 
 /* Part j of rank i's `in` becomes part i of rank j's `out`; a part has `count` elements. */
 fusecomm_status fusecomm_alltoall(fusecomm_comm* comm, const void* in, void* out, size_t count,
@@ -86,9 +92,10 @@ fusecomm_status fusecomm_alltoall(fusecomm_comm* comm, const void* in, void* out
 
 /* The same with uneven parts, which lie end to end. Rank i's send_counts[j] must equal rank j's
  * recv_counts[i]. */
-fusecomm_status fusecomm_alltoallv(fusecomm_comm* comm, const void* in, const size_t* send_counts, void* out,
-                                   const size_t* recv_counts, fusecomm_dtype dtype,
-                                   const fusecomm_call_options* options, fusecomm_request** request);
+fusecomm_status fusecomm_alltoallv(fusecomm_comm* comm, const void* in, const size_t* send_counts,
+                                   void* out, const size_t* recv_counts, fusecomm_dtype dtype,
+                                   const fusecomm_call_options* options,
+                                   fusecomm_request** request);
 
 /* Completes once every rank has reached it, and after this rank's earlier collectives. */
 fusecomm_status fusecomm_barrier(fusecomm_comm* comm, const fusecomm_call_options* options,
@@ -105,9 +112,9 @@ typedef struct fusecomm_receipt {
   int source;
 } fusecomm_receipt;
 
-fusecomm_status fusecomm_send(fusecomm_comm* comm, const void* data, size_t count, fusecomm_dtype dtype,
-                              int peer, int64_t tag, const fusecomm_call_options* options,
-                              fusecomm_request** request);
+fusecomm_status fusecomm_send(fusecomm_comm* comm, const void* data, size_t count,
+                              fusecomm_dtype dtype, int peer, int64_t tag,
+                              const fusecomm_call_options* options, fusecomm_request** request);
 
 /* `receipt` may be NULL; otherwise it is filled in by the time that the request completes. */
 fusecomm_status fusecomm_recv(fusecomm_comm* comm, void* data, size_t count, fusecomm_dtype dtype,
@@ -125,8 +132,9 @@ typedef struct fusecomm_message {
 } fusecomm_message;
 
 /* Posts all the messages together, as one request. */
-fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* messages, size_t count,
-                                   const fusecomm_call_options* options, fusecomm_request** request);
+fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* messages,
+                                   size_t count, const fusecomm_call_options* options,
+                                   fusecomm_request** request);
 
 #ifdef __cplusplus
 }

@@ -1,8 +1,8 @@
 /* Communicators: groups of ranks, and the memory that they share.
  *
- * A dead peer, a mismatch, a timeout or an abort fails a communicator on every rank: all its pending
- * and later operations end with the same message, which names the rank at fault, and their outputs
- * are undefined. Other communicators are not affected.
+ * A dead peer, a mismatch, a timeout or an abort fails a communicator on every rank: all its
+ * pending and later operations end with the same message, which names the rank at fault, and their
+ * outputs are undefined. Other communicators are not affected.
  */
 #ifndef FUSECOMM_COMM_H_
 #define FUSECOMM_COMM_H_
@@ -56,20 +56,20 @@ typedef void (*fusecomm_log_callback)(fusecomm_log_level level, const char* mess
 
 typedef struct fusecomm_comm_options {
   size_t struct_size;
-  int32_t rank;       /* Counts only with `world_size`. */
-  int32_t world_size; /* 0: both from the launcher's variables; without any, a single rank. */
-  const char* rendezvous;      /* host:port of rank 0. Default: FUSECOMM_RENDEZVOUS. */
+  int32_t rank;           /* Counts only with `world_size`. */
+  int32_t world_size;     /* 0: both from the launcher's variables; without any, a single rank. */
+  const char* rendezvous; /* host:port of rank 0. Default: FUSECOMM_RENDEZVOUS. */
   const fusecomm_store* store; /* Instead of the rendezvous. */
   double timeout_seconds;      /* For start-up and each call. Default: FUSECOMM_TIMEOUT, or 1800. */
   fusecomm_backend backend;
   int32_t no_progress_thread; /* Operations then advance only inside the library's calls. */
-  const char* host_name;      /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
-  const char* secret; /* What ranks prove to the rendezvous. Default: FUSECOMM_SECRET. */
+  const char* host_name; /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
+  const char* secret;    /* What ranks prove to the rendezvous. Default: FUSECOMM_SECRET. */
   fusecomm_log_callback log; /* Told of start-up, stalls, SHARP fallbacks and failures. */
   void* log_context;
   int32_t gpu; /* FUSECOMM_GPU(n). Default: the local rank's. */
   fusecomm_sharp sharp;
-  int32_t reproducible; /* GPU reductions keep the fixed order too. Excludes SHARP. */
+  int32_t reproducible;      /* GPU reductions keep the fixed order too. Excludes SHARP. */
   int32_t compare_gpu_calls; /* Compare GPU calls across ranks too, which blocks the host. */
 } fusecomm_comm_options;
 
@@ -88,7 +88,8 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
  * gone, in the old order. A rank that has not called it after `wait_seconds` (0: the timeout) is
  * left out, provided that the others outnumber such ranks. It aborts `comm` if that has not failed;
  * destroy it afterwards. `options` are as for a group. A group that spans hosts cannot shrink. */
-fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds, const fusecomm_comm_options* options, fusecomm_comm** shrunk);
+fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
+                                     const fusecomm_comm_options* options, fusecomm_comm** shrunk);
 
 /* Collective. Starts NCCL on the GPU `ordinal`, or on that of the options if it is negative. The
  * first use of device memory does the same, and then needs all ranks, even if it is a send. */
@@ -106,7 +107,7 @@ typedef struct fusecomm_comm_info {
   int32_t local_rank;
   int32_t local_size;
   int64_t connections; /* Ranks that this one has connected to over UCX so far. */
-  int32_t gpu; /* Its ordinal, or -1 until it is open. */
+  int32_t gpu;         /* Its ordinal, or -1 until it is open. */
   int32_t reserved;
 } fusecomm_comm_info;
 
@@ -125,7 +126,8 @@ fusecomm_status fusecomm_comm_split(fusecomm_comm* parent, int colour, int key,
 /* Only the listed ranks call this, all with the same list; a rank's position in it is its rank in
  * the group. Different groups may be created from different threads at once. */
 fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ranks, size_t count,
-                                           const fusecomm_comm_options* options, fusecomm_comm** group);
+                                           const fusecomm_comm_options* options,
+                                           fusecomm_comm** group);
 
 typedef struct fusecomm_alloc_options {
   size_t struct_size;

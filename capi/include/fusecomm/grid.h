@@ -20,16 +20,17 @@ enum {
 
 typedef struct fusecomm_grid_options {
   size_t struct_size;
-  int32_t tp;        /* Default: 1. */
-  int32_t dp;        /* Default: what the world size leaves. */
-  int32_t pp;        /* Default: 1. */
-  int32_t sharding;  /* Divides dp. Default: 1. */
-  const char* order; /* The axis of adjacent ranks comes first. Default: "tp-dp-pp". */
+  int32_t tp;           /* Default: 1. */
+  int32_t dp;           /* Default: what the world size leaves. */
+  int32_t pp;           /* Default: 1. */
+  int32_t sharding;     /* Divides dp. Default: 1. */
+  const char* order;    /* The axis of adjacent ranks comes first. Default: "tp-dp-pp". */
   fusecomm_sharp sharp; /* For the dp, sharding and replica groups, which are created first. */
   int32_t reserved;
 } fusecomm_grid_options;
 
-/* Local. Sets `*count` to the size of `rank`'s group, and lists its members if `capacity` allows. */
+/* Local. Sets `*count` to the size of `rank`'s group, and lists its members if `capacity` allows.
+ */
 fusecomm_status fusecomm_grid_ranks(const fusecomm_grid_options* options, int world_size, int rank,
                                     fusecomm_axis axis, int* ranks, size_t capacity, size_t* count);
 

@@ -39,8 +39,9 @@ enum { FUSECOMM_NO = 0, FUSECOMM_YES = 1, FUSECOMM_UNKNOWN = 2 };
 typedef struct fusecomm_sharp_status {
   size_t struct_size;
   fusecomm_sharp requested; /* Off, auto or require. */
-  fusecomm_evidence active; /* Yes only if NCCL named a switch algorithm for the probe on every rank. */
-  fusecomm_evidence nvls;   /* Whether NVLink SHARP has been used, which needs no asking. */
+  fusecomm_evidence
+      active; /* Yes only if NCCL named a switch algorithm for the probe on every rank. */
+  fusecomm_evidence nvls; /* Whether NVLink SHARP has been used, which needs no asking. */
   int32_t reserved;
   uint64_t in_switch; /* Collectives since the probe that used it, */
   uint64_t fallbacks; /* and, if it is active, those that did not. */

@@ -25,10 +25,11 @@ typedef struct fusecomm_pipeline_options {
   int32_t stages;        /* Default: the communicator's size, where there is one. */
   int32_t micro_batches; /* Default: 1. */
   int32_t chunks;        /* On each rank. Default: 1. */
-  int32_t contiguous;    /* Micro-batches that a chunk takes in a row. Default: the fewest that always work. */
-  int32_t tied;          /* The first and the last part share weights. */
-  int32_t no_overlap;    /* Wait for transfers as soon as they are posted. */
-  int32_t batch;         /* Transfers that are posted together are one group, and complete together. */
+  int32_t contiguous; /* Micro-batches that a chunk takes in a row. Default: the fewest that always
+                         work. */
+  int32_t tied;       /* The first and the last part share weights. */
+  int32_t no_overlap; /* Wait for transfers as soon as they are posted. */
+  int32_t batch;      /* Transfers that are posted together are one group, and complete together. */
   fusecomm_memory memory;
   int32_t reserved;
   void* stream; /* For device memory. */
@@ -43,18 +44,21 @@ typedef struct fusecomm_step {
 } fusecomm_step;
 
 /* Sets `*count` to the number of `rank`'s steps, and lists them if `capacity` allows. */
-fusecomm_status fusecomm_schedule_steps(const fusecomm_pipeline_options* options, int rank, fusecomm_step* steps, size_t capacity, size_t* count);
+fusecomm_status fusecomm_schedule_steps(const fusecomm_pipeline_options* options, int rank,
+                                        fusecomm_step* steps, size_t capacity, size_t* count);
 
 typedef struct fusecomm_forecast {
   size_t struct_size;
-  double step;             /* In the unit of the times given. */
-  double bubble_fraction;  /* Idle over busy time, if transfers took none. */
-  double exposed;          /* What transfers add to the step. */
+  double step;              /* In the unit of the times given. */
+  double bubble_fraction;   /* Idle over busy time, if transfers took none. */
+  double exposed;           /* What transfers add to the step. */
   int64_t peak_activations; /* Forward steps that await their backward one, on the fullest rank. */
 } fusecomm_forecast;
 
 /* The times are those of one chunk and one micro-batch. */
-fusecomm_status fusecomm_schedule_simulate(const fusecomm_pipeline_options* options, double forward, double backward, double transfer, fusecomm_forecast* forecast);
+fusecomm_status fusecomm_schedule_simulate(const fusecomm_pipeline_options* options, double forward,
+                                           double backward, double transfer,
+                                           fusecomm_forecast* forecast);
 
 /* ---- The exchange, for callers with a scheduler of their own. ---- */
 
@@ -76,18 +80,23 @@ typedef struct fusecomm_transfer {
 } fusecomm_transfer;
 
 /* Collective. Of `options`, no_overlap, batch, memory and stream count. */
-fusecomm_status fusecomm_exchange_create(fusecomm_comm* comm, const fusecomm_pipeline_options* options, fusecomm_exchange** exchange);
+fusecomm_status fusecomm_exchange_create(fusecomm_comm* comm,
+                                         const fusecomm_pipeline_options* options,
+                                         fusecomm_exchange** exchange);
 
 /* Posts one transfer, a pair, or any number together; each direction keeps its order. Gives each a
  * handle in `requests`, and without overlap has waited for all. NULL `requests` waits too. */
-fusecomm_status fusecomm_exchange_post(fusecomm_exchange* exchange, const fusecomm_transfer* transfers, size_t count, fusecomm_request** requests);
+fusecomm_status fusecomm_exchange_post(fusecomm_exchange* exchange,
+                                       const fusecomm_transfer* transfers, size_t count,
+                                       fusecomm_request** requests);
 
 /* Local. NULL is fine. */
 fusecomm_status fusecomm_exchange_destroy(fusecomm_exchange* exchange);
 
 /* Takes `*loss`, in host memory, from the last rank. In training it goes to the first rank alone,
  * and the others need not call. In evaluation it is a collective, and goes to all. */
-fusecomm_status fusecomm_relay_loss(fusecomm_comm* comm, double* loss, int evaluation, fusecomm_request** request);
+fusecomm_status fusecomm_relay_loss(fusecomm_comm* comm, double* loss, int evaluation,
+                                    fusecomm_request** request);
 
 /* ---- The runner. ---- */
 
@@ -105,8 +114,9 @@ typedef struct fusecomm_turn {
   /* To fill in. Forward: this part's output. Backward: the gradient of its input. NULL likewise. */
   void* output;
   size_t output_bytes;
-  const void* forward_input; /* In training it stays from the forward step through the backward one. */
-  double loss;               /* For the last part's forward step to set. */
+  const void*
+      forward_input; /* In training it stays from the forward step through the backward one. */
+  double loss;       /* For the last part's forward step to set. */
 } fusecomm_turn;
 
 typedef struct fusecomm_pipeline_work {
@@ -130,14 +140,18 @@ typedef struct fusecomm_pipeline_work {
 typedef struct fusecomm_pipeline fusecomm_pipeline;
 
 /* Collective. */
-fusecomm_status fusecomm_pipeline_create(fusecomm_comm* comm, const fusecomm_pipeline_options* options, fusecomm_pipeline** pipeline);
+fusecomm_status fusecomm_pipeline_create(fusecomm_comm* comm,
+                                         const fusecomm_pipeline_options* options,
+                                         fusecomm_pipeline** pipeline);
 
 /* Collective. One training step. `loss` may be NULL; it gets the mean over the micro-batches on the
  * first and the last rank, and NaN on the others. */
-fusecomm_status fusecomm_pipeline_train(fusecomm_pipeline* pipeline, const fusecomm_pipeline_work* work, double* loss);
+fusecomm_status fusecomm_pipeline_train(fusecomm_pipeline* pipeline,
+                                        const fusecomm_pipeline_work* work, double* loss);
 
 /* Collective. The forward steps alone. Every rank gets the loss. */
-fusecomm_status fusecomm_pipeline_evaluate(fusecomm_pipeline* pipeline, const fusecomm_pipeline_work* work, double* loss);
+fusecomm_status fusecomm_pipeline_evaluate(fusecomm_pipeline* pipeline,
+                                           const fusecomm_pipeline_work* work, double* loss);
 
 /* Local. NULL is fine. */
 fusecomm_status fusecomm_pipeline_destroy(fusecomm_pipeline* pipeline);

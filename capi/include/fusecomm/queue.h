@@ -29,9 +29,10 @@ fusecomm_status fusecomm_queue_create(fusecomm_comm* comm, const fusecomm_queue_
                                       fusecomm_queue** queue);
 
 /* Like fusecomm_all_reduce(). Of `options`, the scale and the label count. */
-fusecomm_status fusecomm_queue_all_reduce(fusecomm_queue* queue, const void* in, void* out, size_t count,
-                                          fusecomm_dtype dtype, fusecomm_op op,
-                                          const fusecomm_call_options* options, fusecomm_request** request);
+fusecomm_status fusecomm_queue_all_reduce(fusecomm_queue* queue, const void* in, void* out,
+                                          size_t count, fusecomm_dtype dtype, fusecomm_op op,
+                                          const fusecomm_call_options* options,
+                                          fusecomm_request** request);
 
 fusecomm_status fusecomm_queue_flush(fusecomm_queue* queue);
 

@@ -31,8 +31,8 @@ typedef struct fusecomm_sync_options {
   double scale;              /* Multiplies the result. 0: none. */
   int32_t manual_start;      /* You start the buckets; see fusecomm_sync_start_bucket(). */
   fusecomm_memory memory;
-  void* stream; /* For device memory: the cudaStream_t on which gradients are produced. */
-  int32_t micro_batches;         /* In a step. Default: 1. */
+  void* stream;          /* For device memory: the cudaStream_t on which gradients are produced. */
+  int32_t micro_batches; /* In a step. Default: 1. */
   int32_t accumulate_in_float32; /* The buckets, and so the views, of 16-bit floats are float32. */
   /* float32 buckets travel as FUSECOMM_BFLOAT16 or FUSECOMM_FLOAT16, at a loss of precision. */
   fusecomm_dtype wire_dtype;
@@ -65,18 +65,21 @@ typedef struct fusecomm_bucket_info {
   fusecomm_dtype dtype;
   int32_t reserved;
 } fusecomm_bucket_info;
-fusecomm_status fusecomm_plan_bucket(const fusecomm_plan* plan, size_t bucket, fusecomm_bucket_info* info);
+fusecomm_status fusecomm_plan_bucket(const fusecomm_plan* plan, size_t bucket,
+                                     fusecomm_bucket_info* info);
 
 /* The tensor's bucket, and its offset there in elements. Either pointer may be NULL. */
-fusecomm_status fusecomm_plan_locate(const fusecomm_plan* plan, size_t tensor, size_t* bucket, size_t* offset);
+fusecomm_status fusecomm_plan_locate(const fusecomm_plan* plan, size_t tensor, size_t* bucket,
+                                     size_t* offset);
 
 /* ---- Setting up. ---- */
 
 typedef struct fusecomm_sync fusecomm_sync;
 
 /* Collective. Ranks whose plans differ get FUSECOMM_MISMATCH, naming the first tensor that does. */
-fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor* tensors, size_t count,
-                                     const fusecomm_sync_options* options, fusecomm_sync** sync);
+fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor* tensors,
+                                     size_t count, const fusecomm_sync_options* options,
+                                     fusecomm_sync** sync);
 
 /* Local. Frees the views. Pending buckets are treated as in fusecomm_comm_destroy(). */
 fusecomm_status fusecomm_sync_destroy(fusecomm_sync* sync);
@@ -121,13 +124,15 @@ fusecomm_status fusecomm_sync_bucket_ready(fusecomm_sync* sync, size_t bucket, i
 fusecomm_status fusecomm_sync_start_bucket(fusecomm_sync* sync, size_t bucket);
 
 /* A new handle for the bucket's reduction in this step, or NULL if that has not started yet. */
-fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket, fusecomm_request** request);
+fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket,
+                                             fusecomm_request** request);
 
 /* Starts every bucket that has not started, without waiting. A gradient that this rank has not
  * produced in any micro-batch counts as zero. */
 fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync);
 
-/* Flushes, waits for all buckets and ends the step. With device memory it is the stream that waits. */
+/* Flushes, waits for all buckets and ends the step. With device memory it is the stream that waits.
+ */
 fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync);
 
 /* ---- After a step. Each of these is collective. ---- */
@@ -147,14 +152,15 @@ enum {
 
 /* Creates a sync with a better plan, the same on all ranks. It has new views and shards, and a copy
  * of the parameters. Destroy the old one when you have moved over. */
-fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how, fusecomm_sync** rebuilt);
+fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
+                                      fusecomm_sync** rebuilt);
 
 /* ---- Sharded optimizers. ---- */
 
 typedef struct fusecomm_shard {
   size_t struct_size;
-  size_t start; /* This rank owns the tensor's elements from here, */
-  size_t count; /* and this many: perhaps none. Without sharding, all. */
+  size_t start;    /* This rank owns the tensor's elements from here, */
+  size_t count;    /* and this many: perhaps none. Without sharding, all. */
   void* gradient;  /* Their reduced gradient, after a step, in the bucket's dtype. */
   void* parameter; /* Their place in the parameter's view; NULL if `sharding` is 0. */
 } fusecomm_shard;
@@ -168,7 +174,8 @@ fusecomm_status fusecomm_sync_parameter_view(fusecomm_sync* sync, size_t tensor,
 fusecomm_status fusecomm_sync_gather_parameters(fusecomm_sync* sync);
 
 /* A new handle for the last gathering of a bucket's parameters. Wait for it before using them. */
-fusecomm_status fusecomm_sync_parameter_request(fusecomm_sync* sync, size_t bucket, fusecomm_request** request);
+fusecomm_status fusecomm_sync_parameter_request(fusecomm_sync* sync, size_t bucket,
+                                                fusecomm_request** request);
 
 #ifdef __cplusplus
 }

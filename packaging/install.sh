@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: install.sh BUILD_ENVIRONMENT DIR. Fills DIR with a tree that works wherever it is moved.
+# Usage: install.sh BUILD_ENVIRONMENT BINARIES DIR. Fills DIR with a tree that can be moved.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environment=$1
-target=$2
+binaries=$2
+target=$3
 private=$target/lib/fusecomm
 version=$(sed -n 's/^#define FUSECOMM_VERSION "\(.*\)"/\1/p' "$root/capi/include/fusecomm/types.h")
 
@@ -27,7 +28,7 @@ bundle_dependencies() {
 }
 
 install_binary() {
-  install -D -m 755 "$root/bazel-bin/$1" "$target/$2"
+  install -D -m 755 "$binaries/$1" "$target/$2"
   patchelf --set-rpath "\$ORIGIN/../lib/fusecomm" "$target/$2"
   bundle_dependencies "$target/$2"
 }
@@ -43,7 +44,7 @@ install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
 ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
-cp -R "$root/capi/include/." "$target/include"
+cp -RL "$root/capi/include/." "$target/include"
 install_template fusecomm.pc pkgconfig
 install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm

@@ -1,7 +1,13 @@
 #!/usr/bin/env bash
-# Runs pytest in the Python environment that ./dev prepares. Nothing leaves the loopback interface.
+# Installs fusecomm as a user would, and runs pytest on that. Nothing leaves the loopback interface.
 set -euo pipefail
-export UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo PYTHONDONTWRITEBYTECODE=1
-export PYTHONPATH=$PWD/tests/support
+site=$TEST_TMPDIR/site
+mkdir -p "$site"
+cp -RL python/fusecomm "$site"
+packaging/install.sh "$BUILD_PREFIX" . "$site/fusecomm/native"
+
+export PATH=$site/fusecomm/native/bin:$PATH:/usr/sbin PYTHONPATH=$site:$PWD/tests/support
+export FUSECOMM_UCX_LIBRARY=$BUILD_PREFIX/lib/libucp.so.0 UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo
+export OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=1
 exec "$TORCH_PREFIX/bin/python" -m pytest -q -rs -p no:cacheprovider --basetemp "$TEST_TMPDIR/pytest" \
-  --junitxml "$XML_OUTPUT_FILE" "$@"
+  --durations 5 --junitxml "$XML_OUTPUT_FILE" "$@"

@@ -11,12 +11,13 @@ def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
         **kwargs
     )
 
-def pytest_test(name, data = [], **kwargs):
-    """A pytest file NAME.py, which drives the built command as a user would."""
+def pytest_test(name, srcs = None, data = [], **kwargs):
+    """Pytest files, by default NAME.py, which drive the installed product as a user would."""
+    srcs = srcs or [name + ".py"]
     native.sh_test(
         name = name,
         srcs = ["//tests/support:pytest.sh"],
-        args = ["$(location {}.py)".format(name)],
-        data = [name + ".py", "//tests/data", "//tests/support:python", "//tools:fusecomm"] + data,
+        args = ["$(location {})".format(src) for src in srcs],
+        data = srcs + ["//packaging:installer", "//python:sources", "//tests/data", "//tests/support:python"] + data,
         **kwargs
     )

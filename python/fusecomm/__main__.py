@@ -1,0 +1,14 @@
+"""The fusecomm command."""
+
+import os
+import sys
+
+from fusecomm._abi import NATIVE
+
+
+def main() -> None:
+    os.execv(NATIVE / "bin/fusecomm", ["fusecomm", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

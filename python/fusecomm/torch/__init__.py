@@ -1,0 +1,17 @@
+"""fusecomm for PyTorch. Importing this registers the torch.distributed backend "fusecomm"."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ImportError("fusecomm.torch needs PyTorch 2.6 or later: pip install torch")
+
+from fusecomm.torch import backend
+from fusecomm.torch.backend import Options
+from fusecomm.torch.communicator import Communicator, Grid
+from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.optimizer import ShardedOptimizer
+from fusecomm.torch.pipeline import Pipeline, relay_loss
+
+__all__ = ["Communicator", "DataParallel", "Grid", "Options", "Pipeline", "ShardedOptimizer", "relay_loss"]
+
+backend.register()

@@ -1,0 +1,85 @@
+"""Compiles the backend for the PyTorch that is installed, since no two releases share an ABI."""
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from fusecomm import _abi
+
+SOURCES = Path(__file__).parent / "csrc"
+TORCH = Path(torch.__file__).parent
+
+
+def include_flags() -> list[str]:
+    python = Path(sysconfig.get_path("include"))
+    if not (python / "Python.h").exists():
+        raise ImportError(
+            f"fusecomm.torch needs Python.h, which is not in {python}; "
+            "install Python's headers (on Debian and Ubuntu: apt install python3-dev)"
+        )
+    # conda keeps PyTorch's headers beside its libraries, among all the environment's others.
+    environment = (TORCH / "lib/libc10.so").resolve().parent.parent
+    return [f"-isystem{TORCH}/include", f"-isystem{python}", f"-idirafter{environment}/include"]
+
+
+def _compile(target: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise ImportError(
+            f"fusecomm.torch compiles its backend for your PyTorch once, but there is no "
+            f"'{compiler[0]}'; install g++ 11 or later (on Debian and Ubuntu: apt install g++), "
+            "or set CXX"
+        )
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", *include_flags()]
+    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
+        if value := getattr(torch._C, f"_PYBIND11_{name}", None):
+            flags.append(f'-DPYBIND11_{name}="{value}"')
+    flags += [f"-I{_abi.NATIVE}/include", f"-I{SOURCES}", "-x", "c++", "-", "-x", "none"]
+    # The libraries are all loaded by then, so it needs no path to them.
+    flags += [str(_abi.LIBRARY), f"-L{TORCH}/lib", "-lc10", "-ltorch_cpu"]
+
+    print(f"fusecomm: compiling the backend for PyTorch {torch.__version__}, once", file=sys.stderr)
+    unfinished = target.with_suffix(".part")
+    # As one unit, since nearly all the time goes into PyTorch's headers.
+    unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cc")))
+    command = [*compiler, *flags, "-o", str(unfinished)]
+    run = subprocess.run(command, input=unit, capture_output=True, text=True)
+    if run.returncode != 0:
+        raise ImportError(
+            f"fusecomm.torch cannot compile its backend for PyTorch {torch.__version__}; it needs "
+            f"PyTorch 2.6 or later and g++ 11 or later (set CXX).\n{run.stderr[:4000]}"
+        )
+    unfinished.rename(target)
+
+
+def load() -> ModuleType:
+    digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {TORCH.resolve()}".encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusecomm"
+    target = cache / f"backend-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}.so"
+    if not target.exists():
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            with target.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # All ranks come here at once.
+                if not target.exists():
+                    _compile(target)
+        except OSError as error:
+            raise ImportError(f"fusecomm.torch cannot write its backend ({error}); set XDG_CACHE_HOME") from error
+    spec = importlib.util.spec_from_file_location("fusecomm_backend", target)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

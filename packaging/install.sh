@@ -49,3 +49,10 @@ install_template fusecomm.pc pkgconfig
 install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm
 install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"
+# A package's licences are only in the client's cache, which may have been cleaned.
+for package in cli11 libabseil libhwy libsodium nlohmann_json; do
+  cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "$environment/conda-meta/$package"-*.json)
+  [[ -d $cached/info/licenses ]] || continue
+  mkdir -p "$target/share/doc/fusecomm/licenses/$package"
+  cp -RLf "$cached/info/licenses/." "$target/share/doc/fusecomm/licenses/$package"
+done

@@ -18,13 +18,10 @@ constexpr bool PassAlike(Result (* /*real*/)(Theirs...)) {
 }
 
 #define FUSECOMM_COMPARE(function, ...) static_assert(PassAlike<__VA_ARGS__>(function));
+using namespace cuda;
+using namespace nccl;
 FUSECOMM_CUDA_FUNCTIONS(FUSECOMM_COMPARE)
-namespace with_nccl_names {
-using nccl::Comm;
-using nccl::Config;
-using nccl::UniqueId;
 FUSECOMM_NCCL_FUNCTIONS(FUSECOMM_COMPARE)
-}  // namespace with_nccl_names
 
 static_assert(cuda::kNotReady == CUDA_ERROR_NOT_READY &&
               cuda::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);

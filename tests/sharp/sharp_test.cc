@@ -14,7 +14,7 @@ World WithFabric(const char* hosts, const char* fabric) {
   return world;
 }
 
-fusecomm_status Create(fusecomm_sharp sharp, cpp::Comm& comm, int reproducible = 0) {
+fusecomm_status Open(fusecomm_sharp sharp, cpp::Comm& comm, int reproducible = 0) {
   const fusecomm_comm_options options{
       .struct_size = sizeof(options), .sharp = sharp, .reproducible = reproducible};
   fusecomm_comm* created = nullptr;
@@ -42,7 +42,7 @@ TEST_CASE(
   RunRanks(WithFabric("ab", "sharp"), [](Rank&) {
     const std::set<std::string> before = Environment();
     cpp::Comm comm;
-    EXPECT_OK(Create(FUSECOMM_SHARP_REQUIRE, comm));
+    EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
     EXPECT(Environment() == before);
     Reduce(comm.get(), 10'000, Op::kAvg);
     EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 &&
@@ -79,8 +79,8 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
   const Fallback& fallback = fallbacks[GENERATE(range(0, 7))];
   RunRanks(fallback.world, [&](Rank&) {
     cpp::Comm comm;
-    EXPECT_ERROR(Create(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, fallback.reason);
-    EXPECT_OK(Create(FUSECOMM_SHARP_AUTO, comm));
+    EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, fallback.reason);
+    EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
     Reduce(comm.get(), 10'000, Op::kSum);
     const fusecomm_sharp_status status = StatusOf(comm.get());
     EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == fallback.active &&
@@ -92,7 +92,7 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
 TEST_CASE("NVLink SHARP is reported apart") {
   RunRanks(WithFabric("aa", "nvls"), [](Rank&) {
     cpp::Comm comm;
-    EXPECT_OK(Create(FUSECOMM_SHARP_AUTO, comm));
+    EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
     EXPECT(StatusOf(comm.get()).nvls == FUSECOMM_YES && StatusOf(comm.get()).active == FUSECOMM_NO);
   });
 }
@@ -114,12 +114,12 @@ TEST_CASE("the grid gives SHARP to its data-parallel groups alone") {
 TEST_CASE("disagreeing on the mode, asking for reproducibility too, or having no GPU are errors") {
   RunRanks(World("aa").With("FUSECOMM_CUDA_LIBRARY", "absent.so"), [](Rank& self) {
     cpp::Comm comm;
-    EXPECT_ERROR(Create(FUSECOMM_SHARP_AUTO, comm, 1), FUSECOMM_INVALID_ARGUMENT, "SHARP",
+    EXPECT_ERROR(Open(FUSECOMM_SHARP_AUTO, comm, 1), FUSECOMM_INVALID_ARGUMENT, "SHARP",
                  "reproducible");
-    EXPECT_ERROR(Create(self.rank == 0 ? FUSECOMM_SHARP_AUTO : FUSECOMM_SHARP_OFF, comm),
+    EXPECT_ERROR(Open(self.rank == 0 ? FUSECOMM_SHARP_AUTO : FUSECOMM_SHARP_OFF, comm),
                  FUSECOMM_MISMATCH, "auto", "off");
-    EXPECT_ERROR(Create(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, "no NVIDIA driver");
-    EXPECT_OK(Create(FUSECOMM_SHARP_AUTO, comm));
+    EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, "no NVIDIA driver");
+    EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
     ExpectWorking(comm.get());
   });
 }

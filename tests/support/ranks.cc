@@ -18,7 +18,7 @@ namespace fusecomm::test {
 namespace {
 
 constexpr int kMostRanks = 64;
-constexpr std::chrono::seconds kLongestTest(200);
+
 
 struct Board {
   std::array<std::atomic<int>, 4> signals;
@@ -117,7 +117,7 @@ void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   }
 
   std::string failures;
-  Time deadline = Now() + kLongestTest;
+  Time deadline = Now() + std::chrono::seconds(world.patience_seconds);
   for (bool running = true; running && Now() < deadline; SleepMs(1)) {
     running = false;
     for (int rank = 0; rank < world.size(); ++rank) {

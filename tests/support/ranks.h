@@ -40,6 +40,7 @@ struct World {
   std::string hosts;
   std::vector<std::pair<std::string, std::string>> variables;
   fusecomm_memory memory = FUSECOMM_HOST;  // Where the test keeps its buffers.
+  int patience_seconds = 200;
   int may_die = -1;  // This rank may end any way, and is killed if it outlasts the others.
 };
 

@@ -1,0 +1,94 @@
+"""Hosts on one machine: network namespaces joined by a bridge, perhaps with delay. Needs root."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+
+def why_not() -> str | None:
+    if not shutil.which("ip"):
+        return "network namespaces need iproute2"
+    name = f"fusecomm-{os.getpid()}-trial"
+    if subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode != 0:
+        return "this user may not make network namespaces"
+    subprocess.run(["ip", "netns", "delete", name], check=True)
+    return None
+
+
+class Hosts:
+    """They reach only each other. A delay, each way on host 0's link, needs Debian's vde-switch
+    and vde-wirefilter."""
+
+    def __init__(self, count: int, delay_ms: float = 0) -> None:
+        self._names = [f"fusecomm-{os.getpid()}-{host}" for host in [*range(count), "switch"]]
+        self._delay_ms = delay_ms
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._folder = tempfile.TemporaryDirectory()
+
+    @staticmethod
+    def address(host: int) -> str:
+        return f"10.77.0.{host + 1}"
+
+    def ip(self, host: int, arguments: str) -> None:
+        subprocess.run(["ip", "-n", self._names[host], *arguments.split()], check=True)
+
+    def start(self, host: int, command: list[str], variables: dict[str, str] | None = None) -> "subprocess.Popen[bytes]":
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", self._names[host], *command],
+            env=os.environ | {"UCX_NET_DEVICES": "eth0", "UCX_TLS": "tcp"} | (variables or {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def launch(self, ranks_on_each: list[int], command: list[str]) -> "list[subprocess.Popen[bytes]]":
+        places = [host for host, ranks in enumerate(ranks_on_each) for _ in range(ranks)]
+        job = {"FUSECOMM_WORLD_SIZE": str(len(places)), "FUSECOMM_RENDEZVOUS": f"{self.address(0)}:29400"}
+        return [self.start(host, command, job | {"FUSECOMM_RANK": str(rank)}) for rank, host in enumerate(places)]
+
+    def _delay_first_link(self) -> None:
+        self.ip(-1, "link add near up type bridge")
+        self.ip(-1, "link set port0 master near")
+        for tap, bridge in (("inner", "near"), ("outer", "lan")):
+            self.ip(-1, f"tuntap add {tap} mode tap")
+            self.ip(-1, f"link set {tap} up master {bridge}")
+        hub = Path(self._folder.name, "hub")
+        self.start(-1, ["vde_switch", "--hub", "--tap", "inner", "--sock", str(hub)])
+        deadline = time.monotonic() + 10
+        while not (hub / "ctl").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.start(-1, ["wirefilter", "-v", f"{hub}:tap://outer", "-d", str(self._delay_ms)])
+
+    def __enter__(self) -> "Hosts":
+        try:
+            for name in self._names:
+                subprocess.run(["ip", "netns", "add", name], check=True)
+            self.ip(-1, "link add lan up type bridge")
+            for host, name in enumerate(self._names[:-1]):
+                self.ip(-1, f"link add port{host} up master lan type veth peer eth0 netns {name}")
+                self.ip(host, f"address add {self.address(host)}/24 dev eth0")
+                self.ip(host, "link set eth0 up")
+                self.ip(host, "link set lo up")
+            if self._delay_ms:
+                self._delay_first_link()
+            time.sleep(1.2)  # UCX ignores a link until the kernel reports its carrier.
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        for name in self._names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+        self._folder.cleanup()

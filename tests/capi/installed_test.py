@@ -1,0 +1,95 @@
+"""The installed tree: its ABI, and building against it after it has moved.
+
+Run as a script, with that tree's folder, this prints the ABI in the form of abi_baseline.txt.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path("examples/gradient_sync.c").resolve()
+
+
+def output(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def describe_abi(tree):
+    """A line for each prototype, constant and field, as the compiler sees them."""
+    text = "".join(header.read_text() for header in sorted(tree.glob("include/fusecomm/*.h")))
+    text = " ".join(re.sub(r"/\*.*?\*/|^#[^\n]*", "", text, flags=re.S | re.M).split())
+    prints = [f'printf("{name} = %d\\n", {name});' for name in re.findall(r"(FUSECOMM_\w+) = ", text)]
+    for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text):
+        for field in map(str.strip, body.split(";")[:-1]):
+            name = re.search(r"\(\*(\w+)\)|(\w+)$", field)
+            member = name[1] or name[2]
+            if member != "reserved":
+                prints.append(f'printf("{struct} +%zu: {field}\\n", offsetof({struct}, {member}));')
+        if "struct_size" not in body:
+            prints.append(f'printf("{struct}: %zu bytes\\n", sizeof({struct}));')
+    with tempfile.TemporaryDirectory() as folder:
+        source = f"#include <fusecomm.h>\n#include <stdio.h>\nint main(void) {{ {''.join(prints)} }}"
+        flags = ["-std=c99", f"-I{tree}/include", "-aux-info", "prototypes"]
+        output("gcc", *flags, "-xc", "-", cwd=folder, input=source)
+        prototypes = re.findall(r"extern (.*\bfusecomm_\w+ \(.*);", Path(folder, "prototypes").read_text())
+        facts = output("./a.out", cwd=folder).splitlines()
+    return sorted(prototypes) + re.findall(r"typedef [^{;]*;", text) + facts
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    moved = tmp_path_factory.mktemp("moved") / "tree"
+    shutil.copytree(Path(shutil.which("fusecomm")).parent.parent, moved, symlinks=True)
+    return moved
+
+
+def assert_example_runs(tree, program):
+    printed = output(tree / "bin/fusecomm", "run", "-n", "3", "--", program, env={})
+    assert printed.count("4 tensors in 1 all-reduce, 0 elements wrong") == 3
+
+
+def test_the_abi_has_all_of_the_baseline(tree):
+    baseline = Path("tests/capi/abi_baseline.txt").read_text().splitlines()
+    current = describe_abi(tree)
+    assert set(baseline) - set(current) == set(), "this breaks released programs"
+    assert set(current) - set(baseline) == set(), "add these to the baseline"
+
+
+def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tree):
+    library = tree / "lib/libfusecomm.so"
+    exported = {line.split()[-1].split("@")[0] for line in output("nm", "-DU", library).splitlines() if " A " not in line}
+    assert exported == set(re.findall(r"\b(fusecomm_\w+) \((?!\*)", "\n".join(describe_abi(tree))))
+    assert "[libfusecomm.so.0]" in output("readelf", "-d", library)
+    for binary in (library, tree / "bin/fusecomm"):
+        needed = output("ldd", binary)
+        assert "not found" not in needed and os.environ["BUILD_PREFIX"] not in needed
+
+
+@pytest.mark.skipif(not shutil.which("pkg-config"), reason="there is no pkg-config")
+def test_the_c_example_builds_with_pkg_config(tree, tmp_path):
+    flags = output("pkg-config", "--cflags", "--libs", tree / "lib/pkgconfig/fusecomm.pc").split()
+    output("cc", "-std=c99", "-pedantic", "-Wall", "-Werror", EXAMPLE, *flags, cwd=tmp_path)
+    assert_example_runs(tree, tmp_path / "a.out")
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="there is no CMake")
+def test_the_c_example_builds_with_cmake(tree, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(example C)
+        find_package(fusecomm 0.1 REQUIRED)
+        add_executable(example {EXAMPLE})
+        target_link_libraries(example fusecomm::fusecomm)""")
+    output("cmake", f"-DCMAKE_PREFIX_PATH={tree}", ".", cwd=tmp_path)
+    output("cmake", "--build", ".", cwd=tmp_path)
+    assert_example_runs(tree, tmp_path / "example")
+
+
+if __name__ == "__main__":
+    print("\n".join(describe_abi(Path(sys.argv[1]).resolve())))

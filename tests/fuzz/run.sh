@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Fuzzes the parsers under ASan and UBSan: a short seeded run, unless libFuzzer flags say otherwise.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+# shellcheck source=third_party/env/environment.sh
+source third_party/env/environment.sh
+packages=$(prepare_environment build)
+clang=$(prepare_environment lint)/bin/clang
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+sanitizers=-fsanitize=fuzzer,address,undefined
+# shellcheck disable=SC2016
+printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table,text_rows,words}.cc fusion/plan.cc \
+  comm/bootstrap/{frames,hello}.cc comm/core/text.cc comm/os/{descriptor,socket,status}.cc |
+  xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" \
+    "$clang" -std=c++20 -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"
+"$clang" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
+  "$packages"/lib/lib{sodium,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
+
+mkdir "$work/corpus"
+printf 'ttitle\nname,shape,dtype\n"a ""b""",(3, 4),fp32\nc,7x2,torch.bfloat16\n' >"$work/corpus/table"
+printf 's{"__metadata__":{},"w":{"dtype":"F16","shape":[2,3]}}' >"$work/corpus/safetensors"
+printf 'f\x60\0\0\0\0\0\0\0%096d' 0 >"$work/corpus/frame"
+printf 'w1.5 GiB' >"$work/corpus/size"
+printf 'w524,288e3' >"$work/corpus/count"
+"$work/fuzzer" -seed=1 -runs=100000 -max_len=512 -verbosity=0 -print_final_stats=1 "$@" "$work/corpus"

@@ -1,0 +1,142 @@
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch_ranks import on_ranks
+
+import fusecomm
+from fusecomm.torch import DataParallel, ShardedOptimizer
+
+
+class Awkward(nn.Module):
+    """Tied, frozen, rarely used and unused parameters, and a checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen, self.rare, self.unused, self.last = (nn.Linear(7, 7) for _ in range(6))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x, use_rare):
+        x = self.frozen(self.tied(self.first(x).tanh()))
+        return {"loss": checkpoint(self.last, self.rare(x) if use_rare else x, use_reentrant=True).square().mean()}
+
+
+def backward(model, step, rank, micro_batch, weight=1.0):
+    batch = torch.randn(3, 7, generator=torch.Generator().manual_seed(100 * step + 10 * rank + micro_batch))
+    (model(batch, use_rare=(rank, micro_batch) == (1, step % 2))["loss"] * weight).backward()
+
+
+def step_together(model, optimizer, clip, step, rank):
+    optimizer.zero_grad(set_to_none=step != 1)
+    with model.no_sync():
+        backward(model, step, rank, 0)
+    backward(model, step, rank, 1)
+    norm = clip(0.1)
+    optimizer.step()
+    return float(norm)
+
+
+def step_alone(model, optimizer, step, size):
+    optimizer.zero_grad()
+    for rank in range(size):
+        for micro_batch in range(2):
+            backward(model, step, rank, micro_batch, 1 / size)
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    return pytest.approx(float(norm), rel=1e-4)
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+@pytest.mark.parametrize(("backend", "bucket_size"), [("gloo", 1 << 20), ("fusecomm", 1), ("fusecomm", 300)])
+def test_training_follows_one_process(backend, bucket_size):
+    @on_ranks(3, backend=backend)
+    def _(rank, size):
+        reference = Awkward()
+        torch.manual_seed(rank)
+        model = DataParallel(Awkward(), bucket_size=bucket_size)
+        optimizer, alone = (torch.optim.AdamW(each.parameters(), lr=0.01) for each in (model, reference))
+        for step in range(4):
+            norm = step_together(model, optimizer, lambda most: nn.utils.clip_grad_norm_(model.parameters(), most), step, rank)
+            assert norm == step_alone(reference, alone, step, size)
+        assert_close(model.module.state_dict(), reference.state_dict())
+        assert model.module.unused.weight.grad is None
+
+
+def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
+    @on_ranks(2)
+    def _(rank, size):
+        module = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).to(memory_format=torch.channels_last)
+        module[1].running_var += rank
+        model = DataParallel(module)
+        assert module[1].running_var.eq(1).all()
+        for _ in range(2):
+            module[1].num_batches_tracked += 10 * rank
+            model(torch.randn(2, 2, 3, 3) + rank).sum().backward()
+        assert module[1].num_batches_tracked == 2 and model.collectives == 2
+        last_first = [p.grad for p in module.parameters()][::-1]
+        assert all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in zip(last_first, last_first[1:], strict=False))
+        assert module[0].weight.grad.stride() == module[0].weight.stride()
+        del model
+        gc.collect()
+        if rank == 0:
+            module(torch.randn(2, 2, 3, 3)).sum().backward()
+        assert module[1].bias.grad.tolist() == [24 if rank == 0 else 16] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"sharding": 2, "overlap": True}, {"whole_tensors": True}])
+def test_a_sharded_optimizer_follows_one_process_and_resumes_on_other_ranks(options, tmp_path):
+    def resume(size, steps):
+        @on_ranks(size)
+        def _(rank, size):
+            reference = Awkward()
+            alone = torch.optim.AdamW(trainable(reference), lr=0.01)
+            model = DataParallel(copy.deepcopy(reference), bucket_size=300)
+            optimizer = ShardedOptimizer(model, torch.optim.AdamW, lr=0.01, **options)
+            if steps[0] > 0:
+                for module, each in ((reference, alone), (model.module, optimizer)):
+                    weights, state = torch.load(tmp_path / "saved.pt")
+                    module.load_state_dict(weights)
+                    each.load_state_dict(state)
+            schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (alone, optimizer)]
+            for step in steps:
+                assert step_together(model, optimizer, optimizer.clip_grad_norm_, step, rank) == step_alone(reference, alone, step, size)
+                for schedule in schedules:
+                    schedule.step()
+            weights, state = model.module.state_dict(), optimizer.state_dict()
+            assert_close([weights, state["state"]], [reference.state_dict(), alone.state_dict()["state"]])
+            if rank == 0:
+                torch.save([weights, state], tmp_path / "saved.pt")
+
+    resume(4, [0, 1])
+    resume(2, [2, 3])
+
+
+def test_mistakes_that_would_train_wrongly_are_errors():
+    @on_ranks(2)
+    def _(rank, size):
+        model = DataParallel(Awkward())
+        optimizer = ShardedOptimizer(model, torch.optim.SGD, lr=0.1)
+        backward(model, 0, rank, 0)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with pytest.raises(RuntimeError, match="this optimizer's clip_grad_norm_"):
+            optimizer.step()
+        model.module.frozen.requires_grad_(True)
+        with pytest.raises(RuntimeError, match="'frozen.weight' was frozen"):
+            backward(model, 0, rank, 0)
+
+
+def test_batch_arithmetic_and_grid():
+    assert fusecomm.solve_batch(dp=8, global_batch=512, micro_batch=4).accumulation == 16
+    assert fusecomm.grid_ranks("dp", 3, 16, tp=2, pp=2) == [1, 3, 5, 7]
+    with pytest.raises(fusecomm.Error, match="96 or 128"):
+        fusecomm.solve_batch(dp=8, global_batch=100, micro_batch=4)
+    with pytest.raises(ValueError, match="out of range"):
+        fusecomm.solve_batch(dp=2**64 + 8, global_batch=512, micro_batch=4)

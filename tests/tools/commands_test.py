@@ -1,0 +1,129 @@
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from command import refusal, report, run
+
+DOUBLES = Path("tests/doubles/libgpu_doubles.so").resolve()
+ON_DOUBLES = {"FUSECOMM_CUDA_LIBRARY": str(DOUBLES), "FUSECOMM_NCCL_LIBRARY": str(DOUBLES)}
+needs_doubles = pytest.mark.skipif(not DOUBLES.exists(), reason="the GPU doubles need the CUDA toolkit")
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    rows = "".join(f"t{i},{i * i * 37 + 1},{'bf16' if i % 5 == 0 else 'fp32'}\n" for i in range(40))
+    (tmp_path / "model.csv").write_text("name,shape,dtype\n" + rows)
+    return tmp_path / "model.csv"
+
+
+def test_the_main_job():
+    result = report("sync --model gpt2-124m --ranks 2 --steps 1")
+    assert result["verified"] and result["backend"] == "shm"
+    assert (result["fused"]["collectives"], result["unfused"]["collectives"]) == (13, 148)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ranks 3 --bind --bucket-size 100K",
+        "--ranks 8 --sharding 2 --bucket-size 200K",
+        "--ranks 3 --sharding 3 --whole-tensors",
+        "--ranks 2 --wire-dtype bfloat16",
+        "--ranks 2 --bucket-size auto --backward-ms 5 --sweep",
+    ],
+)
+def test_sync_verifies_its_variants(small_model, flags):
+    result = report(f"sync {flags} --steps 1 --tensors", small_model)
+    assert result["verified"] and result["fused"]["collectives"] <= result["unfused"]["collectives"]
+    assert "Verified" in run(f"sync {flags} --steps 1 --tensors", small_model).stdout
+
+
+@needs_doubles
+@pytest.mark.parametrize("flags", ["--ranks 3", "--ranks 4 --sharding 2", "--ranks 2 --bind --reproducible"])
+def test_sync_and_bench_on_a_device(small_model, flags):
+    result = report(f"sync {flags} --device cuda --steps 2 --tensors", small_model, env=ON_DOUBLES)
+    assert result["verified"] and "nccl" in result["backend"]
+    rows = report("bench all_reduce --ranks 2 --device cuda -b 8 -e 64K -f 16 -n 2", env=ON_DOUBLES)["rows"]
+    assert [row["wrong"] for row in rows] == [0] * 4
+
+
+def test_sharp_without_a_gpu():
+    absent = {"FUSECOMM_CUDA_LIBRARY": "absent.so"}
+    bench = "bench all_reduce --ranks 2 -b 8 -e 8 --device cuda --sharp require"
+    assert "no NVIDIA driver" in run(bench, status=1, env=absent).stderr
+    doctor = report("doctor", env=absent)
+    assert doctor["backends"]["shm"]["available"] and doctor["backends"]["ucx"]["transports"]
+    assert not doctor["sharp"]["available"] and doctor["warnings"] == []
+
+
+def test_doctor_warns_of_hosts_without_a_secret():
+    job = {"FUSECOMM_RANK": "0", "FUSECOMM_WORLD_SIZE": "2", "FUSECOMM_RENDEZVOUS": "node0:1"}
+    assert "FUSECOMM_SECRET" in report("doctor", env=job)["warnings"][0]
+    assert report("doctor", env=job | {"FUSECOMM_SECRET": "x"})["warnings"] == []
+
+
+@pytest.mark.parametrize("backend", ["shm", "ucx"])
+@pytest.mark.parametrize(
+    "collective",
+    "all_reduce reduce_scatter reduce_scatterv all_gather all_gatherv broadcast reduce gather scatter alltoall alltoallv sendrecv barrier".split(),
+)
+def test_bench_checks_every_collective(collective, backend):
+    result = report(f"bench {collective} --ranks 3 -b 96 -e 1M -f 32 -n 2", env={"FUSECOMM_BACKEND": backend})
+    assert result["backend"] == backend
+    assert [row["wrong"] for row in result["rows"]] == [0] * (1 if collective == "barrier" else 3)
+
+
+def test_bench_prints_the_columns_of_nccl_tests():
+    lines = run("bench all_reduce --ranks 2 -b 1K -e 1K -d all -o all -n 1").stdout.splitlines()
+    rows = [line.split() for line in lines if not line.startswith("#")]
+    assert rows[0][:5] == ["1024", "256", "float32", "sum", "-1"] and len(rows) == 4 * 5 + 5 * 8
+    assert {(row[8], row[12]) for row in rows} == {("0", "0")}
+
+
+def test_grid_and_batch():
+    grid = report("grid --tp 2 --dp 4 --pp 2 --sharding 2")
+    assert (grid["dp"][0], grid["sharding"][0], grid["pp"][0]) == ([0, 2, 4, 6], [0, 2], [0, 8])
+    assert report("batch --dp 8 --global-batch 512 --micro-batch 4")["accumulation"] == 16
+    assert "tokens / sequence length" in run("batch --dp 8 --global-batch-tokens 512Ki --seq-len 1024 --accumulation 4").stdout
+
+
+def test_pipeline_draws_a_self_contained_page(tmp_path):
+    result = report("pipeline --stages 4 --micro-batches 8 --chunks 2 --html", tmp_path / "out.html")
+    assert result["bubble_fraction"] == pytest.approx(3 / 16) and result["ranks"][0]["steps"][4] == ["F", 0, 1]
+    page = (tmp_path / "out.html").read_text()
+    assert "src=" not in page and "href=" not in page and page.count("<svg") >= 4
+    ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
+
+
+def test_a_real_pipeline_verifies_and_traces_all_ranks(tmp_path):
+    flags = "--stages 3 --micro-batches 7 --chunks 2 --run --steps 1 --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1"
+    assert report(f"pipeline {flags}", env={"FUSECOMM_TRACE": str(tmp_path / "trace.json")})["verified"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    seen = {(event["pid"], event["cat"]) for event in events if event["ph"] == "X"}
+    assert seen == {(rank, kind) for rank in range(3) for kind in ("collective", "message", "pipeline")}
+
+
+def test_predictions_are_labelled_a_model():
+    flags = "plan --model gpt2-124m --predict --hosts 16 --backward-ms 100"
+    prediction = report(flags)["prediction"]
+    assert prediction["sharp"]["communication_ms"] < prediction["ring"]["communication_ms"]
+    assert "A model, not a measurement" in run(flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("sync --model gpt5 --ranks 2", "gpt2-124m"),
+        ("sync --model llama3-8b --ranks 200", "TiB of memory"),
+        ("sync --model resnet50 --ranks 3 --sharding 2", "does not divide"),
+        ("sync --model resnet50", "--ranks"),
+        ("bench all_reduce --ranks 2 -b 2M -e 1M", "larger"),
+        ("grid --tp 2 --dp 3 --pp 1 --sharding 2", "sharding 2"),
+        ("batch --dp 8 --global-batch 100 --micro-batch 4", "96 or 128"),
+        ("pipeline --stages 4 --micro-batches 9 --chunks 3 --contiguous 1", "would deadlock"),
+        ("run -n 2 -- no-such-program", "not found"),
+    ],
+)
+def test_bad_usage_names_the_cause(arguments, words):
+    assert words in refusal(arguments)

@@ -1,0 +1,56 @@
+"""Jobs on several hosts, which are network namespaces."""
+
+import json
+import os
+import time
+
+import pytest
+
+from benchmarks.hosts import Hosts, why_not
+
+if reason := why_not():
+    assert "CI_NEEDS_NAMESPACES" not in os.environ, reason
+pytestmark = pytest.mark.skipif(bool(reason), reason=str(reason))
+
+
+@pytest.fixture
+def hosts():
+    with Hosts(2) as started:
+        yield started
+
+
+def report_of(processes):
+    printed = [process.communicate(timeout=200) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), printed
+    return json.loads(printed[0][0])
+
+
+@pytest.mark.parametrize("ranks", [[2, 2], [3, 1]])
+def test_sync_and_bench_verify(hosts, ranks):
+    sync = report_of(hosts.launch(ranks, "fusecomm sync --model resnet50 --steps 1 --json".split()))
+    assert (sync["verified"], sync["backend"], sync["hosts"]) == (True, "shm+ucx", 2)
+    bench = report_of(hosts.launch(ranks, "fusecomm bench all_reduce -b 8 -e 8M -f 32 -n 2 --json".split()))
+    assert [row["wrong"] for row in bench["rows"]] == [0] * 5
+
+
+def test_torchrun_spans_hosts(hosts):
+    torchrun = f"{os.environ['TORCH_PREFIX']}/bin/torchrun --nnodes 2 --nproc-per-node 2 --master-addr {hosts.address(0)} --no-python"
+    bench = "fusecomm bench all_gather -b 1M -e 1M --json"
+    result = report_of([hosts.start(host, f"{torchrun} --node-rank {host} {bench}".split()) for host in range(2)])
+    assert (result["ranks"], result["hosts"], result["rows"][0]["wrong"]) == (4, 2, 0)
+
+
+def test_a_partition_names_the_other_side(hosts):
+    ranks = hosts.launch([2, 1], "fusecomm bench all_reduce -b 8 -e 8 -n 100 -N 10000000 --timeout 3".split())
+    while ranks[0].stdout.readline().startswith(b"#"):
+        pass
+    hosts.ip(-1, "link set port1 nomaster")
+    start = time.monotonic()
+    errors = [rank.communicate(timeout=60)[1].decode() for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [1, 1, 1] and time.monotonic() - start > 2
+    assert all("rank 2 has not" in error for error in errors[:2]) and "rank 0" in errors[2], errors
+
+
+def test_a_tiny_dev_shm_does_not_matter(hosts):
+    script = "mount -t tmpfs -o size=1M none /dev/shm && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
+    assert report_of([hosts.start(0, ["unshare", "--mount", "sh", "-c", script])])["verified"]

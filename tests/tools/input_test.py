@@ -1,0 +1,89 @@
+import json
+import math
+import struct
+from pathlib import Path
+
+import pytest
+from command import refusal, report
+
+CLEAN = "name\tshape\tdtype\nwte\t100x8\tfloat32\nbias\t8\tbfloat16\n"
+PLAN = [
+    {"bytes": 16, "dtype": "bfloat16", "tensors": ["bias"]},
+    {"bytes": 3200, "dtype": "float32", "tensors": ["wte"]},
+]
+
+
+def saved(tmp_path, content, name="tensors.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / name
+
+
+def safetensors(header):
+    return struct.pack("<Q", len(header)) + header.encode()
+
+
+@pytest.mark.parametrize(
+    ("model", "buckets"),
+    [("gpt2-124m", 13), ("gpt2-345m", 50), ("bert-base", 13), ("resnet50", 4), ("llama3-8b", 226)],
+)
+def test_built_in_models_equal_the_real_ones(model, buckets):
+    table = Path("tests/data/models", model.replace("-", "_") + ".tsv")
+    rows = [line.split("\t") for line in table.read_text().splitlines()[1:]]
+    each_alone = report(f"plan --model {model} --bucket-size 1")["buckets"]
+    assert [(b["tensors"][0], b["bytes"], b["dtype"]) for b in reversed(each_alone)] == [
+        (name, math.prod(map(int, shape.split("x"))) * (4 if dtype == "float32" else 2), dtype)
+        for name, shape, dtype in rows
+    ]
+    plan = report(f"plan --model {model}")
+    assert len(plan["buckets"]) == buckets and plan == report("plan --tensors", table)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-16"),
+        "My model\n\n" + CLEAN.replace("\t", ";").replace("name;shape", "NAME;Shape") + ";;\n",
+        'name,shape,dtype\nwte,"(100, 8)",fp32\n\nbias,"(8,)",bf16',
+        "name,shape,dtype\nwte,torch.Size([100, 8]),torch.float32\nbias,[8],torch.bfloat16\n",
+        "dtype shape name\ndtype('float32') 100*8 wte\nBF16 8 bias\n",
+        "| name | shape | dtype |\n|---|---|---|\n| wte | 100 x 8 | |\n| bias | 8 | bf16 |\n",
+        safetensors('{"__metadata__":{},"wte":{"dtype":"F32","shape":[100,8]},"bias":{"dtype":"BF16","shape":[8]}}'),
+    ],
+)
+def test_files_as_people_save_them_read_alike(tmp_path, content):
+    assert report("plan --tensors", saved(tmp_path, content))["buckets"] == PLAN
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN + "\nwte\t3\n", "tensors.csv:5: the name 'wte' is repeated from line 2"),
+        (CLEAN + "x\t3x-1\n", "tensors.csv:4"),
+        (CLEAN + "x\t3\tfloat33\n", "float33"),
+        (CLEAN + "x\t99999999999x99999999999\n", "tensors.csv:4"),
+        ("name,shape\nw,768,2304\n", "3 cells"),
+        ("", "no header"),
+        (safetensors('{"w":{"dtype":"F32"}}'), "tensor 'w'"),
+        (safetensors('{"w":{"dtype":"F32","shape":[1]}}')[:20], "is the download complete"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(tmp_path, content, words):
+    assert words in refusal("plan --tensors", saved(tmp_path, content))
+
+
+def test_names_stay_text_in_json(tmp_path):
+    name = 'a"b\\c</script>é'
+    file = saved(tmp_path, safetensors(json.dumps({name: {"dtype": "F32", "shape": []}})))
+    assert report("plan --tensors", file)["buckets"][0]["tensors"] == [name]
+
+
+@pytest.mark.parametrize("size", ["32M", "32MB", "32MiB", "32m", "32768K", "33554432"])
+def test_sizes_are_powers_of_1024(size):
+    assert report("plan --model resnet50 --bucket-size", size)["bucket_size"] == 32 << 20
+
+
+@pytest.mark.parametrize("size", ["0", "-1", "lots", "1e30", "99999999999G"])
+def test_bad_sizes_are_refused(size):
+    assert "bucket" in refusal(f"plan --model resnet50 --bucket-size={size}")

@@ -1,0 +1,59 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from command import report, run
+
+BENCH = "bench all_reduce -b 1K -e 1K -n 1"
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+def test_run_passes_output_through():
+    printed = run("run -n 3 -- sh -c", "echo $FUSECOMM_RANK of $FUSECOMM_WORLD_SIZE").stdout
+    assert sorted(printed.splitlines()) == ["0 of 3", "1 of 3", "2 of 3"]
+
+
+def test_run_ends_all_ranks_when_one_fails_and_names_it():
+    failed = run("run -n 3 -- sh -c", "[ $FUSECOMM_RANK = 1 ] && exit 7; sleep 1000", status=1)
+    assert "rank 1" in failed.stderr and "7" in failed.stderr
+
+
+def test_ctrl_c_ends_even_ranks_that_ignore_it():
+    script = "trap '' INT TERM; echo $$; exec sleep 1000"
+    with subprocess.Popen(["fusecomm", "run", "-n", "2", "--", "sh", "-c", script], stdout=subprocess.PIPE) as job:
+        ranks = [int(job.stdout.readline()) for _ in range(2)]
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 130
+    assert not any(map(is_running, ranks))
+
+
+def test_jobs_on_one_machine_never_meet():
+    jobs = {n: subprocess.Popen(f"fusecomm {BENCH} --json --ranks {n}".split(), stdout=subprocess.PIPE) for n in (2, 3, 4)}
+    assert all(json.loads(job.communicate()[0])["ranks"] == ranks for ranks, job in jobs.items())
+
+
+def test_64_ranks_connect_only_to_the_peers_that_they_use():
+    result = report(f"{BENCH} --ranks 64", env={"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"})
+    assert result["rows"][0]["wrong"] == 0 and result["most_connections"] <= 8
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_real_launchers_start_a_job(launcher):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    prefix = {
+        "torchrun": f"{os.environ['TORCH_PREFIX']}/bin/torchrun --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 3 --no-python",
+        "mpirun": f"{os.environ['OPENMPI_PREFIX']}/bin/mpirun --allow-run-as-root --oversubscribe -n 3",
+    }
+    result = report(BENCH, prefix=prefix[launcher].split())
+    assert result["ranks"] == 3 and result["rows"][0]["wrong"] == 0

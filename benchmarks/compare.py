@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 from contestants import ROOT
+from jobs import JOBS
 from suites import SUITES, Column, Suite
+from tables import cell, markdown
 
 # By column title, then row, then round.
 Times = dict[str, list[list[float]]]
@@ -39,15 +41,6 @@ def measure(name: str, suite: Suite, rounds: int, only: str) -> Times:
     return times
 
 
-def cell(samples: list[float]) -> str:
-    median = statistics.median(samples)
-    low, _, high = (
-        statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
-    )
-    digits = 2 if median < 10 else 1 if median < 100 else 0
-    return f"{median:,.{digits}f} ±{(high - low) / 2 / median:.0%}"
-
-
 def table(suite: Suite, times: Times) -> str:
     medians = {
         title: [statistics.median(samples) for samples in rows] for title, rows in times.items()
@@ -64,7 +57,7 @@ def table(suite: Suite, times: Times) -> str:
     header += [
         "Speed-up" + (f", {title.split(', ')[-1]}" if len(ours) > 1 else "") for title in ours
     ]
-    lines = [header, ["---", *["---:"] * (len(header) - 1)]]
+    lines = []
     speedups: dict[str, list[float]] = {title: [] for title in ours}
     for row, label in enumerate(suite.rows):
         best = min((medians[title][row], title) for title in peers)[1]
@@ -77,7 +70,7 @@ def table(suite: Suite, times: Times) -> str:
         means = [f"**{statistics.geometric_mean(speedups[title]):.2f}x**" for title in ours]
         lines.append(["Geometric mean", *[""] * (len(header) - len(ours) - 1), *means])
     control = [again / once for again, once in zip(medians[CONTROL], medians[ours[0]], strict=True)]
-    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    body = markdown(header, lines)
     return f"{body}\n\nControl, against itself: {min(control):.2f}x to {max(control):.2f}x."
 
 
@@ -122,9 +115,10 @@ def plot(suite: Suite, times: Times, file: Path) -> None:
 
 
 def main() -> None:
+    names = [*SUITES, *JOBS]
     parser = argparse.ArgumentParser(prog="./dev compare", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}"
+        "suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(names)}"
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the peers that match")
@@ -132,19 +126,22 @@ def main() -> None:
         "--write", action="store_true", help="also update docs/performance.md and its plot"
     )
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(SUITES)}")
+    if unknown := set(options.suites) - set(names):
+        parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(names)}")
     if options.rounds < 1 or (options.write and options.only):
         parser.error("--rounds must be at least 1, and --write needs every peer")
-    for name in options.suites or SUITES:
-        suite = SUITES[name]()
-        times = measure(name, suite, options.rounds, options.only)
-        text = table(suite, times)
+    for name in options.suites or names:
+        if name in JOBS:
+            text = JOBS[name](options.rounds)
+        else:
+            suite = SUITES[name]()
+            times = measure(name, suite, options.rounds, options.only)
+            text = table(suite, times)
+            if options.write and name == "all_reduce":
+                plot(suite, times, ROOT / "docs/all_reduce.png")
         print(f"## {name}\n\n{text}\n", flush=True)
         if options.write:
             replace_section(ROOT / "docs/performance.md", name, text)
-            if name == "all_reduce":
-                plot(suite, times, ROOT / "docs/all_reduce.png")
 
 
 if __name__ == "__main__":

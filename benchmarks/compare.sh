@@ -15,4 +15,4 @@ for mpi in openmpi mpich; do
       -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lmpi -o "$prefix/time_mpi"
   fi
 done
-exec "$(prepare_environment torch)/bin/python" "$root/benchmarks/compare.py" "$@"
+PYTHONPATH=$root/examples exec "$root/dev" python "$root/benchmarks/compare.py" "$@"

@@ -131,6 +131,11 @@ def _crowded(ranks: int) -> Suite:
     return _all_reduces(sizes, contestants.ours(ranks), contestants.shared_memory_peers(ranks))
 
 
+def torch() -> Suite:
+    backend = contestants.torch_backend
+    return _all_reduces([4 * KIB, 32 * MIB], backend("fusecomm", "fusecomm"), [backend("gloo", "Gloo")])
+
+
 def _queue(over_tcp: bool) -> Suite:
     own = contestants.ours(tcp=over_tcp)
     sizes = [256] * 1000
@@ -148,6 +153,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "halves": halves,
     "collectives": collectives,
     "tcp": tcp,
+    "torch": torch,
     "4_ranks": lambda: _crowded(4),
     "8_ranks": lambda: _crowded(8),
     "queue_shm": lambda: _queue(over_tcp=False),

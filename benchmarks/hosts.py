@@ -36,7 +36,9 @@ class Hosts:
     def ip(self, host: int, arguments: str) -> None:
         subprocess.run(["ip", "-n", self._names[host], *arguments.split()], check=True)
 
-    def start(self, host: int, command: list[str], variables: dict[str, str] | None = None) -> "subprocess.Popen[bytes]":
+    def start(
+        self, host: int, command: list[str], variables: dict[str, str] | None = None
+    ) -> "subprocess.Popen[bytes]":
         process = subprocess.Popen(
             ["ip", "netns", "exec", self._names[host], *command],
             env=os.environ | {"UCX_NET_DEVICES": "eth0", "UCX_TLS": "tcp"} | (variables or {}),
@@ -48,10 +50,18 @@ class Hosts:
         self._processes.append(process)
         return process
 
-    def launch(self, ranks_on_each: list[int], command: list[str]) -> "list[subprocess.Popen[bytes]]":
+    def launch(
+        self, ranks_on_each: list[int], command: list[str]
+    ) -> "list[subprocess.Popen[bytes]]":
         places = [host for host, ranks in enumerate(ranks_on_each) for _ in range(ranks)]
-        job = {"FUSECOMM_WORLD_SIZE": str(len(places)), "FUSECOMM_RENDEZVOUS": f"{self.address(0)}:29400"}
-        return [self.start(host, command, job | {"FUSECOMM_RANK": str(rank)}) for rank, host in enumerate(places)]
+        job = {
+            "FUSECOMM_WORLD_SIZE": str(len(places)),
+            "FUSECOMM_RENDEZVOUS": f"{self.address(0)}:29400",
+        }
+        return [
+            self.start(host, command, job | {"FUSECOMM_RANK": str(rank)})
+            for rank, host in enumerate(places)
+        ]
 
     def _delay_first_link(self) -> None:
         self.ip(-1, "link add near up type bridge")

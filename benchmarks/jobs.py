@@ -22,17 +22,28 @@ OVER_TCP = {"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"}
 def run(arguments: str, *more: str, **variables: str) -> Any:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         environment = os.environ | COMMON_ENVIRONMENT | variables | {"BENCHMARK_SCRATCH": scratch}
-        return json.loads(subprocess.check_output([FUSECOMM, *arguments.split(), *more], env=environment))
+        return json.loads(
+            subprocess.check_output([FUSECOMM, *arguments.split(), *more], env=environment)
+        )
 
 
 def fusion(rounds: int) -> str:
     rows = []
     for flags in ("--ranks 2", "--ranks 8 --sharding 2 --steps 1"):
-        runs = [run(f"sync --model gpt2-124m {flags} --json") for _ in range(rounds if "steps" not in flags else 1)]
+        runs = [
+            run(f"sync --model gpt2-124m {flags} --json")
+            for _ in range(rounds if "steps" not in flags else 1)
+        ]
         for key in ("unfused", "unfused_in_bucket_memory", "fused"):
             if key in runs[0]:
                 counts = [str(runs[0][key][name]) for name in ("collectives", "all_reduces")]
-                rows.append([f"`{flags}`, {key.replace('_', ' ')}", *counts, cell([each[key]["step_ms"] for each in runs])])
+                rows.append(
+                    [
+                        f"`{flags}`, {key.replace('_', ' ')}",
+                        *counts,
+                        cell([each[key]["step_ms"] for each in runs]),
+                    ]
+                )
     return markdown(["gpt2-124m", "Collectives", "All-reduces", "Step, ms"], rows)
 
 
@@ -41,7 +52,12 @@ def _sweep_row(title: str, report: Any) -> list[str]:
     best = min(fixed, key=lambda row: row["exposed_ms"])
     default = next(row for row in fixed if row["bucket_size"] == 32 << 20)
     exposed = "{exposed_ms:.1f} ({exposed_ms_min:.1f} to {exposed_ms_max:.1f})".format_map
-    return [title, exposed(default), f"{exposed(best)}, {best['bucket_size'] / 2**20:g} MiB", f"{exposed(auto)}, {auto['buckets']} buckets"]
+    return [
+        title,
+        exposed(default),
+        f"{exposed(best)}, {best['bucket_size'] / 2**20:g} MiB",
+        f"{exposed(auto)}, {auto['buckets']} buckets",
+    ]
 
 
 def _across(hosts: Hosts, arguments: str) -> Any:
@@ -60,22 +76,47 @@ def _delayed_hosts() -> Hosts:
 
 def tuning(rounds: int) -> str:
     sweep = f"sync --sweep --steps {rounds}"
-    rows = [_sweep_row("gpt2-124m, shared memory, backward 200 ms", run(f"{sweep} --model gpt2-124m --ranks 2 --backward-ms 200 --json"))]
+    rows = [
+        _sweep_row(
+            "gpt2-124m, shared memory, backward 200 ms",
+            run(f"{sweep} --model gpt2-124m --ranks 2 --backward-ms 200 --json"),
+        )
+    ]
     with _delayed_hosts() as hosts:
-        rows.append(_sweep_row("resnet50, delayed link, backward 1.5 s", _across(hosts, f"{sweep} --model resnet50 --backward-ms 1500")))
+        rows.append(
+            _sweep_row(
+                "resnet50, delayed link, backward 1.5 s",
+                _across(hosts, f"{sweep} --model resnet50 --backward-ms 1500"),
+            )
+        )
     return markdown(["Exposed ms (least to most)", "32 MiB", "Best fixed size", "Auto"], rows)
 
 
 def delayed_link(rounds: int) -> str:
     with _delayed_hosts() as hosts:
-        small, large = (_across(hosts, f"bench all_reduce -b {size} -e {size} -n 5")["rows"][0] for size in ("8", "32M"))
+        small, large = (
+            _across(hosts, f"bench all_reduce -b {size} -e {size} -n 5")["rows"][0]
+            for size in ("8", "32M")
+        )
         link = f"--latency-us {small['time_us']:.0f} --bandwidth-gbs {large['algbw_gbs']:.3f}"
         rows = []
         for model in ("resnet50", "gpt2-124m"):
             measured = _across(hosts, f"sync --model {model} --steps {min(rounds, 3)}")
             times = [measured[key]["step_ms"] for key in ("unfused", "fused")]
-            predicted = [run(f"plan --model {model} --predict {link} --bucket-size {size} --json")["prediction"]["ring"]["exposed_ms"] for size in ("1", "32M")]
-            rows.append([model, *(f"{each:,.0f}" for each in times), f"**{times[0] / times[1]:.2f}x**", *(f"{each:,.0f}" for each in predicted)])
+            predicted = [
+                run(f"plan --model {model} --predict {link} --bucket-size {size} --json")[
+                    "prediction"
+                ]["ring"]["exposed_ms"]
+                for size in ("1", "32M")
+            ]
+            rows.append(
+                [
+                    model,
+                    *(f"{each:,.0f}" for each in times),
+                    f"**{times[0] / times[1]:.2f}x**",
+                    *(f"{each:,.0f}" for each in predicted),
+                ]
+            )
     header = ["Step, ms", "Unfused", "Fused", "Speed-up", "Model, unfused", "Model, fused"]
     return f"{markdown(header, rows)}\n\nThe model is `plan --predict {link}`, with the link's measured values."
 
@@ -114,28 +155,57 @@ def training(rounds: int) -> str:
     bare = median(each["backward_ms"] for each in runs["No gradient sync"])
     rows = []
     for title, results in runs.items():
-        backward, tokens, memory = ([each[key] for each in results] for key in ("backward_ms", "tokens", "mib"))
-        rows.append([title, cell(tokens), cell(backward), f"{median(backward) - bare:.1f}", f"{median(memory):,.0f}"])
-    return markdown(["", "Tokens/s", "Backward, ms", "Exposed sync, ms", "Peak memory a rank, MiB"], rows)
+        backward, tokens, memory = (
+            [each[key] for each in results] for key in ("backward_ms", "tokens", "mib")
+        )
+        rows.append(
+            [
+                title,
+                cell(tokens),
+                cell(backward),
+                f"{median(backward) - bare:.1f}",
+                f"{median(memory):,.0f}",
+            ]
+        )
+    return markdown(
+        ["", "Tokens/s", "Backward, ms", "Exposed sync, ms", "Peak memory a rank, MiB"], rows
+    )
 
 
 def scale(rounds: int) -> str:
     rows = []
     for title, variables in (("shared memory", {}), ("UCX over TCP", OVER_TCP)):
         for ranks in (8, 64):
-            runs = [run(f"bench all_reduce --ranks {ranks} -b 8 -e 8 -n 1 --json", **variables) for _ in range(rounds)]
-            peers = f", each connected to at most {runs[0]['most_connections']}" if variables else ""
-            rows.append([f"Start-up, {title}, {ranks} ranks{peers}", cell([each["startup_ms"] for each in runs])])
+            runs = [
+                run(f"bench all_reduce --ranks {ranks} -b 8 -e 8 -n 1 --json", **variables)
+                for _ in range(rounds)
+            ]
+            peers = (
+                f", each connected to at most {runs[0]['most_connections']}" if variables else ""
+            )
+            rows.append(
+                [
+                    f"Start-up, {title}, {ranks} ranks{peers}",
+                    cell([each["startup_ms"] for each in runs]),
+                ]
+            )
     with tempfile.TemporaryDirectory() as folder:
         for tensors in (100_000, 1_000_000):
             table = Path(folder, "tensors.tsv")
-            table.write_text("name\tshape\n" + "".join(f"layers.{i}.weight\t{i % 999 + 1}x64\n" for i in range(tensors)))
+            table.write_text(
+                "name\tshape\n"
+                + "".join(f"layers.{i}.weight\t{i % 999 + 1}x64\n" for i in range(tensors))
+            )
             times = []
             for _ in range(rounds):
                 start = time.perf_counter()
-                subprocess.run([FUSECOMM, "plan", "--tensors", table], check=True, stdout=subprocess.DEVNULL)
+                subprocess.run(
+                    [FUSECOMM, "plan", "--tensors", table], check=True, stdout=subprocess.DEVNULL
+                )
                 times.append((time.perf_counter() - start) * 1e3)
-            rows.append([f"`plan --tensors`, reading and planning {tensors:,} tensors", cell(times)])
+            rows.append(
+                [f"`plan --tensors`, reading and planning {tensors:,} tensors", cell(times)]
+            )
     return markdown(["", "ms"], rows)
 
 

@@ -133,7 +133,9 @@ def _crowded(ranks: int) -> Suite:
 
 def torch() -> Suite:
     backend = contestants.torch_backend
-    return _all_reduces([4 * KIB, 32 * MIB], backend("fusecomm", "fusecomm"), [backend("gloo", "Gloo")])
+    return _all_reduces(
+        [4 * KIB, 32 * MIB], backend("fusecomm", "fusecomm"), [backend("gloo", "Gloo")]
+    )
 
 
 def _queue(over_tcp: bool) -> Suite:

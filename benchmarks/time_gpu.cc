@@ -18,7 +18,8 @@ void Require(const absl::Status& status) {
 }
 
 // `finish` is timed only if `through_finish`.
-double MedianMicroseconds(int calls, const std::function<void()>& start, const std::function<void()>& finish, bool through_finish) {
+double MedianMicroseconds(int calls, const std::function<void()>& start,
+                          const std::function<void()>& finish, bool through_finish) {
   std::vector<double> times(calls);
   for (double& time : times) {
     const Time before = Now();
@@ -37,23 +38,34 @@ void TimePacking(const cuda::Gpu& gpu, int calls) {
   const std::shared_ptr<std::byte> buckets = gpu.Allocate(offsets.back()).value();
   const std::shared_ptr<std::byte> twin = gpu.Allocate(offsets.back()).value();
   std::vector<std::shared_ptr<std::byte>> gradients;
-  std::vector<CopyList> packs(plan.buckets().size(), {.from = DType::kFloat32, .to = DType::kFloat32});
+  std::vector<CopyList> packs(plan.buckets().size(),
+                              {.from = DType::kFloat32, .to = DType::kFloat32});
   std::vector<CopyList> unpacks = packs;
   for (size_t tensor = 0; tensor < plan.tensors().size(); ++tensor) {
     const size_t count = plan.tensors()[tensor].count;
     const Placement& place = plan.PlacementOf(tensor);
-    std::byte* const own = gradients.emplace_back(gpu.Allocate(count * sizeof(float)).value()).get();
+    std::byte* const own =
+        gradients.emplace_back(gpu.Allocate(count * sizeof(float)).value()).get();
     std::byte* const packed = buckets.get() + offsets[place.bucket] + place.offset * sizeof(float);
     packs[place.bucket].entries.push_back({own, packed, count});
     unpacks[place.bucket].entries.push_back({packed, own, count});
   }
-  const auto synchronize = [&] { Require(gpu.driver().Check("wait", gpu.driver().cuStreamSynchronize(nullptr))); };
-  const double copy = MedianMicroseconds(calls, [&] { gpu.driver().cuMemcpyAsync(twin.get(), buckets.get(), offsets.back(), nullptr); }, synchronize, true);
+  const auto synchronize = [&] {
+    Require(gpu.driver().Check("wait", gpu.driver().cuStreamSynchronize(nullptr)));
+  };
+  const double copy = MedianMicroseconds(
+      calls,
+      [&] { gpu.driver().cuMemcpyAsync(twin.get(), buckets.get(), offsets.back(), nullptr); },
+      synchronize, true);
   for (const std::vector<CopyList>* lists : {&packs, &unpacks}) {
-    const double time = MedianMicroseconds(calls, [&] {
-      for (const CopyList& list : *lists) Require(gpu.launcher().Copy(list, {}, nullptr));
-    }, synchronize, true);
-    std::printf("%s: %.0f us, %.0f%% of the speed of one copy (%.0f us)\n", lists == &packs ? "pack" : "unpack", time, 100 * copy / time, copy);
+    const double time = MedianMicroseconds(
+        calls,
+        [&] {
+          for (const CopyList& list : *lists) Require(gpu.launcher().Copy(list, {}, nullptr));
+        },
+        synchronize, true);
+    std::printf("%s: %.0f us, %.0f%% of the speed of one copy (%.0f us)\n",
+                lists == &packs ? "pack" : "unpack", time, 100 * copy / time, copy);
   }
 }
 
@@ -68,18 +80,27 @@ void TimeStarting(fusecomm_comm* comm, cuda::Gpu& gpu, int calls) {
   Require(bare.Join(id, false));
   while (!bare.IsIdle().value()) {
   }
-  const double theirs = MedianMicroseconds(calls, [&] {
-    Require(bare.Group([&](nccl::Session::Note note) {
-      note(api.ncclAllReduce(in.get(), out.get(), kCount, *nccl::TypeOf(DType::kFloat32), 0, bare.comm(), bare.stream()));
-    }));
-  }, [&] { gpu.driver().cuStreamSynchronize(bare.stream()); }, false);
+  const double theirs = MedianMicroseconds(
+      calls,
+      [&] {
+        Require(bare.Group([&](nccl::Session::Note note) {
+          note(api.ncclAllReduce(in.get(), out.get(), kCount, *nccl::TypeOf(DType::kFloat32), 0,
+                                 bare.comm(), bare.stream()));
+        }));
+      },
+      [&] { gpu.driver().cuStreamSynchronize(bare.stream()); }, false);
 
   const fusecomm_call_options options{.struct_size = sizeof(options), .memory = FUSECOMM_DEVICE};
   cpp::Request request;
-  const double ours = MedianMicroseconds(calls, [&] {
-    request = cpp::Create(fusecomm_all_reduce, comm, in.get(), out.get(), kCount, FUSECOMM_FLOAT32, FUSECOMM_SUM, &options);
-  }, [&] { cpp::Wait(std::move(request)); }, false);
-  std::printf("starting an all-reduce: %.2f us, %.2f us more than NCCL alone\n", ours, ours - theirs);
+  const double ours = MedianMicroseconds(
+      calls,
+      [&] {
+        request = cpp::Create(fusecomm_all_reduce, comm, in.get(), out.get(), kCount,
+                              FUSECOMM_FLOAT32, FUSECOMM_SUM, &options);
+      },
+      [&] { cpp::Wait(std::move(request)); }, false);
+  std::printf("starting an all-reduce: %.2f us, %.2f us more than NCCL alone\n", ours,
+              ours - theirs);
 }
 
 }  // namespace

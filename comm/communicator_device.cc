@@ -102,7 +102,8 @@ absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Work& work,
   Device& device = *device_;
   FUSECOMM_RETURN_IF_ERROR(device.CheckStream(options.site.stream));
   if constexpr (std::is_same_v<Work, Call>) {
-    if (settings_.compare_gpu_calls) FUSECOMM_RETURN_IF_ERROR(CompareAcrossRanks(work));
+    if (settings_.compare_gpu_calls || options.always_compare)
+      FUSECOMM_RETURN_IF_ERROR(CompareAcrossRanks(work));
   }
   // The queue has it first, because enqueueing can wait for peers, and so needs a deadline.
   const auto operation = std::make_shared<DeviceOperation>(device.gpu(), work, options);

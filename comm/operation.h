@@ -65,8 +65,10 @@ struct CallOptions {
   // Copies made when a collective's turn has come, and right after it. They must outlive it.
   const CopyList* before = nullptr;
   const CopyList* after = nullptr;
-  size_t fused_tensors =
-      0;  // For the counters: how many share this collective, if it is a bucket's.
+  // For the counters: how many share this collective, if it is a bucket's.
+  size_t fused_tensors = 0;
+  // On a GPU too, because no plan vouches for this call.
+  bool always_compare = false;
 };
 
 // A collective, or else a batch of messages. It refers to its arguments.

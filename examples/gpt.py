@@ -33,10 +33,14 @@ class Block(nn.Module):
         super().__init__()
         self.before_attention = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.after_attention = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        query, key, value = self.before_attention(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        query, key, value = (
+            self.before_attention(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        )
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.after_attention(attended.transpose(1, 2).flatten(2))
         return torch.add(x, self.mlp(x))

@@ -36,7 +36,9 @@ def size(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--text", type=Path, help="default: Python's own reference text")
     for flag, default, meaning in (
         ("--dp", 1, "ranks that see different data"),
@@ -50,17 +52,34 @@ def parse_arguments() -> argparse.Namespace:
         ("--width", 128, "a multiple of 32"),
         ("--context", 64, "bytes in a sample"),
     ):
-        parser.add_argument(flag, type=positive, default=default, help=f"{meaning} (default: {default})")
-    parser.add_argument("--bucket-size", type=size, default="32M", help="1 turns fusion off (default: 32M)")
-    parser.add_argument("--overlap", action=argparse.BooleanOptionalAction, default=True, help="of pipeline transfers")
-    parser.add_argument("--batch", action="store_true", help="post a step's pipeline transfers as one group")
+        parser.add_argument(
+            flag, type=positive, default=default, help=f"{meaning} (default: {default})"
+        )
+    parser.add_argument(
+        "--bucket-size", type=size, default="32M", help="1 turns fusion off (default: 32M)"
+    )
+    parser.add_argument(
+        "--overlap",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="of pipeline transfers",
+    )
+    parser.add_argument(
+        "--batch", action="store_true", help="post a step's pipeline transfers as one group"
+    )
     parser.add_argument("--plot", type=Path, help="draw the loss in this image file")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, and nothing else"
+    )
     options = parser.parse_args()
     try:
-        options.accumulation = fusecomm.solve_batch(dp=options.dp, global_batch=options.global_batch, micro_batch=options.micro_batch).accumulation
+        options.accumulation = fusecomm.solve_batch(
+            dp=options.dp, global_batch=options.global_batch, micro_batch=options.micro_batch
+        ).accumulation
         fusecomm.grid_ranks("sharding", 0, options.dp, sharding=options.sharding)
-        options.bytes = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
+        options.bytes = (
+            options.text.read_bytes() if options.text else "".join(topics.values()).encode()
+        )
     except (fusecomm.Error, OSError) as error:
         parser.error(str(error))
     if options.layers % (options.pp * options.chunks) or options.width % 32:
@@ -68,7 +87,9 @@ def parse_arguments() -> argparse.Namespace:
     if options.chunks > 1 and options.pp == 1:
         parser.error("--chunks needs --pp")
     if len(options.bytes) <= options.context:
-        parser.error(f"the text has {len(options.bytes)} bytes, too few for a context of {options.context}")
+        parser.error(
+            f"the text has {len(options.bytes)} bytes, too few for a context of {options.context}"
+        )
     if options.plot and not options.plot.parent.is_dir():
         parser.error(f"there is no folder {options.plot.parent}")
     return options
@@ -85,16 +106,28 @@ class Trainer:
             DataParallel(Part(config, part, parts), self.grid.dp, bucket_size=options.bucket_size)
             for part in range(self.grid.pp.rank, parts, options.pp)
         ]
-        self.optimizer = ShardedOptimizer(self.chunks, torch.optim.AdamW, sharding=options.sharding, lr=1e-3)
+        self.optimizer = ShardedOptimizer(
+            self.chunks, torch.optim.AdamW, sharding=options.sharding, lr=1e-3
+        )
         self.pipeline = None
         if options.pp > 1:
             shape = (options.micro_batch, options.context, options.width)
-            self.pipeline = Pipeline(self.chunks, self.grid.pp, micro_batches=options.accumulation, activation_shape=shape, loss=loss_of, overlap=options.overlap, batch=options.batch)
+            self.pipeline = Pipeline(
+                self.chunks,
+                self.grid.pp,
+                micro_batches=options.accumulation,
+                activation_shape=shape,
+                loss=loss_of,
+                overlap=options.overlap,
+                batch=options.batch,
+            )
 
     def samples(self, step: int) -> tuple[torch.Tensor, ...]:
         """This rank's micro-batches. The global batch does not depend on the layout."""
         options, random = self.options, torch.Generator().manual_seed(step)
-        starts = torch.randint(len(self.text) - options.context, (options.global_batch, 1), generator=random)
+        starts = torch.randint(
+            len(self.text) - options.context, (options.global_batch, 1), generator=random
+        )
         own = starts.chunk(options.dp)[self.grid.dp.rank]
         return self.text[own + torch.arange(options.context + 1)].long().chunk(options.accumulation)
 
@@ -112,7 +145,11 @@ class Trainer:
         samples = self.samples(step)
         inputs, targets = [each[:, :-1] for each in samples], [each[:, 1:] for each in samples]
         self.optimizer.zero_grad()
-        loss = self.pipeline.train(inputs, targets) if self.pipeline else self.accumulate(inputs, targets)
+        loss = (
+            self.pipeline.train(inputs, targets)
+            if self.pipeline
+            else self.accumulate(inputs, targets)
+        )
         self.optimizer.step()
         return None if loss is None else float(sum(self.grid.dp.all_gather(loss))) / self.options.dp
 
@@ -140,9 +177,13 @@ def train(options: argparse.Namespace) -> None:
     if dist.get_rank() != 0:
         return
     if options.json:
-        print(json.dumps({"tokens_per_second": speed, "collectives": collectives, "losses": losses}))
+        print(
+            json.dumps({"tokens_per_second": speed, "collectives": collectives, "losses": losses})
+        )
     else:
-        print(f"last loss {losses[-1]:.4f}; {speed:,.0f} tokens/s; {collectives} collectives a step for gradients and parameters")
+        print(
+            f"last loss {losses[-1]:.4f}; {speed:,.0f} tokens/s; {collectives} collectives a step for gradients and parameters"
+        )
     if options.plot:
         plot(losses, options.plot)
 
@@ -152,7 +193,9 @@ def main() -> None:
     if "RANK" not in os.environ:
         ranks = options.dp * options.pp
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
-        torchrun(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--", *sys.argv])
+        torchrun(
+            ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--", *sys.argv]
+        )
         return
     dist.init_process_group("fusecomm")
     train(options)

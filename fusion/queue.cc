@@ -36,9 +36,11 @@ class FusionQueue::Batch final : public Promise {
         absl::StrCat(pack_.entries.size(), " queued all-reduces, hash ", absl::Hex(members_hash_));
     Call call = fused_;
     call.label = label;
-    return comm.Start(
-        call,
-        {.site = site, .before = &pack_, .after = &unpack_, .fused_tensors = pack_.entries.size()});
+    return comm.Start(call, {.site = site,
+                             .before = &pack_,
+                             .after = &unpack_,
+                             .fused_tensors = pack_.entries.size(),
+                             .always_compare = true});
   }
 
  private:
@@ -65,7 +67,8 @@ absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
   const std::scoped_lock lock(mutex_);
   while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_))
     FUSECOMM_RETURN_IF_ERROR(Flush());
-  if (all_reduce.bytes() > bucket_bytes_) return comm_->Start(all_reduce, {.site = site_});
+  if (all_reduce.bytes() > bucket_bytes_)
+    return comm_->Start(all_reduce, {.site = site_, .always_compare = true});
   if (open_ == nullptr) open_ = std::make_shared<Batch>(*this, all_reduce);
   open_->Add(all_reduce);
   return open_;

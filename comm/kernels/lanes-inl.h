@@ -22,6 +22,10 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <typename T>
 using Wide = std::conditional_t<hwy::IsSpecialFloat<T>(), float, T>;
 
+// Without an instruction for it, Highway widens infinities and NaNs to finite numbers.
+inline constexpr bool kEmulatesFloat16 =
+    (HWY_TARGET & (HWY_SSE4 | HWY_SSSE3 | HWY_SSE2 | HWY_EMU128 | HWY_SCALAR)) != 0;
+
 // Through bytes, because the address need not suit the element type.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadAnywhere(D d, const std::byte* from) {
@@ -37,7 +41,15 @@ HWY_INLINE void StoreAnywhere(V value, std::byte* to) {
 
 template <typename T, class D>
 HWY_INLINE hn::Vec<D> LoadWide(D d, const std::byte* from) {
-  if constexpr (hwy::IsSpecialFloat<T>()) {
+  if constexpr (std::is_same_v<T, hwy::float16_t> && kEmulatesFloat16) {
+    const hn::RebindToUnsigned<D> u;
+    const auto bits = hn::PromoteTo(u, LoadAnywhere(hn::Rebind<uint16_t, D>(), from));
+    const auto magnitude = hn::ShiftLeft<13>(hn::And(bits, hn::Set(u, 0x7fff)));
+    const auto finite = hn::Mul(hn::BitCast(d, magnitude), hn::Set(d, 0x1p112F));
+    const auto beyond = hn::BitCast(d, hn::Or(magnitude, hn::Set(u, 0x7f800000)));
+    return hn::CopySignToAbs(hn::IfThenElse(hn::Lt(finite, hn::Set(d, 0x1p16F)), finite, beyond),
+                             hn::BitCast(d, hn::ShiftLeft<16>(bits)));
+  } else if constexpr (hwy::IsSpecialFloat<T>()) {
     const hn::Rebind<T, D> stored;
     return hn::PromoteTo(d, hn::BitCast(stored, LoadAnywhere(hn::Rebind<uint16_t, D>(), from)));
   } else {

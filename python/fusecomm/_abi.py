@@ -1,6 +1,7 @@
 """The C ABI through ctypes: the library, its errors, and the structs that the package uses."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -14,6 +15,9 @@ AXES = ("tp", "dp", "pp", "sharding", "replica")
 
 if not LIBRARY.exists():
     raise ImportError(f"{LIBRARY} is missing; use ./dev python, or install the package with pip")
+# A process has one C++ runtime. conda's packages need their own, which is newer than the system's.
+if (_runtime := Path(sys.base_prefix, "lib/libstdc++.so.6")).exists():
+    ctypes.CDLL(str(_runtime))
 library = ctypes.CDLL(str(LIBRARY))
 for _name in ("version", "last_error", "status_name"):
     getattr(library, f"fusecomm_{_name}").restype = c_char_p
@@ -98,7 +102,9 @@ def fill(result: SizedT, name: str, *arguments: Any) -> SizedT:
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [("struct_size", c_size_t)] + [(name, kind) for kind, names in runs for name in names.split()]
+    return [("struct_size", c_size_t)] + [
+        (name, kind) for kind, names in runs for name in names.split()
+    ]
 
 
 StoreSet = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_char_p, c_void_p, c_size_t)
@@ -122,7 +128,9 @@ class CommOptions(Sized):
 
 
 class GridOptions(Sized):
-    _fields_ = _fields((c_int32, "tp dp pp sharding"), (c_char_p, "order"), (c_int32, "sharp reserved"))
+    _fields_ = _fields(
+        (c_int32, "tp dp pp sharding"), (c_char_p, "order"), (c_int32, "sharp reserved")
+    )
 
 
 class BatchQuestion(Sized):
@@ -162,7 +170,10 @@ class Shard(Sized):
 
 class PipelineOptions(Sized):
     _fields_ = _fields(
-        (c_int32, "schedule stages micro_batches chunks contiguous tied no_overlap batch memory reserved"),
+        (
+            c_int32,
+            "schedule stages micro_batches chunks contiguous tied no_overlap batch memory reserved",
+        ),
         (c_void_p, "stream"),
     )
 

@@ -51,7 +51,14 @@ def solve_batch(
 
 
 def grid_ranks(
-    axis: Axis, rank: int, world_size: int, *, tp: int = 1, pp: int = 1, sharding: int = 1, order: str = "tp-dp-pp"
+    axis: Axis,
+    rank: int,
+    world_size: int,
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    sharding: int = 1,
+    order: str = "tp-dp-pp",
 ) -> list[int]:
     """The members of `rank`'s group along an axis, numbered as in Megatron-LM."""
     if axis not in _abi.AXES:
@@ -59,5 +66,14 @@ def grid_ranks(
     options = _abi.GridOptions(tp=tp, pp=pp, sharding=sharding, order=order.encode())
     ranks, count = (c_int * max(world_size, 0))(), c_size_t()
     position = _abi.AXES.index(axis)
-    _abi.call("grid_ranks", byref(options), world_size, rank, position, ranks, c_size_t(len(ranks)), byref(count))
+    _abi.call(
+        "grid_ranks",
+        byref(options),
+        world_size,
+        rank,
+        position,
+        ranks,
+        c_size_t(len(ranks)),
+        byref(count),
+    )
     return list(ranks[: count.value])

@@ -24,7 +24,9 @@ def describe_abi(tree):
     """A line for each prototype, constant and field, as the compiler sees them."""
     text = "".join(header.read_text() for header in sorted(tree.glob("include/fusecomm/*.h")))
     text = " ".join(re.sub(r"/\*.*?\*/|^#[^\n]*", "", text, flags=re.S | re.M).split())
-    prints = [f'printf("{name} = %d\\n", {name});' for name in re.findall(r"(FUSECOMM_\w+) = ", text)]
+    prints = [
+        f'printf("{name} = %d\\n", {name});' for name in re.findall(r"(FUSECOMM_\w+) = ", text)
+    ]
     for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text):
         for field in map(str.strip, body.split(";")[:-1]):
             name = re.search(r"\(\*(\w+)\)|(\w+)$", field)
@@ -34,10 +36,14 @@ def describe_abi(tree):
         if "struct_size" not in body:
             prints.append(f'printf("{struct}: %zu bytes\\n", sizeof({struct}));')
     with tempfile.TemporaryDirectory() as folder:
-        source = f"#include <fusecomm.h>\n#include <stdio.h>\nint main(void) {{ {''.join(prints)} }}"
+        source = (
+            f"#include <fusecomm.h>\n#include <stdio.h>\nint main(void) {{ {''.join(prints)} }}"
+        )
         flags = ["-std=c99", f"-I{tree}/include", "-aux-info", "prototypes"]
         output("gcc", *flags, "-xc", "-", cwd=folder, input=source)
-        prototypes = re.findall(r"extern (.*\bfusecomm_\w+ \(.*);", Path(folder, "prototypes").read_text())
+        prototypes = re.findall(
+            r"extern (.*\bfusecomm_\w+ \(.*);", Path(folder, "prototypes").read_text()
+        )
         facts = output("./a.out", cwd=folder).splitlines()
     return sorted(prototypes) + re.findall(r"typedef [^{;]*;", text) + facts
 
@@ -63,7 +69,11 @@ def test_the_abi_has_all_of_the_baseline(tree):
 
 def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tree):
     library = tree / "lib/libfusecomm.so"
-    exported = {line.split()[-1].split("@")[0] for line in output("nm", "-DU", library).splitlines() if " A " not in line}
+    exported = {
+        line.split()[-1].split("@")[0]
+        for line in output("nm", "-DU", library).splitlines()
+        if " A " not in line
+    }
     assert exported == set(re.findall(r"\b(fusecomm_\w+) \((?!\*)", "\n".join(describe_abi(tree))))
     assert "[libfusecomm.so.0]" in output("readelf", "-d", library)
     for binary in (library, tree / "bin/fusecomm"):

@@ -54,7 +54,8 @@ TEST_CASE("a rank killed or stopped amid collectives is named") {
     EXPECT_ERROR(status, signal == SIGKILL ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT,
                  "all_reduce (call ", ": rank 2 ");
     for (const char* bystander : {"rank 0", "rank 1", "rank 3"})
-      EXPECT(std::string(fusecomm_last_error()).find(bystander) == std::string::npos);
+      Expect(std::string(fusecomm_last_error()).find(bystander) == std::string::npos,
+             std::string("no bystander in: ") + fusecomm_last_error(), __FILE__, __LINE__);
     ExpectRecovery(self, status, true);
   });
 }

@@ -18,7 +18,8 @@ TEST_CASE("counters tell the calls, the bytes and the rank that the others wait 
       ExpectWorking(self.comm());
     }
     const auto after = cpp::Get(fusecomm_comm_get_counters, self.comm());
-    EXPECT(after.collectives == before.collectives + 3 && after.collective_bytes == before.collective_bytes + 12);
+    EXPECT(after.collectives == before.collectives + 3 &&
+           after.collective_bytes == before.collective_bytes + 12);
     if (self.rank == 0) EXPECT(after.slowest_rank == 1 && after.slowest_rank_seconds > 0.1);
   });
 }
@@ -27,15 +28,19 @@ TEST_CASE("the log warns of a stall, and a failure comes with the last calls") {
   RunRanks(GENERATE(from_range(EveryBackend(2))), [](Rank& self) {
     static std::mutex mutex;
     static std::array<std::string, 3> logged;
-    const fusecomm_comm_options options{.struct_size = sizeof(options), .log = [](fusecomm_log_level level, const char* message, void*) {
-                                          const std::scoped_lock lock(mutex);
-                                          logged.at(level) += message;
-                                        }};
+    const fusecomm_comm_options options{
+        .struct_size = sizeof(options),
+        .log = [](fusecomm_log_level level, const char* message, void*) {
+          const std::scoped_lock lock(mutex);
+          logged.at(level) += message;
+        }};
     const cpp::Comm comm = cpp::Create(fusecomm_comm_create, &options);
     for (int i = 0; i < 100; ++i) ExpectWorking(comm.get());
     if (self.rank == 1) return self.AwaitSignals(1);
-    const fusecomm_call_options call{.struct_size = sizeof(call), .label = "epoch end", .timeout_seconds = 1};
-    EXPECT_ERROR(fusecomm_barrier(comm.get(), &call, nullptr), FUSECOMM_TIMEOUT, "all_reduce (call 100) of 1 x int32");
+    const fusecomm_call_options call{
+        .struct_size = sizeof(call), .label = "epoch end", .timeout_seconds = 1};
+    EXPECT_ERROR(fusecomm_barrier(comm.get(), &call, nullptr), FUSECOMM_TIMEOUT,
+                 "all_reduce (call 100) of 1 x int32");
     self.Signal();
 
     const std::string calls = cpp::Get(fusecomm_comm_last_calls, comm.get());

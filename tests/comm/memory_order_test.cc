@@ -18,21 +18,27 @@ namespace fusecomm::shm {
 
 Mapping::~Mapping() = default;
 
-absl::StatusOr<SharedFile> SharedFile::Create() { return SharedFile(Descriptor(memfd_create("fusecomm", 0))); }
+absl::StatusOr<SharedFile> SharedFile::Create() {
+  return SharedFile(Descriptor(memfd_create("fusecomm", 0)));
+}
 
 absl::StatusOr<Mapping> SharedFile::Map(size_t offset, size_t bytes) const {
   constexpr size_t kWholeFileBytes = 1024 * kMiB;
   static std::mutex mutex;
   static std::map<ino_t, void*> files;
-  struct stat file {};
+  struct stat file{};
   fstat(fd(), &file);
   const std::scoped_lock lock(mutex);
   void*& start = files[file.st_ino];
-  if (start == nullptr) start = mmap(nullptr, kWholeFileBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == nullptr)
+    start = mmap(nullptr, kWholeFileBytes, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return Mapping(static_cast<std::byte*>(start) + offset, bytes);
 }
 
-absl::Status SharedFile::Reserve(size_t /*offset*/, size_t /*bytes*/, std::byte* /*data*/) const { return absl::OkStatus(); }
+absl::Status SharedFile::Reserve(size_t /*offset*/, size_t /*bytes*/, std::byte* /*data*/) const {
+  return absl::OkStatus();
+}
 
 void SharedFile::Release(size_t /*offset*/, size_t /*bytes*/) const {}
 
@@ -66,10 +72,13 @@ TEST_CASE("ranks that are threads do not race in shared memory") {
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       try {
-        fusecomm_comm comm{Communicator::Create(Runtime::Create().value(), *MakeStoreBootstrap(store, rank, size), {}).value()};
+        fusecomm_comm comm{Communicator::Create(Runtime::Create().value(),
+                                                *MakeStoreBootstrap(store, rank, size), {})
+                               .value()};
         const Subject subject(&comm);
         std::mt19937_64 random(size);
-        for (int i = 0; i < 300; ++i) Trial::Run(subject, TrialSpec::Random(random, size, 100 * kKiB));
+        for (int i = 0; i < 300; ++i)
+          Trial::Run(subject, TrialSpec::Random(random, size, 100 * kKiB));
         for (const std::string& collective : AllCollectives()) {
           Trial::Run(subject, {.collective = collective, .dtype = DType::kInt64, .count = 300'000});
         }

@@ -28,20 +28,27 @@ void Limit(int resource, rlim_t value) {
 void RunLargeAndSmall(Rank& self) {
   const Subject subject(self.comm());
   for (const char* collective : {"all_reduce", "sendrecv", "alltoall"}) {
-    for (const size_t count : {6, 300'000}) Trial::Run(subject, {.collective = collective, .count = count, .bucket_ranks = 1});
+    for (const size_t count : {6, 300'000})
+      Trial::Run(subject, {.collective = collective, .count = count, .bucket_ranks = 1});
   }
 }
 
 TEST_CASE("every limit on open files works or is a clear error") {
   const int files = GENERATE(5, 6, 7, 8, 9, 10, 12, 14, 18, 24, 32, 48);
-  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "1").With("UCX_LOG_LEVEL", "fatal"), [files](Rank& self) {
-    Limit(RLIMIT_NOFILE, files);
-    fusecomm_comm* comm = nullptr;
-    fusecomm_status status = fusecomm_comm_create(nullptr, &comm);
-    if (status == FUSECOMM_OK) status = fusecomm_barrier(comm, nullptr, nullptr);
-    if (status != FUSECOMM_OK) Expect(std::string(fusecomm_last_error()).find("ulimit -n") != std::string::npos || std::string(fusecomm_last_error()).find("rank " + std::to_string(1 - self.rank)) != std::string::npos, fusecomm_last_error(), __FILE__, __LINE__);
-    fusecomm_comm_destroy(comm);
-  });
+  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "1").With("UCX_LOG_LEVEL", "fatal"),
+           [files](Rank& self) {
+             Limit(RLIMIT_NOFILE, files);
+             fusecomm_comm* comm = nullptr;
+             fusecomm_status status = fusecomm_comm_create(nullptr, &comm);
+             if (status == FUSECOMM_OK) status = fusecomm_barrier(comm, nullptr, nullptr);
+             if (status != FUSECOMM_OK)
+               Expect(
+                   std::string(fusecomm_last_error()).find("ulimit -n") != std::string::npos ||
+                       std::string(fusecomm_last_error())
+                               .find("rank " + std::to_string(1 - self.rank)) != std::string::npos,
+                   fusecomm_last_error(), __FILE__, __LINE__);
+             fusecomm_comm_destroy(comm);
+           });
 }
 
 TEST_CASE("memory that one rank may not have is an error on all, and harms nothing") {
@@ -50,9 +57,11 @@ TEST_CASE("memory that one rank may not have is an error on all, and harms nothi
     ExpectWorking(self.comm());
     size_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
-    if (self.rank == 1) Limit(resource, (resource == RLIMIT_AS ? pages * getpagesize() : 0) + 64 * kMiB);
+    if (self.rank == 1)
+      Limit(resource, (resource == RLIMIT_AS ? pages * getpagesize() : 0) + 64 * kMiB);
     void* data = nullptr;
-    EXPECT_ERROR(fusecomm_alloc(self.comm(), 128 * kMiB, nullptr, &data), FUSECOMM_OUT_OF_RESOURCES, "rank 1", "shared memory");
+    EXPECT_ERROR(fusecomm_alloc(self.comm(), 128 * kMiB, nullptr, &data), FUSECOMM_OUT_OF_RESOURCES,
+                 "rank 1", "shared memory");
     Limit(resource, RLIM_INFINITY);
     RunLargeAndSmall(self);
   });
@@ -60,19 +69,21 @@ TEST_CASE("memory that one rank may not have is an error on all, and harms nothi
 
 TEST_CASE("nothing needs cross-memory attach") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
-    auto filter = std::to_array<sock_filter>({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                              BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
-                                              BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
-                                              BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)});
+    auto filter = std::to_array<sock_filter>(
+        {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
+         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
+         BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)});
     const sock_fprog program{filter.size(), filter.data()};
-    EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+    EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
     RunLargeAndSmall(self);
   });
 }
 
 TEST_CASE("a storm of signals interrupts nothing") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
-    struct sigaction without_restart {};
+    struct sigaction without_restart{};
     without_restart.sa_handler = [](int) {};
     sigaction(SIGALRM, &without_restart, nullptr);
     ualarm(300, 300);
@@ -87,7 +98,8 @@ TEST_CASE("a forked child cannot use or tear down its parent's communicator") {
     cpp::Wait(cpp::Create(fusecomm_barrier, self.comm(), nullptr));
     const pid_t child = fork();
     if (child == 0) {
-      EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_INVALID_ARGUMENT, "fork");
+      EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_INVALID_ARGUMENT,
+                   "fork");
       EXPECT_OK(self.Destroy());
       _exit(0);
     }
@@ -125,7 +137,8 @@ TEST_CASE("shared memory has no name that could outlive a kill, and is its user'
     int files = 0;
     for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
       if (!read_symlink(entry).string().starts_with("/memfd:fusecomm")) continue;
-      EXPECT(status(entry).permissions() == (std::filesystem::perms::owner_read | std::filesystem::perms::owner_write));
+      EXPECT(status(entry).permissions() ==
+             (std::filesystem::perms::owner_read | std::filesystem::perms::owner_write));
       ++files;
     }
     EXPECT(files == 1);

@@ -16,7 +16,8 @@ TEST_CASE("the survivors of a death go on in the old order") {
     ExpectWorking(self.comm());
     self.Meet();
     if (self.rank == dead) raise(SIGKILL);
-    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_PEER_LOST, "rank " + std::to_string(dead));
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_PEER_LOST,
+                 "rank " + std::to_string(dead));
     const cpp::Comm shrunk = cpp::Create(fusecomm_comm_shrink, self.comm(), 0, nullptr);
     EXPECT_OK(self.Destroy());
     EXPECT(fusecomm_comm_size(shrunk.get()) == 3);
@@ -36,7 +37,8 @@ TEST_CASE("a rank that comes too late is left out, and cannot go on alone") {
     if (self.rank == 1) {
       self.AwaitSignals(2);
       fusecomm_comm* alone = nullptr;
-      EXPECT_ERROR(fusecomm_comm_shrink(self.comm(), 0.3, nullptr, &alone), FUSECOMM_TIMEOUT, "without rank");
+      EXPECT_ERROR(fusecomm_comm_shrink(self.comm(), 0.3, nullptr, &alone), FUSECOMM_TIMEOUT,
+                   "without rank");
       return self.Signal();
     }
     const cpp::Comm shrunk = cpp::Create(fusecomm_comm_shrink, self.comm(), 1, nullptr);

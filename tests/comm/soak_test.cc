@@ -30,7 +30,8 @@ size_t ResidentBytes() {
 // A new group, and then batches of calls in flight on it and on the world, with random delays.
 int RunRound(Rank& self, const Subject& world, std::mt19937_64& random) {
   const int colour = static_cast<int>(random() >> self.rank & 1);
-  const cpp::Comm group = cpp::Create(fusecomm_comm_split, self.comm(), colour, self.rank % 3, nullptr);
+  const cpp::Comm group =
+      cpp::Create(fusecomm_comm_split, self.comm(), colour, self.rank % 3, nullptr);
   const Subject part(group.get());
   std::mt19937_64 group_random(random() + colour);
   std::mt19937 own_random(random() + self.rank);
@@ -40,13 +41,16 @@ int RunRound(Rank& self, const Subject& world, std::mt19937_64& random) {
     for (size_t count = 1 + random() % 6; trials.size() < count; ++done) {
       const size_t most_bytes = random() % 200 == 0 ? 2 * kMiB : 20 * kKiB;
       const bool in_group = random() % 2 == 0;
-      TrialSpec spec = TrialSpec::Random(in_group ? group_random : random, fusecomm_comm_size(in_group ? part.comm : world.comm), most_bytes);
+      TrialSpec spec =
+          TrialSpec::Random(in_group ? group_random : random,
+                            fusecomm_comm_size(in_group ? part.comm : world.comm), most_bytes);
       if (spec.seed % 8 != 0) spec.bucket_ranks = 0;  // Allocating would take most of the time.
       trials.emplace_back(in_group ? part : world, spec);
     }
     std::vector<fusecomm_request*> requests;
     for (Trial& trial : trials) {
-      if (own_random() % 100 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own_random() % 2000));
+      if (own_random() % 100 == 0)
+        std::this_thread::sleep_for(std::chrono::microseconds(own_random() % 2000));
       EXPECT_OK(trial.Start(&requests.emplace_back()));
     }
     std::ranges::shuffle(requests, own_random);
@@ -70,7 +74,10 @@ TEST_CASE("random operations are all right, and memory stays flat") {
       size_t& peak = peaks[done > operations / 2 ? 1 : 0];
       peak = std::max(peak, ResidentBytes());
     }
-    if (self.rank == 0) std::cout << self.world.hosts << ": " << done << " operations; peak memory of each half: " << peaks[0] / kKiB << " and " << peaks[1] / kKiB << " KiB" << std::endl;  // NOLINT
+    if (self.rank == 0)
+      std::cout << self.world.hosts << ": " << done
+                << " operations; peak memory of each half: " << peaks[0] / kKiB << " and "
+                << peaks[1] / kKiB << " KiB" << std::endl;  // NOLINT
     EXPECT(peaks[1] < peaks[0] + 16 * kMiB);
   });
 }
@@ -82,8 +89,10 @@ fusecomm_status Live() {
   std::vector<float> data(200'000);
   for (int i = 0; i < 12 && status == FUSECOMM_OK; ++i) {
     fusecomm_comm* group = nullptr;
-    status = i % 3 == 2 ? fusecomm_comm_split(comm, 0, 0, nullptr, &group)
-                        : fusecomm_all_reduce(comm, data.data(), data.data(), i % 3 == 0 ? 1 : data.size(), FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr, nullptr);
+    status = i % 3 == 2
+                 ? fusecomm_comm_split(comm, 0, 0, nullptr, &group)
+                 : fusecomm_all_reduce(comm, data.data(), data.data(), i % 3 == 0 ? 1 : data.size(),
+                                       FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr, nullptr);
     fusecomm_comm_destroy(group);
   }
   fusecomm_comm_destroy(comm);
@@ -96,7 +105,8 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
     std::atomic<int> noticed, at_deadline, unaffected;
     std::atomic<double> slowest_seconds;
   };
-  auto* const tally = static_cast<Tally*>(mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto* const tally = static_cast<Tally*>(
+      mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   std::mt19937_64 random(9);
   const std::vector<World> worlds = EveryBackend(3);
   std::vector<Duration> lifetimes;
@@ -107,9 +117,11 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
   }
   const int kills = Setting("SOAK_KILLS", 24);
   for (int kill = 0; kill < kills; ++kill) {
-    World world = worlds[kill % worlds.size()].With("FUSECOMM_TIMEOUT", "3").With("UCX_LOG_LEVEL", "fatal");
+    World world =
+        worlds[kill % worlds.size()].With("FUSECOMM_TIMEOUT", "3").With("UCX_LOG_LEVEL", "fatal");
     world.may_die = static_cast<int>(random() % 3);
-    const Duration delay = lifetimes[kill % worlds.size()] * static_cast<int>(random() % 1000) / 1000;
+    const Duration delay =
+        lifetimes[kill % worlds.size()] * static_cast<int>(random() % 1000) / 1000;
     RunRanks(world, [&](Rank& self) {
       if (self.rank == world.may_die) {
         std::thread([&] {
@@ -121,15 +133,22 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
         SleepMs(100'000);
       }
       const fusecomm_status status = Live();
-      ++(status == FUSECOMM_OK ? tally->unaffected : status == FUSECOMM_TIMEOUT ? tally->at_deadline : tally->noticed);
+      ++(status == FUSECOMM_OK        ? tally->unaffected
+         : status == FUSECOMM_TIMEOUT ? tally->at_deadline
+                                      : tally->noticed);
       if (status == FUSECOMM_OK) return;
       // A rank that is killed before it has reached anyone has never joined.
-      EXPECT_ERROR(status, status == FUSECOMM_TIMEOUT ? status : FUSECOMM_PEER_LOST, "rank " + std::to_string(world.may_die), status == FUSECOMM_TIMEOUT ? "start-up" : "");
-      if (status == FUSECOMM_PEER_LOST) tally->slowest_seconds = std::max(tally->slowest_seconds.load(), ToSeconds(Now() - tally->killed.load()));
+      EXPECT_ERROR(status, status == FUSECOMM_TIMEOUT ? status : FUSECOMM_PEER_LOST,
+                   "rank " + std::to_string(world.may_die),
+                   status == FUSECOMM_TIMEOUT ? "start-up" : "");
+      if (status == FUSECOMM_PEER_LOST)
+        tally->slowest_seconds =
+            std::max(tally->slowest_seconds.load(), ToSeconds(Now() - tally->killed.load()));
     });
   }
-  std::cout << kills << " kills; survivors that noticed: " << tally->noticed << " (all done within " << tally->slowest_seconds
-            << " s), that timed out in start-up: " << tally->at_deadline << ", that had finished: " << tally->unaffected << "\n";
+  std::cout << kills << " kills; survivors that noticed: " << tally->noticed << " (all done within "
+            << tally->slowest_seconds << " s), that timed out in start-up: " << tally->at_deadline
+            << ", that had finished: " << tally->unaffected << "\n";
   CHECK(tally->noticed > 0);
 }
 

@@ -17,7 +17,9 @@ RUNNERS = {
 BLOCKS = [
     pytest.param(kind, text, id=f"{page.stem}-{kind}")
     for page in sorted(Path("docs").glob("*.md"))
-    for kind, text in re.findall(r"^```(console|python|c)\n(.*?)^```", page.read_text(), re.S | re.M)
+    for kind, text in re.findall(
+        r"^```(console|python|c)\n(.*?)^```", page.read_text(), re.S | re.M
+    )
 ]
 assert {block.values[0] for block in BLOCKS} == set(RUNNERS)
 

@@ -130,7 +130,8 @@ TEST_CASE("plans that differ name the first tensor that does, and the odd rank")
 }
 
 TEST_CASE("a rebuilt plan follows the order of arrival on all ranks") {
-  const fusecomm_rebuild how = GENERATE(as<fusecomm_rebuild>(), FUSECOMM_REBUILD_ORDER, FUSECOMM_REBUILD_TUNE);
+  const fusecomm_rebuild how =
+      GENERATE(as<fusecomm_rebuild>(), FUSECOMM_REBUILD_ORDER, FUSECOMM_REBUILD_TUNE);
   RunRanks(GENERATE(from_range(EveryPlace(2))), [how](Rank& self) {
     Model model(self, {8, 8, 8, 8}, {.bucket_bytes = 64});
     for (const bool rebuilt : {false, true}) {

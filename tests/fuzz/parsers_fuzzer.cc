@@ -23,7 +23,8 @@ void TryPlanning(const absl::StatusOr<std::vector<Tensor>>& tensors) {
 
 void ReadFrames(std::string buffer) {
   constexpr size_t kLimit = 256;
-  for (auto frame = TakeFrame(buffer, kLimit); frame.ok() && frame->has_value(); frame = TakeFrame(buffer, kLimit)) {
+  for (auto frame = TakeFrame(buffer, kLimit); frame.ok() && frame->has_value();
+       frame = TakeFrame(buffer, kLimit)) {
     Require((*frame)->size() <= kLimit);
     const std::optional<Hello> hello = Hello::Decode(**frame, "secret", "challenge");
     Require(!hello || !hello->knows_secret);
@@ -31,7 +32,8 @@ void ReadFrames(std::string buffer) {
 }
 
 void ReadWords(std::string_view text) {
-  if (const auto bytes = tools::ParseBytes(text); bytes.ok()) Require(tools::ParseBytes(std::to_string(*bytes)) == bytes);
+  if (const auto bytes = tools::ParseBytes(text); bytes.ok())
+    Require(tools::ParseBytes(std::to_string(*bytes)) == bytes);
   if (const auto count = tools::ParseCount(text); count.ok()) Require(*count >= 0);
   if (const auto dtype = tools::ParseDType(text); dtype.ok()) Require(IsValid(*dtype));
 }

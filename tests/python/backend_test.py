@@ -5,9 +5,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+
 from torch_ranks import on_ranks
 
-REDUCIBLE = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
+REDUCIBLE = [
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.int8,
+    torch.uint8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+]
 on_both_backends = pytest.mark.parametrize("backend", ["shm", "ucx"])
 
 
@@ -30,18 +41,38 @@ def spaced(tensor):
 def test_reductions(backend):
     @on_ranks(3, FUSECOMM_BACKEND=backend)
     def _(rank, size):
-        ops = {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul, ReduceOp.MIN: torch.minimum, ReduceOp.MAX: torch.maximum}
-        bitwise = {ReduceOp.BAND: torch.bitwise_and, ReduceOp.BOR: torch.bitwise_or, ReduceOp.BXOR: torch.bitwise_xor}
+        ops = {
+            ReduceOp.SUM: torch.add,
+            ReduceOp.PRODUCT: torch.mul,
+            ReduceOp.MIN: torch.minimum,
+            ReduceOp.MAX: torch.maximum,
+        }
+        bitwise = {
+            ReduceOp.BAND: torch.bitwise_and,
+            ReduceOp.BOR: torch.bitwise_or,
+            ReduceOp.BXOR: torch.bitwise_xor,
+        }
         for dtype in [*REDUCIBLE, torch.bool]:
             for op, combine in (ops if dtype.is_floating_point else ops | bitwise).items():
                 for count in (0, 6, 30_000):
                     inputs = [values(each, count, dtype) for each in range(size)]
                     expected = combine(combine(inputs[0], inputs[1]), inputs[2])
-                    part, whole, rooted = inputs[0][: count // 3].clone(), inputs[rank].clone(), inputs[rank].clone()
+                    part, whole, rooted = (
+                        inputs[0][: count // 3].clone(),
+                        inputs[rank].clone(),
+                        inputs[rank].clone(),
+                    )
                     dist.reduce_scatter_tensor(part, whole, op)
                     dist.all_reduce(whole, op)
                     dist.reduce(rooted, 1, op)
-                    same([whole, part, rooted], [expected, expected.chunk(3)[rank], expected if rank == 1 else inputs[rank]])
+                    same(
+                        [whole, part, rooted],
+                        [
+                            expected,
+                            expected.chunk(3)[rank],
+                            expected if rank == 1 else inputs[rank],
+                        ],
+                    )
         mean, scaled = torch.tensor([rank * (1 + 2j)]), torch.ones(2)
         dist.all_reduce(mean, ReduceOp.AVG)
         dist.all_reduce(scaled, dist._make_nccl_premul_sum(rank + 0.5))
@@ -53,7 +84,9 @@ def test_moves(dtype):
     @on_ranks(3)
     def _(rank, size):
         def check(actual, expected):
-            assert [each.view(torch.uint8).tolist() for each in actual] == [each.view(torch.uint8).tolist() for each in expected]
+            assert [each.view(torch.uint8).tolist() for each in actual] == [
+                each.view(torch.uint8).tolist() for each in expected
+            ]
 
         def blank(*counts):
             return [torch.zeros(count).to(dtype) for count in counts]
@@ -87,9 +120,15 @@ def test_strided_views_get_the_right_values_and_keep_their_gaps():
         for call, expected in (
             (dist.all_reduce, total),
             (lambda view: dist.broadcast(view, 0), values(0)),
-            (lambda view: dist.all_gather_into_tensor(view, spaced(values(rank, 3))[0]), torch.cat([values(0, 3), values(1, 3)])),
+            (
+                lambda view: dist.all_gather_into_tensor(view, spaced(values(rank, 3))[0]),
+                torch.cat([values(0, 3), values(1, 3)]),
+            ),
             (lambda view: dist.reduce_scatter(view, [spaced(values(rank))[0]] * 2), total),
-            (lambda view: dist.all_to_all_single(view, view), torch.cat([values(each).chunk(2)[rank] for each in range(2)])),
+            (
+                lambda view: dist.all_to_all_single(view, view),
+                torch.cat([values(each).chunk(2)[rank] for each in range(2)]),
+            ),
             (lambda view: dist.recv(view, other) if rank else dist.send(view, other), values(0)),
         ):
             view, whole = spaced(values(rank))
@@ -116,7 +155,10 @@ def test_every_handle_polls_has_a_future_and_waits_twice(backend):
         futures = [work.get_future() for work in works]
         while not all(work.is_completed() for work in works):
             pass
-        same([received, part, listed[1]], [values(1 - rank), (values(0) + values(1)).chunk(2)[rank], values(1)])
+        same(
+            [received, part, listed[1]],
+            [values(1 - rank), (values(0) + values(1)).chunk(2)[rank], values(1)],
+        )
         assert all(future.done() for future in futures) and futures[1].value()[0] is received
         assert all(work.wait() and work.wait() for work in works)
 
@@ -145,7 +187,11 @@ def test_coalesced_sparse_object_and_batched_forms():
     @on_ranks(3)
     def _(rank, size):
         total = sum(values(each) for each in range(size))
-        tensors, parts, wholes = [values(rank), values(rank).view(2, 3)], [torch.zeros(2) for _ in "ab"], [torch.zeros(6) for _ in "ab"]
+        tensors, parts, wholes = (
+            [values(rank), values(rank).view(2, 3)],
+            [torch.zeros(2) for _ in "ab"],
+            [torch.zeros(6) for _ in "ab"],
+        )
         with dist._coalescing_manager():
             for tensor in tensors:
                 dist.all_reduce(tensor)
@@ -166,7 +212,12 @@ def test_coalesced_sparse_object_and_batched_forms():
         assert objects == [{"rank": "x" * each} for each in range(size)]
 
         received, following, previous = torch.zeros(6), (rank + 1) % size, (rank - 1) % size
-        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, values(rank), following), dist.P2POp(dist.irecv, received, previous)]):
+        for work in dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend, values(rank), following),
+                dist.P2POp(dist.irecv, received, previous),
+            ]
+        ):
             work.wait()
         same(received, values(previous))
         # As batch_isend_irecv does it on a GPU.
@@ -188,7 +239,10 @@ def test_groups_meshes_and_starting_again_on_the_same_store():
             dist.all_reduce(tensor, group=odd)
         mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
         dist.all_reduce(tensor, group=mesh.get_group("inner"))
-        assert tensor.item() == (4 if rank < 2 else 6) and dist.get_backend(mesh.get_group("inner")) == "fusecomm"
+        assert (
+            tensor.item() == (4 if rank < 2 else 6)
+            and dist.get_backend(mesh.get_group("inner")) == "fusecomm"
+        )
         store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
         for _ in range(3):
             dist.destroy_process_group()
@@ -202,9 +256,15 @@ def test_refused_calls_name_the_cause_and_harm_nothing():
     def _(rank, size):
         for call, words in (
             (lambda: dist.all_gather_into_tensor(torch.zeros(5), torch.zeros(2)), "2 ranks x 2"),
-            (lambda: dist.all_reduce(torch.zeros(2).to(torch.float8_e5m2)), "moved but not reduced"),
+            (
+                lambda: dist.all_reduce(torch.zeros(2).to(torch.float8_e5m2)),
+                "moved but not reduced",
+            ),
             (lambda: dist.all_reduce(torch.zeros(2), ReduceOp.BAND), "needs integers"),
-            (lambda: dist.all_to_all_single(torch.zeros(4), torch.zeros(4), [1, 1], [2, 2]), "do not add up"),
+            (
+                lambda: dist.all_to_all_single(torch.zeros(4), torch.zeros(4), [1, 1], [2, 2]),
+                "do not add up",
+            ),
         ):
             with pytest.raises(RuntimeError, match=words):
                 call()

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch_ranks import on_ranks
 
 import fusecomm
 from fusecomm.torch import DataParallel, ShardedOptimizer
+from torch_ranks import on_ranks
 
 
 class Awkward(nn.Module):
@@ -17,17 +17,25 @@ class Awkward(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.tied, self.frozen, self.rare, self.unused, self.last = (nn.Linear(7, 7) for _ in range(6))
+        self.first, self.tied, self.frozen, self.rare, self.unused, self.last = (
+            nn.Linear(7, 7) for _ in range(6)
+        )
         self.tied.weight = self.first.weight
         self.frozen.requires_grad_(False)
 
     def forward(self, x, use_rare):
         x = self.frozen(self.tied(self.first(x).tanh()))
-        return {"loss": checkpoint(self.last, self.rare(x) if use_rare else x, use_reentrant=True).square().mean()}
+        return {
+            "loss": checkpoint(self.last, self.rare(x) if use_rare else x, use_reentrant=True)
+            .square()
+            .mean()
+        }
 
 
 def backward(model, step, rank, micro_batch, weight=1.0):
-    batch = torch.randn(3, 7, generator=torch.Generator().manual_seed(100 * step + 10 * rank + micro_batch))
+    batch = torch.randn(
+        3, 7, generator=torch.Generator().manual_seed(100 * step + 10 * rank + micro_batch)
+    )
     (model(batch, use_rare=(rank, micro_batch) == (1, step % 2))["loss"] * weight).backward()
 
 
@@ -55,16 +63,26 @@ def trainable(model):
     return [p for p in model.parameters() if p.requires_grad]
 
 
-@pytest.mark.parametrize(("backend", "bucket_size"), [("gloo", 1 << 20), ("fusecomm", 1), ("fusecomm", 300)])
+@pytest.mark.parametrize(
+    ("backend", "bucket_size"), [("gloo", 1 << 20), ("fusecomm", 1), ("fusecomm", 300)]
+)
 def test_training_follows_one_process(backend, bucket_size):
     @on_ranks(3, backend=backend)
     def _(rank, size):
         reference = Awkward()
         torch.manual_seed(rank)
         model = DataParallel(Awkward(), bucket_size=bucket_size)
-        optimizer, alone = (torch.optim.AdamW(each.parameters(), lr=0.01) for each in (model, reference))
+        optimizer, alone = (
+            torch.optim.AdamW(each.parameters(), lr=0.01) for each in (model, reference)
+        )
         for step in range(4):
-            norm = step_together(model, optimizer, lambda most: nn.utils.clip_grad_norm_(model.parameters(), most), step, rank)
+            norm = step_together(
+                model,
+                optimizer,
+                lambda most: nn.utils.clip_grad_norm_(model.parameters(), most),
+                step,
+                rank,
+            )
             assert norm == step_alone(reference, alone, step, size)
         assert_close(model.module.state_dict(), reference.state_dict())
         assert model.module.unused.weight.grad is None
@@ -73,7 +91,9 @@ def test_training_follows_one_process(backend, bucket_size):
 def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
     @on_ranks(2)
     def _(rank, size):
-        module = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).to(memory_format=torch.channels_last)
+        module = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).to(
+            memory_format=torch.channels_last
+        )
         module[1].running_var += rank
         model = DataParallel(module)
         assert module[1].running_var.eq(1).all()
@@ -82,7 +102,10 @@ def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
             model(torch.randn(2, 2, 3, 3) + rank).sum().backward()
         assert module[1].num_batches_tracked == 2 and model.collectives == 2
         last_first = [p.grad for p in module.parameters()][::-1]
-        assert all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in zip(last_first, last_first[1:], strict=False))
+        assert all(
+            a.data_ptr() + a.nbytes == b.data_ptr()
+            for a, b in zip(last_first, last_first[1:], strict=False)
+        )
         assert module[0].weight.grad.stride() == module[0].weight.stride()
         del model
         gc.collect()
@@ -105,13 +128,19 @@ def test_a_sharded_optimizer_follows_one_process_and_resumes_on_other_ranks(opti
                     weights, state = torch.load(tmp_path / "saved.pt")
                     module.load_state_dict(weights)
                     each.load_state_dict(state)
-            schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (alone, optimizer)]
+            schedules = [
+                torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (alone, optimizer)
+            ]
             for step in steps:
-                assert step_together(model, optimizer, optimizer.clip_grad_norm_, step, rank) == step_alone(reference, alone, step, size)
+                assert step_together(
+                    model, optimizer, optimizer.clip_grad_norm_, step, rank
+                ) == step_alone(reference, alone, step, size)
                 for schedule in schedules:
                     schedule.step()
             weights, state = model.module.state_dict(), optimizer.state_dict()
-            assert_close([weights, state["state"]], [reference.state_dict(), alone.state_dict()["state"]])
+            assert_close(
+                [weights, state["state"]], [reference.state_dict(), alone.state_dict()["state"]]
+            )
             if rank == 0:
                 torch.save([weights, state], tmp_path / "saved.pt")
 

@@ -7,10 +7,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks
 
 import fusecomm
 from fusecomm.torch import DataParallel, Options
+from torch_ranks import on_ranks
 
 pytestmark = pytest.mark.parametrize("backend", ["shm", "ucx"])
 

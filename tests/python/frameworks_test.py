@@ -12,6 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+
 from torch_ranks import on_ranks
 
 
@@ -42,10 +43,17 @@ def test_ddp(kind):
         ddp = DistributedDataParallel(model, find_unused_parameters=kind == "unused")
         if kind == "hook":
             ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
-        zero = kind == "zero" and ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+        zero = kind == "zero" and ZeroRedundancyOptimizer(
+            model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9
+        )
         train(ddp, zero or sgd(model), rank)
         train(reference, sgd(reference))
-        assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-3 if kind == "hook" else 1e-6)
+        assert_close(
+            model.state_dict(),
+            reference.state_dict(),
+            rtol=0,
+            atol=1e-3 if kind == "hook" else 1e-6,
+        )
         with ddp.no_sync():
             if rank == 0:
                 ddp(torch.ones(8)).sum().backward()
@@ -57,7 +65,9 @@ def test_a_hook_may_wait_for_collectives_inside_its_callbacks():
     def _(rank, size):
         model, reference = model_and_reference()
         ddp = DistributedDataParallel(model)
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=8, start_powerSGD_iter=2, min_compression_rate=0.1)
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=8, start_powerSGD_iter=2, min_compression_rate=0.1
+        )
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         train(ddp, sgd(model), rank)
         train(reference, sgd(reference))

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
-from torch_ranks import on_ranks
 
 import fusecomm
 from fusecomm.torch import DataParallel, Grid, Pipeline, relay_loss
+from torch_ranks import on_ranks
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -36,14 +36,21 @@ def test_gradients_and_loss_are_those_of_one_process(replicas):
         inputs, targets = zip(*data[grid.dp.rank], strict=True)
         for run in (pipeline.train, pipeline.evaluate, pipeline.train):
             assert run(inputs, targets) == pytest.approx(losses[grid.dp.rank].item())
-        assert_close([p.grad for chunk in own for p in chunk.parameters()], [p.grad for p in reference[grid.pp.rank :: 2].parameters()])
+        assert_close(
+            [p.grad for chunk in own for p in chunk.parameters()],
+            [p.grad for p in reference[grid.pp.rank :: 2].parameters()],
+        )
         assert relay_loss(grid.pp, grid.pp.rank + 0.5) == 1.5
 
 
 def test_an_exception_in_one_stage_reaches_its_caller_and_ends_the_others():
     @on_ranks(2)
     def _(rank, size):
-        pipeline = Pipeline([nn.Linear(5, 4)], None, micro_batches=1, activation_shape=(1, 5), loss=mse_loss)
+        pipeline = Pipeline(
+            [nn.Linear(5, 4)], None, micro_batches=1, activation_shape=(1, 5), loss=mse_loss
+        )
         torch.distributed.barrier()
-        with pytest.raises((ValueError, fusecomm.Error)[rank], match=(r"returns \(1, 4\)", "rank 0")[rank]):
+        with pytest.raises(
+            (ValueError, fusecomm.Error)[rank], match=(r"returns \(1, 4\)", "rank 0")[rank]
+        ):
             pipeline.train([torch.ones(1, 5)], [torch.ones(1, 4)])

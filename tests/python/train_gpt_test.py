@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+
 from torch_ranks import on_ranks
 
 sys.path.append("examples")
@@ -53,7 +54,9 @@ def losses_of_plain_pytorch(file):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("layout", ["--dp 8 --sharding 2 --micro-batch 1", "--dp 4 --sharding 2 --pp 2 --chunks 2"])
+@pytest.mark.parametrize(
+    "layout", ["--dp 8 --sharding 2 --micro-batch 1", "--dp 4 --sharding 2 --pp 2 --chunks 2"]
+)
 def test_fusion_does_not_move_the_loss_curve(layout, tmp_path):
     file = tmp_path / "losses.json"
     fused = losses_on_8_ranks(layout, file)
@@ -65,6 +68,8 @@ def test_fusion_does_not_move_the_loss_curve(layout, tmp_path):
 def test_the_script_starts_its_own_ranks_and_plots(tmp_path):
     (tmp_path / "text").write_text("to be or not to be " * 10)
     flags = f"{SMALL} --dp 2 --json --text {tmp_path}/text --plot {tmp_path}/loss.png".split()
-    printed = subprocess.run([sys.executable, Path("examples/train_gpt.py"), *flags], check=True, stdout=subprocess.PIPE).stdout
+    printed = subprocess.run(
+        [sys.executable, Path("examples/train_gpt.py"), *flags], check=True, stdout=subprocess.PIPE
+    ).stdout
     assert json.loads(printed)["collectives"] == 1
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")

@@ -10,11 +10,17 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 MAIN_JOB = "sync --model gpt2-124m --ranks 2 --steps 1 --json"
-CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "FUSECOMM_UCX_LIBRARY")}
+CLEAN = {
+    name: value
+    for name, value in os.environ.items()
+    if name not in ("PYTHONPATH", "FUSECOMM_UCX_LIBRARY")
+}
 
 
 def shell(command, folder):
-    return subprocess.run(command, shell=True, cwd=folder, env=CLEAN, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        command, shell=True, cwd=folder, env=CLEAN, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -25,7 +31,9 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
     else:
         shell(f"clean/bin/pip install git+file://{ROOT}", tmp_path)
     assert json.loads(shell(f"clean/bin/fusecomm {MAIN_JOB}", tmp_path))["verified"]
-    assert "pip install torch" in shell("! clean/bin/python -c 'import fusecomm.torch' 2>&1", tmp_path)
+    assert "pip install torch" in shell(
+        "! clean/bin/python -c 'import fusecomm.torch' 2>&1", tmp_path
+    )
     (site,) = tmp_path.glob("clean/lib/python3.1[0-9]*/site-packages")
     script = "import fusecomm.torch, torch.distributed as d; d.init_process_group('fusecomm', store=d.HashStore(), rank=0, world_size=1); d.barrier()"
     shell(f'PYTHONPATH={site} {sys.executable} -c "{script}"', tmp_path)
@@ -35,8 +43,12 @@ def test_another_bazel_workspace_depends_on_this_one(tmp_path):
     snippet = (ROOT / "docs/c_abi.md").read_text().split("```starlark\n")[1].split("```")[0]
     (tmp_path / "WORKSPACE").write_text(snippet.replace("path/to/fusecomm", str(ROOT)))
     (tmp_path / "main.c").write_text((ROOT / "examples/gradient_sync.c").read_text())
-    (tmp_path / "BUILD").write_text('cc_binary(name = "main", srcs = ["main.c"], deps = ["@fusecomm"])')
-    prefix = shell("bash -c 'source third_party/env/environment.sh; prepare_environment build'", ROOT).strip()
+    (tmp_path / "BUILD").write_text(
+        'cc_binary(name = "main", srcs = ["main.c"], deps = ["@fusecomm"])'
+    )
+    prefix = shell(
+        "bash -c 'source third_party/env/environment.sh; prepare_environment build'", ROOT
+    ).strip()
     bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real --batch --output_user_root={prefix}/share/bazel"
     flags = "--noenable_bzlmod --cxxopt=-std=c++20 --copt=-ffp-contract=off"
     shell(f"{bazel} build {flags} //:main @fusecomm//tools:fusecomm", tmp_path)

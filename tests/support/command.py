@@ -7,7 +7,9 @@ import subprocess
 
 def run(arguments, *more, status=0, env=None, prefix=()):
     command = [*prefix, "fusecomm", *arguments.split(), *map(str, more)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=200)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=200
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

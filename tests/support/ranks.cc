@@ -19,7 +19,6 @@ namespace {
 
 constexpr int kMostRanks = 64;
 
-
 struct Board {
   std::array<std::atomic<int>, 4> signals;
   std::array<std::array<char, 4096>, kMostRanks> complaints;

@@ -19,7 +19,9 @@ def _run_rank(body, rank, size, file, backend, timeout, variables):
     os.environ.update({"UCX_TLS": "tcp", **variables})
     torch.manual_seed(0)
     store = dist.FileStore(file, size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+    )
     body(rank, size)
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -32,7 +34,10 @@ def on_ranks(size, *, backend="fusecomm", timeout=60, may_die=None, **variables)
         with tempfile.TemporaryDirectory() as folder:
             arguments = (size, f"{folder}/store", backend, timeout, variables)
             fork = multiprocessing.get_context("fork")
-            ranks = [fork.Process(target=_run_rank, args=(body, rank, *arguments)) for rank in range(size)]
+            ranks = [
+                fork.Process(target=_run_rank, args=(body, rank, *arguments))
+                for rank in range(size)
+            ]
             for rank in ranks:
                 rank.start()
             survivors = [process for rank, process in enumerate(ranks) if rank != may_die]

@@ -3,11 +3,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
 from command import refusal, report, run
 
 DOUBLES = Path("tests/doubles/libgpu_doubles.so").resolve()
 ON_DOUBLES = {"FUSECOMM_CUDA_LIBRARY": str(DOUBLES), "FUSECOMM_NCCL_LIBRARY": str(DOUBLES)}
-needs_doubles = pytest.mark.skipif(not DOUBLES.exists(), reason="the GPU doubles need the CUDA toolkit")
+needs_doubles = pytest.mark.skipif(
+    not DOUBLES.exists(), reason="the GPU doubles need the CUDA toolkit"
+)
 
 
 @pytest.fixture
@@ -40,11 +43,15 @@ def test_sync_verifies_its_variants(small_model, flags):
 
 
 @needs_doubles
-@pytest.mark.parametrize("flags", ["--ranks 3", "--ranks 4 --sharding 2", "--ranks 2 --bind --reproducible"])
+@pytest.mark.parametrize(
+    "flags", ["--ranks 3", "--ranks 4 --sharding 2", "--ranks 2 --bind --reproducible"]
+)
 def test_sync_and_bench_on_a_device(small_model, flags):
     result = report(f"sync {flags} --device cuda --steps 2 --tensors", small_model, env=ON_DOUBLES)
     assert result["verified"] and "nccl" in result["backend"]
-    rows = report("bench all_reduce --ranks 2 --device cuda -b 8 -e 64K -f 16 -n 2", env=ON_DOUBLES)["rows"]
+    rows = report(
+        "bench all_reduce --ranks 2 --device cuda -b 8 -e 64K -f 16 -n 2", env=ON_DOUBLES
+    )["rows"]
     assert [row["wrong"] for row in rows] == [0] * 4
 
 
@@ -66,10 +73,26 @@ def test_doctor_warns_of_hosts_without_a_secret():
 @pytest.mark.parametrize("backend", ["shm", "ucx"])
 @pytest.mark.parametrize(
     "collective",
-    "all_reduce reduce_scatter reduce_scatterv all_gather all_gatherv broadcast reduce gather scatter alltoall alltoallv sendrecv barrier".split(),
+    [
+        "all_reduce",
+        "reduce_scatter",
+        "reduce_scatterv",
+        "all_gather",
+        "all_gatherv",
+        "broadcast",
+        "reduce",
+        "gather",
+        "scatter",
+        "alltoall",
+        "alltoallv",
+        "sendrecv",
+        "barrier",
+    ],
 )
 def test_bench_checks_every_collective(collective, backend):
-    result = report(f"bench {collective} --ranks 3 -b 96 -e 1M -f 32 -n 2", env={"FUSECOMM_BACKEND": backend})
+    result = report(
+        f"bench {collective} --ranks 3 -b 96 -e 1M -f 32 -n 2", env={"FUSECOMM_BACKEND": backend}
+    )
     assert result["backend"] == backend
     assert [row["wrong"] for row in result["rows"]] == [0] * (1 if collective == "barrier" else 3)
 
@@ -85,12 +108,19 @@ def test_grid_and_batch():
     grid = report("grid --tp 2 --dp 4 --pp 2 --sharding 2")
     assert (grid["dp"][0], grid["sharding"][0], grid["pp"][0]) == ([0, 2, 4, 6], [0, 2], [0, 8])
     assert report("batch --dp 8 --global-batch 512 --micro-batch 4")["accumulation"] == 16
-    assert "tokens / sequence length" in run("batch --dp 8 --global-batch-tokens 512Ki --seq-len 1024 --accumulation 4").stdout
+    assert (
+        "tokens / sequence length"
+        in run("batch --dp 8 --global-batch-tokens 512Ki --seq-len 1024 --accumulation 4").stdout
+    )
 
 
 def test_pipeline_draws_a_self_contained_page(tmp_path):
-    result = report("pipeline --stages 4 --micro-batches 8 --chunks 2 --html", tmp_path / "out.html")
-    assert result["bubble_fraction"] == pytest.approx(3 / 16) and result["ranks"][0]["steps"][4] == ["F", 0, 1]
+    result = report(
+        "pipeline --stages 4 --micro-batches 8 --chunks 2 --html", tmp_path / "out.html"
+    )
+    assert result["bubble_fraction"] == pytest.approx(3 / 16) and result["ranks"][0]["steps"][
+        4
+    ] == ["F", 0, 1]
     page = (tmp_path / "out.html").read_text()
     assert "src=" not in page and "href=" not in page and page.count("<svg") >= 4
     ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
@@ -98,10 +128,14 @@ def test_pipeline_draws_a_self_contained_page(tmp_path):
 
 def test_a_real_pipeline_verifies_and_traces_all_ranks(tmp_path):
     flags = "--stages 3 --micro-batches 7 --chunks 2 --run --steps 1 --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1"
-    assert report(f"pipeline {flags}", env={"FUSECOMM_TRACE": str(tmp_path / "trace.json")})["verified"]
+    assert report(f"pipeline {flags}", env={"FUSECOMM_TRACE": str(tmp_path / "trace.json")})[
+        "verified"
+    ]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     seen = {(event["pid"], event["cat"]) for event in events if event["ph"] == "X"}
-    assert seen == {(rank, kind) for rank in range(3) for kind in ("collective", "message", "pipeline")}
+    assert seen == {
+        (rank, kind) for rank in range(3) for kind in ("collective", "message", "pipeline")
+    }
 
 
 def test_predictions_are_labelled_a_model():

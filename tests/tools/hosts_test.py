@@ -5,7 +5,6 @@ import os
 import time
 
 import pytest
-
 from benchmarks.hosts import Hosts, why_not
 
 if reason := why_not():
@@ -27,21 +26,60 @@ def report_of(processes):
 
 @pytest.mark.parametrize("ranks", [[2, 2], [3, 1]])
 def test_sync_and_bench_verify(hosts, ranks):
-    sync = report_of(hosts.launch(ranks, "fusecomm sync --model resnet50 --steps 1 --json".split()))
+    sync = report_of(
+        hosts.launch(ranks, ["fusecomm", "sync", "--model", "resnet50", "--steps", "1", "--json"])
+    )
     assert (sync["verified"], sync["backend"], sync["hosts"]) == (True, "shm+ucx", 2)
-    bench = report_of(hosts.launch(ranks, "fusecomm bench all_reduce -b 8 -e 8M -f 32 -n 2 --json".split()))
+    bench = report_of(
+        hosts.launch(
+            ranks,
+            [
+                "fusecomm",
+                "bench",
+                "all_reduce",
+                "-b",
+                "8",
+                "-e",
+                "8M",
+                "-f",
+                "32",
+                "-n",
+                "2",
+                "--json",
+            ],
+        )
+    )
     assert [row["wrong"] for row in bench["rows"]] == [0] * 5
 
 
 def test_torchrun_spans_hosts(hosts):
     torchrun = f"{os.environ['TORCH_PREFIX']}/bin/torchrun --nnodes 2 --nproc-per-node 2 --master-addr {hosts.address(0)} --no-python"
     bench = "fusecomm bench all_gather -b 1M -e 1M --json"
-    result = report_of([hosts.start(host, f"{torchrun} --node-rank {host} {bench}".split()) for host in range(2)])
+    result = report_of(
+        [hosts.start(host, f"{torchrun} --node-rank {host} {bench}".split()) for host in range(2)]
+    )
     assert (result["ranks"], result["hosts"], result["rows"][0]["wrong"]) == (4, 2, 0)
 
 
 def test_a_partition_names_the_other_side(hosts):
-    ranks = hosts.launch([2, 1], "fusecomm bench all_reduce -b 8 -e 8 -n 100 -N 10000000 --timeout 3".split())
+    ranks = hosts.launch(
+        [2, 1],
+        [
+            "fusecomm",
+            "bench",
+            "all_reduce",
+            "-b",
+            "8",
+            "-e",
+            "8",
+            "-n",
+            "100",
+            "-N",
+            "10000000",
+            "--timeout",
+            "3",
+        ],
+    )
     while ranks[0].stdout.readline().startswith(b"#"):
         pass
     hosts.ip(-1, "link set port1 nomaster")

@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 import pytest
+
 from command import refusal, report
 
 CLEAN = "name\tshape\tdtype\nwte\t100x8\tfloat32\nbias\t8\tbfloat16\n"
@@ -49,7 +50,9 @@ def test_built_in_models_equal_the_real_ones(model, buckets):
         "name,shape,dtype\nwte,torch.Size([100, 8]),torch.float32\nbias,[8],torch.bfloat16\n",
         "dtype shape name\ndtype('float32') 100*8 wte\nBF16 8 bias\n",
         "| name | shape | dtype |\n|---|---|---|\n| wte | 100 x 8 | |\n| bias | 8 | bf16 |\n",
-        safetensors('{"__metadata__":{},"wte":{"dtype":"F32","shape":[100,8]},"bias":{"dtype":"BF16","shape":[8]}}'),
+        safetensors(
+            '{"__metadata__":{},"wte":{"dtype":"F32","shape":[100,8]},"bias":{"dtype":"BF16","shape":[8]}}'
+        ),
     ],
 )
 def test_files_as_people_save_them_read_alike(tmp_path, content):

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from command import report, run
 
 BENCH = "bench all_reduce -b 1K -e 1K -n 1"
@@ -30,7 +31,9 @@ def test_run_ends_all_ranks_when_one_fails_and_names_it():
 
 def test_ctrl_c_ends_even_ranks_that_ignore_it():
     script = "trap '' INT TERM; echo $$; exec sleep 1000"
-    with subprocess.Popen(["fusecomm", "run", "-n", "2", "--", "sh", "-c", script], stdout=subprocess.PIPE) as job:
+    with subprocess.Popen(
+        ["fusecomm", "run", "-n", "2", "--", "sh", "-c", script], stdout=subprocess.PIPE
+    ) as job:
         ranks = [int(job.stdout.readline()) for _ in range(2)]
         job.send_signal(signal.SIGINT)
         assert job.wait(60) == 130
@@ -38,7 +41,10 @@ def test_ctrl_c_ends_even_ranks_that_ignore_it():
 
 
 def test_jobs_on_one_machine_never_meet():
-    jobs = {n: subprocess.Popen(f"fusecomm {BENCH} --json --ranks {n}".split(), stdout=subprocess.PIPE) for n in (2, 3, 4)}
+    jobs = {
+        n: subprocess.Popen(f"fusecomm {BENCH} --json --ranks {n}".split(), stdout=subprocess.PIPE)
+        for n in (2, 3, 4)
+    }
     assert all(json.loads(job.communicate()[0])["ranks"] == ranks for ranks, job in jobs.items())
 
 

@@ -12,6 +12,14 @@ from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.optimizer import ShardedOptimizer
 from fusecomm.torch.pipeline import Pipeline, relay_loss
 
-__all__ = ["Communicator", "DataParallel", "Grid", "Options", "Pipeline", "ShardedOptimizer", "relay_loss"]
+__all__ = [
+    "Communicator",
+    "DataParallel",
+    "Grid",
+    "Options",
+    "Pipeline",
+    "ShardedOptimizer",
+    "relay_loss",
+]
 
 backend.register()

@@ -64,7 +64,9 @@ def _compile(target: Path) -> None:
 
 
 def load() -> ModuleType:
-    digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {TORCH.resolve()}".encode())
+    digest = hashlib.sha256(
+        f"{torch.__version__} {torch.version.git_version} {TORCH.resolve()}".encode()
+    )
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusecomm"
@@ -77,7 +79,9 @@ def load() -> ModuleType:
                 if not target.exists():
                     _compile(target)
         except OSError as error:
-            raise ImportError(f"fusecomm.torch cannot write its backend ({error}); set XDG_CACHE_HOME") from error
+            raise ImportError(
+                f"fusecomm.torch cannot write its backend ({error}); set XDG_CACHE_HOME"
+            ) from error
     spec = importlib.util.spec_from_file_location("fusecomm_backend", target)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)

@@ -32,10 +32,17 @@ def site(device: torch.device) -> dict[str, int]:
 class _DeviceBytes:
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.owner = owner
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
 
 
-def tensor_at(address: int | None, count: int, dtype: torch.dtype, device: torch.device, owner: object) -> torch.Tensor:
+def tensor_at(
+    address: int | None, count: int, dtype: torch.dtype, device: torch.device, owner: object
+) -> torch.Tensor:
     """A flat tensor that keeps `owner` alive."""
     if not address or count == 0:
         return torch.empty(0, dtype=dtype, device=device)
@@ -45,6 +52,3 @@ def tensor_at(address: int | None, count: int, dtype: torch.dtype, device: torch
     array = _AnyBytes.from_address(address)
     array.owner = owner  # type: ignore[attr-defined]
     return torch.frombuffer(array, dtype=dtype, count=count)
-
-
-

@@ -12,13 +12,21 @@ from fusecomm.torch.communicator import Communicator
 
 
 class Sync:
-    def __init__(self, comm: Communicator, named: dict[str, torch.nn.Parameter], **options: int) -> None:
+    def __init__(
+        self, comm: Communicator, named: dict[str, torch.nn.Parameter], **options: int
+    ) -> None:
         self.parameters = list(named.values())
         self.device = self.parameters[0].device
         self._site = site(self.device)
-        tensors = (_abi.Tensor * len(named))(*((name.encode(), abi_count(p), abi_dtype(p.dtype)) for name, p in named.items()))
+        tensors = (_abi.Tensor * len(named))(
+            *((name.encode(), abi_count(p), abi_dtype(p.dtype)) for name, p in named.items())
+        )
         given = _abi.SyncOptions(**options, **self._site)
-        self.handle = _abi.Handle("sync", _abi.get("sync_create", comm, tensors, c_size_t(len(tensors)), byref(given)), comm)
+        self.handle = _abi.Handle(
+            "sync",
+            _abi.get("sync_create", comm, tensors, c_size_t(len(tensors)), byref(given)),
+            comm,
+        )
         self._plan = c_void_p(_abi.library.fusecomm_sync_plan(self.handle))
         self.buckets: int = _abi.library.fusecomm_plan_bucket_count(self._plan)
 
@@ -33,7 +41,11 @@ class Sync:
         like = torch.empty_like(self.parameters[index], device="meta")
         address = _abi.get("sync_" + kind, self.handle, c_size_t(index)).value
         # Detached, because PyTorch's own zero_grad refuses gradients that are views.
-        return self._tensor(address, like.numel(), index).as_strided(like.shape, like.stride()).detach()
+        return (
+            self._tensor(address, like.numel(), index)
+            .as_strided(like.shape, like.stride())
+            .detach()
+        )
 
     def shard(self, index: int) -> tuple[int, torch.Tensor, torch.Tensor]:
         """Where this rank's elements of a parameter start, their values and their gradient."""
@@ -42,11 +54,17 @@ class Sync:
         if shard.start % lanes or shard.count % lanes:
             raise ValueError("complex parameters can be sharded only with whole_tensors=True")
         count = shard.count // lanes
-        return shard.start // lanes, self._tensor(shard.parameter, count, index), self._tensor(shard.gradient, count, index)
+        return (
+            shard.start // lanes,
+            self._tensor(shard.parameter, count, index),
+            self._tensor(shard.gradient, count, index),
+        )
 
     def mark_ready(self, index: int) -> None:
         if self._site and site(self.device) != self._site:
-            raise RuntimeError("run the model on the CUDA stream that was current when it was wrapped")
+            raise RuntimeError(
+                "run the model on the CUDA stream that was current when it was wrapped"
+            )
         self.call("mark_ready", c_size_t(index))
 
     def finish(self) -> None:
@@ -74,7 +92,9 @@ class Sync:
     def await_parameters(self, bucket: int) -> None:
         request = _abi.get("sync_parameter_request", self.handle, c_size_t(bucket))
         if request and self._site:
-            status = _abi.library.fusecomm_stream_wait(request, c_void_p(site(self.device)["stream"]))
+            status = _abi.library.fusecomm_stream_wait(
+                request, c_void_p(site(self.device)["stream"])
+            )
             _abi.library.fusecomm_request_release(request)
             _abi.check(status)
         elif request:

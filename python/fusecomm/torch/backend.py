@@ -26,7 +26,9 @@ def register() -> None:
     def create(group: Any, options: Options | None) -> Any:
         options = options or Options()
         if not isinstance(options, Options):
-            raise TypeError(f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}")
+            raise TypeError(
+                f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}"
+            )
         in_use = torch.cuda.is_initialized()
         return extension.create(
             group.store,

@@ -24,14 +24,18 @@ class Communicator:
         self.size: int = _abi.library.fusecomm_comm_size(pointer)
 
     @staticmethod
-    def of(group: "Group" = None, device: torch.device | None = None, sharp: int = 0) -> "Communicator":
+    def of(
+        group: "Group" = None, device: torch.device | None = None, sharp: int = 0
+    ) -> "Communicator":
         """A new one with the ranks of `group`, by default the world, and with its timeout."""
         on_gpu = device is not None and device.type == "cuda"
         gpu = {"gpu": device.index + 1, "sharp": sharp} if device and on_gpu else {}
         if isinstance(group, Communicator):
             pointer = _abi.get("comm_split", group, 0, group.rank, byref(_abi.CommOptions(**gpu)))
         else:
-            pointer = _create_through_store(group or dist.distributed_c10d._get_default_group(), gpu)
+            pointer = _create_through_store(
+                group or dist.distributed_c10d._get_default_group(), gpu
+            )
         return Communicator(pointer, _abi.Handle("comm", pointer))
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
@@ -53,11 +57,16 @@ class Communicator:
         file = io.BytesIO()
         torch.save(value, file)
         sizes = (c_size_t * self.size)()
-        _abi.call("all_gather", self, byref(c_size_t(file.tell())), sizes, c_size_t(1), _INT64, None, None)
+        _abi.call(
+            "all_gather", self, byref(c_size_t(file.tell())), sizes, c_size_t(1), _INT64, None, None
+        )
         gathered = ctypes.create_string_buffer(sum(sizes))
         _abi.call("all_gatherv", self, file.getvalue(), gathered, sizes, _UINT8, None, None)
         everything = io.BytesIO(gathered)
-        return [torch.load(io.BytesIO(everything.read(size)), "cpu", weights_only=True) for size in sizes]
+        return [
+            torch.load(io.BytesIO(everything.read(size)), "cpu", weights_only=True)
+            for size in sizes
+        ]
 
 
 Group = dist.ProcessGroup | Communicator | None
@@ -66,7 +75,9 @@ Group = dist.ProcessGroup | Communicator | None
 def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> c_void_p:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("this rank is not a member of the group")
-    store = dist.PrefixStore("fusecomm-python", dist.distributed_c10d._get_process_group_store(group))
+    store = dist.PrefixStore(
+        "fusecomm-python", dist.distributed_c10d._get_process_group_store(group)
+    )
     failures: list[BaseException] = []
 
     def set_value(_: int, key: bytes, value: int, size: int) -> int:
@@ -92,7 +103,13 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
     callbacks = _abi.Store(set=_abi.StoreSet(set_value), get=_abi.StoreGet(get_value))
     backend: Any = group._get_backend(group._device_types[0])
     timeout = backend.options._timeout.total_seconds()
-    given = _abi.CommOptions(rank=group.rank(), world_size=group.size(), store=ctypes.pointer(callbacks), timeout_seconds=timeout, **options)
+    given = _abi.CommOptions(
+        rank=group.rank(),
+        world_size=group.size(),
+        store=ctypes.pointer(callbacks),
+        timeout_seconds=timeout,
+        **options,
+    )
     try:
         return _abi.get("comm_create", byref(given))
     except _abi.Error:
@@ -104,11 +121,14 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
 class Grid:
     """This rank's tensor-, data- and pipeline-parallel groups, in Megatron-LM's order. Collective."""
 
-    def __init__(self, group: Group = None, *, tp: int = 1, pp: int = 1, order: str = "tp-dp-pp") -> None:
+    def __init__(
+        self, group: Group = None, *, tp: int = 1, pp: int = 1, order: str = "tp-dp-pp"
+    ) -> None:
         world = Communicator.of(group)
         # DataParallel asks for SHARP itself, when it knows that the model is on a GPU.
         options = _abi.GridOptions(tp=tp, pp=pp, order=order.encode(), sharp=_abi.sharp_mode("off"))
         grid = _abi.Handle("grid", _abi.get("grid_create", world, byref(options)), world)
         self.tp, self.dp, self.pp = (
-            Communicator(c_void_p(_abi.library.fusecomm_grid_comm(grid, axis)), grid) for axis in range(3)
+            Communicator(c_void_p(_abi.library.fusecomm_grid_comm(grid, axis)), grid)
+            for axis in range(3)
         )

@@ -38,12 +38,18 @@ class DataParallel(torch.nn.Module):
         self._named = {name: p for name, p in module.named_parameters() if p.requires_grad}
         devices = {p.device for p in self._named.values()}
         if len(devices) != 1:
-            raise ValueError(f"the trainable parameters must be on one device, not on {len(devices)}")
+            raise ValueError(
+                f"the trainable parameters must be on one device, not on {len(devices)}"
+            )
         if bucket_size < 1:
             raise ValueError(f"bucket_size is {bucket_size}; it must be at least 1 byte")
         mode = _abi.SHARP_DATA_PARALLEL if sharp is None else _abi.sharp_mode(sharp)
         self._comm = Communicator.of(group, devices.pop(), mode)
-        self._options = {"bucket_bytes": bucket_size, "first_bucket_bytes": first_bucket_size, "wire_dtype": abi_dtype(wire_dtype)}
+        self._options = {
+            "bucket_bytes": bucket_size,
+            "first_bucket_bytes": first_bucket_size,
+            "wire_dtype": abi_dtype(wire_dtype),
+        }
         self._broadcast_buffers = broadcast_buffers
         self._frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
         self._wants_sync = self._syncs = True
@@ -90,7 +96,9 @@ class DataParallel(torch.nn.Module):
 
     def _check_usable(self) -> None:
         if self._marked is not None and torch._C._current_graph_task_id() == -1:
-            raise RuntimeError("the last backward pass did not finish, so the ranks are out of step; wrap the model anew")
+            raise RuntimeError(
+                "the last backward pass did not finish, so the ranks are out of step; wrap the model anew"
+            )
         for name, parameter in self._frozen:
             if parameter.requires_grad:
                 raise RuntimeError(f"'{name}' was frozen when the model was wrapped; wrap it anew")
@@ -141,7 +149,9 @@ class DataParallel(torch.nn.Module):
     def _publish(self) -> None:
         """Gives this rank the gradients that only others produced."""
         self._unused = self._sync.unused()
-        for parameter, view, unused in zip(self._sync.parameters, self._views, self._unused, strict=True):
+        for parameter, view, unused in zip(
+            self._sync.parameters, self._views, self._unused, strict=True
+        ):
             if not unused and parameter.grad is None:
                 parameter.grad = view
         self._versions = [view._version for view in self._views]

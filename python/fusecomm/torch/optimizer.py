@@ -59,13 +59,21 @@ class ShardedOptimizer(torch.optim.Optimizer):
         shards: dict[torch.Tensor, _Shard] = {}
         for each in self._models:
             self._shard(each, sharding or each._comm.size, whole_tensors)
-            shards |= {p: _Shard(each, i, whole_tensors) for i, p in enumerate(each._sync.parameters)}
+            shards |= {
+                p: _Shard(each, i, whole_tensors) for i, p in enumerate(each._sync.parameters)
+            }
 
         given = list(shards if params is None else params)
-        groups = [dict(group) for group in given] if given and isinstance(given[0], dict) else [{"params": given}]
+        groups = (
+            [dict(group) for group in given]
+            if given and isinstance(given[0], dict)
+            else [{"params": given}]
+        )
         self._shards: list[_Shard] = []
         for group in groups:
-            listed = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+            listed = (
+                [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+            )
             trainable = [p for p in listed if p.requires_grad]
             if any(p not in shards for p in trainable):
                 raise ValueError("a parameter does not belong to the wrapped model")
@@ -93,7 +101,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if next(module.parameters(recurse=False), None) is None:
                 continue
 
-            def wait(*_: object, buckets: frozenset[int] = frozenset(bucket_of[p] for p in module.parameters() if p in bucket_of)) -> None:
+            def wait(
+                *_: object,
+                buckets: frozenset[int] = frozenset(
+                    bucket_of[p] for p in module.parameters() if p in bucket_of
+                ),
+            ) -> None:
                 for bucket in buckets:
                     sync.await_parameters(bucket)
 
@@ -123,7 +136,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Collective."""
         loss = None if closure is None else closure()
         for model in self._models:
-            if model._unused is not None and model._versions != [view._version for view in model._views]:
+            if model._unused is not None and model._versions != [
+                view._version for view in model._views
+            ]:
                 raise RuntimeError(
                     "gradients have changed since they were averaged, which would be lost: clip "
                     "with this optimizer's clip_grad_norm_(), and end no_sync() before the last micro-batch"
@@ -131,7 +146,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.synchronize()
         for shard in self._shards:
             unused = shard.model._unused
-            has_gradient = unused is not None and not unused[shard.index] and shard.value.numel() > 0
+            has_gradient = (
+                unused is not None and not unused[shard.index] and shard.value.numel() > 0
+            )
             shard.value.grad = shard.gradient if has_gradient else None
         self._inner.step()
         for model in self._models:
@@ -143,7 +160,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Collective. The whole state, on the CPU, as the plain optimizer would give it."""
         own = self._inner.state_dict()
-        pieces = {index: (self._shards[index].start, self._shards[index].value.shape, state) for index, state in own["state"].items()}
+        pieces = {
+            index: (self._shards[index].start, self._shards[index].value.shape, state)
+            for index, state in own["state"].items()
+        }
         state: dict[int, dict[str, Any]] = {}
         for theirs in self._models[0]._comm.all_gather(pieces):
             for index, (start, shape, entries) in theirs.items():
@@ -161,7 +181,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Takes the state of this or the plain optimizer, from any number of ranks."""
         saved = sum(len(group["params"]) for group in state_dict["param_groups"])
         if saved != len(self._shards):
-            raise ValueError(f"the state has {saved} parameters, but the optimizer has {len(self._shards)} trainable ones")
+            raise ValueError(
+                f"the state has {saved} parameters, but the optimizer has {len(self._shards)} trainable ones"
+            )
         state = {
             index: {name: self._shards[index].cut(name, value) for name, value in entries.items()}
             for index, entries in state_dict["state"].items()

@@ -53,8 +53,12 @@ class Pipeline:
         if not chunks or len(self._replicated) not in (0, len(chunks)):
             raise ValueError("give at least one chunk, and wrap either all or none in DataParallel")
         if schedule not in _SCHEDULES or micro_batches < 1:
-            raise ValueError(f"the schedule must be one of {_SCHEDULES}, with at least one micro-batch")
-        self._device = next((p.device for chunk in chunks for p in chunk.parameters()), torch.device("cpu"))
+            raise ValueError(
+                f"the schedule must be one of {_SCHEDULES}, with at least one micro-batch"
+            )
+        self._device = next(
+            (p.device for chunk in chunks for p in chunk.parameters()), torch.device("cpu")
+        )
         comm = Communicator.of(stages, self._device)
         self._is_first, self._is_last = comm.rank == 0, comm.rank == comm.size - 1
         if tied and self._is_first != self._is_last and tied_parameter is None:
@@ -62,12 +66,22 @@ class Pipeline:
         self._tied = tied_parameter if self._is_first != self._is_last else None
         self._parts = comm.size * len(chunks)
         self._micro_batches, self._loss, self._dtype = micro_batches, loss, activation_dtype
-        self._shape = activation_shape if callable(activation_shape) else lambda *_: activation_shape
-        options = _abi.PipelineOptions(
-            schedule=_SCHEDULES.index(schedule), micro_batches=micro_batches, chunks=len(chunks), contiguous=contiguous,
-            tied=tied, no_overlap=not overlap, batch=batch, **site(self._device),
+        self._shape = (
+            activation_shape if callable(activation_shape) else lambda *_: activation_shape
         )
-        self._handle = _abi.Handle("pipeline", _abi.get("pipeline_create", comm, byref(options)), comm)
+        options = _abi.PipelineOptions(
+            schedule=_SCHEDULES.index(schedule),
+            micro_batches=micro_batches,
+            chunks=len(chunks),
+            contiguous=contiguous,
+            tied=tied,
+            no_overlap=not overlap,
+            batch=batch,
+            **site(self._device),
+        )
+        self._handle = _abi.Handle(
+            "pipeline", _abi.get("pipeline_create", comm, byref(options)), comm
+        )
 
     def train(self, inputs: Sequence[Any] = (), targets: Sequence[Any] = ()) -> float | None:
         """Sets the gradients to those of the mean loss, which the first and the last rank get.
@@ -103,23 +117,38 @@ class Pipeline:
                     raise ValueError("weights that are tied across stages cannot be sharded")
                 if parameter is self._tied:
                     chunk._move_to_bucket(index)
-        return {"tied_gradient": self._tied.grad.data_ptr(), "tied_count": abi_count(self._tied), "tied_dtype": abi_dtype(self._tied.dtype)}
+        return {
+            "tied_gradient": self._tied.grad.data_ptr(),
+            "tied_count": abi_count(self._tied),
+            "tied_dtype": abi_dtype(self._tied.dtype),
+        }
 
     def _buffer(self, address: int, micro_batch: int, part: int) -> torch.Tensor:
         shape = self._shape(micro_batch, part)
-        return tensor_at(address, math.prod(shape), self._dtype, self._device, self._handle).view(*shape)
+        return tensor_at(address, math.prod(shape), self._dtype, self._device, self._handle).view(
+            *shape
+        )
 
     def _run(self, function: str, inputs: Sequence[Any], targets: Sequence[Any]) -> float:
-        for name, needed, given in (("inputs", self._is_first, inputs), ("targets", self._is_last, targets)):
+        for name, needed, given in (
+            ("inputs", self._is_first, inputs),
+            ("targets", self._is_last, targets),
+        ):
             if needed and len(given) != self._micro_batches:
-                raise ValueError(f"there are {len(given)} {name} for {self._micro_batches} micro-batches")
+                raise ValueError(
+                    f"there are {len(given)} {name} for {self._micro_batches} micro-batches"
+                )
         held: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
         failures: list[BaseException] = []
         training = function == "pipeline_train"
 
         def forward(turn: _abi.Turn) -> int:
             micro_batch, part = turn.micro_batch, turn.part
-            given = inputs[micro_batch] if part == 0 else self._buffer(turn.input, micro_batch, part - 1).requires_grad_(training)
+            given = (
+                inputs[micro_batch]
+                if part == 0
+                else self._buffer(turn.input, micro_batch, part - 1).requires_grad_(training)
+            )
             output = self._chunks[turn.chunk](given)
             if part == self._parts - 1:
                 output = self._loss(output, targets[micro_batch])
@@ -129,7 +158,9 @@ class Pipeline:
             else:
                 buffer = self._buffer(turn.output, micro_batch, part)
                 if (output.shape, output.dtype) != (buffer.shape, buffer.dtype):
-                    raise ValueError(f"part {part} returns {tuple(output.shape)} of {output.dtype}, not {tuple(buffer.shape)} of {buffer.dtype}")
+                    raise ValueError(
+                        f"part {part} returns {tuple(output.shape)} of {output.dtype}, not {tuple(buffer.shape)} of {buffer.dtype}"
+                    )
                 buffer.copy_(output.detach())
             if training:
                 held[micro_batch, part] = given, output
@@ -139,7 +170,11 @@ class Pipeline:
             micro_batch, part = turn.micro_batch, turn.part
             given, output = held.pop((micro_batch, part))
             # A copy, since autograd may keep it as a parameter's gradient, and the runner reuses it.
-            gradient = None if part == self._parts - 1 else self._buffer(turn.input, micro_batch, part).clone()
+            gradient = (
+                None
+                if part == self._parts - 1
+                else self._buffer(turn.input, micro_batch, part).clone()
+            )
             if output.requires_grad:
                 output.backward(gradient)
             if part > 0:
@@ -157,9 +192,13 @@ class Pipeline:
 
             return callback
 
-        syncs = (c_void_p * len(self._chunks))(*(chunk._sync.handle._as_parameter_ for chunk in self._replicated))
+        syncs = (c_void_p * len(self._chunks))(
+            *(chunk._sync.handle._as_parameter_ for chunk in self._replicated)
+        )
         work = _abi.PipelineWork(
-            output_bytes=_abi.OutputBytes(guarded(lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize)),
+            output_bytes=_abi.OutputBytes(
+                guarded(lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize)
+            ),
             forward=_abi.Compute(guarded(lambda turn: forward(turn.contents))),
             backward=_abi.Compute(guarded(lambda turn: backward(turn.contents))),
             syncs=ctypes.cast(syncs, ctypes.POINTER(c_void_p)),

@@ -10,25 +10,31 @@ using Handle = Backend::Handle;
 
 template <typename Item>
 Item& Only(std::vector<Item>& items) {
-  TORCH_CHECK(items.size() == 1, "fusecomm: a rank passes one tensor or list, not ", items.size(), "; start a process for each device");
+  TORCH_CHECK(items.size() == 1, "fusecomm: a rank passes one tensor or list, not ", items.size(),
+              "; start a process for each device");
   return items[0];
 }
 
 void CheckPaired(const Tensors& outputs, const Tensors& inputs) {
-  TORCH_CHECK(!inputs.empty() && outputs.size() == inputs.size(), "fusecomm: there are ", inputs.size(), " inputs and ", outputs.size(), " outputs");
+  TORCH_CHECK(!inputs.empty() && outputs.size() == inputs.size(), "fusecomm: there are ",
+              inputs.size(), " inputs and ", outputs.size(), " outputs");
 }
 
 const Tensors& OneForEachRank(const Tensors& parts, const at::Tensor& like, int ranks) {
-  TORCH_CHECK(CountsOf(parts) == Counts(ranks, like.numel()), "fusecomm: the root's list needs ", ranks, " tensors of ", like.numel(), " elements");
+  TORCH_CHECK(CountsOf(parts) == Counts(ranks, like.numel()), "fusecomm: the root's list needs ",
+              ranks, " tensors of ", like.numel(), " elements");
   return parts;
 }
 
 // Splits are rows; none means equal ones.
 Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ranks) {
   const int64_t rows = tensor.size(0);
-  TORCH_CHECK(!splits.empty() || rows % ranks == 0, "fusecomm: ", rows, " rows do not divide equally among ", ranks, " ranks");
+  TORCH_CHECK(!splits.empty() || rows % ranks == 0, "fusecomm: ", rows,
+              " rows do not divide equally among ", ranks, " ranks");
   if (splits.empty()) splits.assign(ranks, rows / ranks);
-  TORCH_CHECK(c10::sum_integers(splits) == rows && std::ranges::min(splits) >= 0, "fusecomm: the splits ", at::IntArrayRef(splits), " do not add up to ", rows, " rows");
+  TORCH_CHECK(c10::sum_integers(splits) == rows && std::ranges::min(splits) >= 0,
+              "fusecomm: the splits ", at::IntArrayRef(splits), " do not add up to ", rows,
+              " rows");
   Counts counts(splits.begin(), splits.end());
   for (size_t& count : counts) count *= c10::multiply_integers(tensor.sizes().slice(1));
   return counts;
@@ -37,7 +43,10 @@ Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ra
 }  // namespace
 
 Backend::Backend(fusecomm_comm* comm, std::chrono::milliseconds timeout, bool has_gpu)
-    : c10d::Backend(fusecomm_comm_rank(comm), fusecomm_comm_size(comm)), comm_(comm), options_(c10::make_intrusive<Options>("fusecomm", timeout)), has_gpu_(has_gpu) {}
+    : c10d::Backend(fusecomm_comm_rank(comm), fusecomm_comm_size(comm)),
+      comm_(comm),
+      options_(c10::make_intrusive<Options>("fusecomm", timeout)),
+      has_gpu_(has_gpu) {}
 
 Backend::~Backend() { shutdown(); }
 
@@ -89,14 +98,16 @@ Handle Backend::endCoalescing() {
   const std::scoped_lock lock(mutex_);
   const c10::intrusive_ptr<Work> work = std::exchange(coalesced_, {});
   TORCH_CHECK(work != nullptr, "fusecomm: coalescing has not started");
-  if (!coalesced_messages_.empty()) Calls(Comm(), work->flight(), options_->timeout).SendRecv(coalesced_messages_);
+  if (!coalesced_messages_.empty())
+    Calls(Comm(), work->flight(), options_->timeout).SendRecv(coalesced_messages_);
   work->flight().Launch();
   return work;
 }
 
 Handle Backend::Post(Tensors& tensors, bool is_send, int peer, int tag) {
   return Start(is_send ? OpType::SEND : OpType::RECV, {}, [&](Calls& calls, Flight& flight) {
-    fusecomm_message message = MessageOf(is_send ? flight.In(Only(tensors)) : flight.Out(Only(tensors)), is_send, peer, tag);
+    fusecomm_message message = MessageOf(
+        is_send ? flight.In(Only(tensors)) : flight.Out(Only(tensors)), is_send, peer, tag);
     if (is_send) flight.AddResult(tensors[0]);
     message.receipt = is_send ? nullptr : flight.receipt();
     if (coalesced_ != nullptr) return coalesced_messages_.push_back(message);
@@ -112,7 +123,8 @@ Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& option
   });
 }
 
-Handle Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) {
+Handle Backend::allreduce_coalesced(Tensors& tensors,
+                                    const c10d::AllreduceCoalescedOptions& options) {
   return Start(OpType::ALLREDUCE_COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
     calls.AllReduce(flight.In(tensors), flight.Out(tensors), options.reduceOp);
   });
@@ -123,7 +135,8 @@ Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
     const bool is_root = rank_ == options.rootRank;
     const at::Tensor buffer = is_root ? flight.Out(Only(tensors)) : flight.In(Only(tensors));
     if (!is_root) flight.AddResult(tensors[0]);
-    calls.Reduce(buffer, is_root ? buffer : at::Tensor(), options.reduceOp, static_cast<int>(options.rootRank));
+    calls.Reduce(buffer, is_root ? buffer : at::Tensor(), options.reduceOp,
+                 static_cast<int>(options.rootRank));
   });
 }
 
@@ -131,77 +144,105 @@ Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& option
   return Start(OpType::BROADCAST, options.timeout, [&](Calls& calls, Flight& flight) {
     const bool is_root = rank_ == options.rootRank;
     if (is_root) flight.AddResult(Only(tensors));
-    calls.Broadcast(is_root ? flight.In(tensors[0]) : flight.Out(Only(tensors)), static_cast<int>(options.rootRank));
+    calls.Broadcast(is_root ? flight.In(tensors[0]) : flight.Out(Only(tensors)),
+                    static_cast<int>(options.rootRank));
   });
 }
 
-Handle Backend::allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+Handle Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                          const c10d::AllgatherOptions& options) {
   return Start(OpType::ALLGATHER, options.timeout, [&](Calls& calls, Flight& flight) {
     calls.AllGather(flight.In(Only(inputs)), flight.Out(Only(outputs)), CountsOf(outputs[0]));
   });
 }
 
-Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) {
-  return Start(OpType::_ALLGATHER_BASE, options.timeout, [&](Calls& calls, Flight& flight) { calls.AllGather(flight.In(input), flight.Out(output)); });
+Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                const c10d::AllgatherOptions& options) {
+  return Start(OpType::_ALLGATHER_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
+    calls.AllGather(flight.In(input), flight.Out(output));
+  });
 }
 
-Handle Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+Handle Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                    const c10d::AllgatherOptions& options) {
   return Start(OpType::ALLGATHER_COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
     Tensors all;
     for (const Tensors& of_one_rank : outputs) {
-      TORCH_CHECK(CountsOf(of_one_rank) == CountsOf(inputs), "fusecomm: each output list needs the sizes of the input list");
+      TORCH_CHECK(CountsOf(of_one_rank) == CountsOf(inputs),
+                  "fusecomm: each output list needs the sizes of the input list");
       all.insert(all.end(), of_one_rank.begin(), of_one_rank.end());
     }
     calls.AllGather(flight.In(inputs), flight.Out(all));
   });
 }
 
-Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                const c10d::AllgatherOptions& options) {
   return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
     CheckPaired(outputs, inputs);
-    for (size_t i = 0; i < inputs.size(); ++i) calls.AllGather(flight.In(inputs[i]), flight.Out(outputs[i]));
+    for (size_t i = 0; i < inputs.size(); ++i)
+      calls.AllGather(flight.In(inputs[i]), flight.Out(outputs[i]));
   });
 }
 
-Handle Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& options) {
+Handle Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                               const c10d::ReduceScatterOptions& options) {
   return Start(OpType::REDUCE_SCATTER, options.timeout, [&](Calls& calls, Flight& flight) {
     const Tensors& parts = Only(inputs);
-    calls.ReduceScatter(flight.In(parts), flight.Out(Only(outputs)), options.reduceOp, CountsOf(parts));
+    calls.ReduceScatter(flight.In(parts), flight.Out(Only(outputs)), options.reduceOp,
+                        CountsOf(parts));
   });
 }
 
-Handle Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) {
-  return Start(OpType::_REDUCE_SCATTER_BASE, options.timeout, [&](Calls& calls, Flight& flight) { calls.ReduceScatter(flight.In(input), flight.Out(output), options.reduceOp); });
+Handle Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                     const c10d::ReduceScatterOptions& options) {
+  return Start(OpType::_REDUCE_SCATTER_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
+    calls.ReduceScatter(flight.In(input), flight.Out(output), options.reduceOp);
+  });
 }
 
-Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                const c10d::ReduceScatterOptions& options) {
   return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
     CheckPaired(outputs, inputs);
-    for (size_t i = 0; i < inputs.size(); ++i) calls.ReduceScatter(flight.In(inputs[i]), flight.Out(outputs[i]), options.reduceOp);
+    for (size_t i = 0; i < inputs.size(); ++i)
+      calls.ReduceScatter(flight.In(inputs[i]), flight.Out(outputs[i]), options.reduceOp);
   });
 }
 
 Handle Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
   return Start(OpType::GATHER, options.timeout, [&](Calls& calls, Flight& flight) {
     const at::Tensor in = flight.In(Only(inputs));
-    calls.Gather(in, rank_ == options.rootRank ? flight.Out(OneForEachRank(Only(outputs), in, size_)) : at::Tensor(), static_cast<int>(options.rootRank));
+    calls.Gather(in,
+                 rank_ == options.rootRank ? flight.Out(OneForEachRank(Only(outputs), in, size_))
+                                           : at::Tensor(),
+                 static_cast<int>(options.rootRank));
   });
 }
 
-Handle Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) {
+Handle Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                        const c10d::ScatterOptions& options) {
   return Start(OpType::SCATTER, options.timeout, [&](Calls& calls, Flight& flight) {
     const at::Tensor out = flight.Out(Only(outputs));
-    calls.Scatter(rank_ == options.rootRank ? flight.In(OneForEachRank(Only(inputs), out, size_)) : at::Tensor(), out, static_cast<int>(options.rootRank));
+    calls.Scatter(rank_ == options.rootRank ? flight.In(OneForEachRank(Only(inputs), out, size_))
+                                            : at::Tensor(),
+                  out, static_cast<int>(options.rootRank));
   });
 }
 
 Handle Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  return Start(OpType::ALLTOALL, options.timeout, [&](Calls& calls, Flight& flight) { calls.AllToAll(flight.In(inputs), flight.Out(outputs), CountsOf(inputs), CountsOf(outputs)); });
+  return Start(OpType::ALLTOALL, options.timeout, [&](Calls& calls, Flight& flight) {
+    calls.AllToAll(flight.In(inputs), flight.Out(outputs), CountsOf(inputs), CountsOf(outputs));
+  });
 }
 
-Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits, std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options) {
+Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                              std::vector<int64_t>& output_splits,
+                              std::vector<int64_t>& input_splits,
+                              const c10d::AllToAllOptions& options) {
   return Start(OpType::ALLTOALL_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllToAll(flight.In(input), flight.Out(output), SplitCounts(input, input_splits, size_), SplitCounts(output, output_splits, size_));
+    calls.AllToAll(flight.In(input), flight.Out(output), SplitCounts(input, input_splits, size_),
+                   SplitCounts(output, output_splits, size_));
   });
 }
 

@@ -29,29 +29,43 @@ class Backend final : public c10d::Backend {
   void shutdown();
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options);
-  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) { return allreduce(tensors, options); }
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+    return allreduce(tensors, options);
+  }
   Handle allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options);
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options);
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options);
   Handle allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options);
-  Handle _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options);
-  Handle allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options);
-  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options);
-  Handle reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& options);
-  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options);
-  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options);
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options);
+  Handle allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options);
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options);
+  Handle reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                        const c10d::ReduceScatterOptions& options);
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options);
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options);
   Handle gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options);
   Handle scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options);
   Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options);
-  Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits, std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options);
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                       std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options);
   Handle barrier(const c10d::BarrierOptions& options);
-  void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) { barrier(options)->wait(); }
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+    barrier(options)->wait();
+  }
 
   Handle send(Tensors& tensors, int peer, int tag) { return Post(tensors, true, peer, tag); }
   Handle recv(Tensors& tensors, int peer, int tag) { return Post(tensors, false, peer, tag); }
-  Handle recvAnysource(Tensors& tensors, int tag) { return Post(tensors, false, FUSECOMM_ANY_SOURCE, tag); }
+  Handle recvAnysource(Tensors& tensors, int tag) {
+    return Post(tensors, false, FUSECOMM_ANY_SOURCE, tag);
+  }
 
-  // NCCL needs the messages of batch_isend_irecv in one group. On a CPU each has a handle of its own.
+  // NCCL needs the messages of batch_isend_irecv in one group. On a CPU each has a handle of its
+  // own.
   bool supportsCoalescing() const { return has_gpu_; }
   void startCoalescing();
   Handle endCoalescing();

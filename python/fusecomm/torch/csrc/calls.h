@@ -19,24 +19,31 @@ fusecomm_message MessageOf(const at::Tensor& tensor, bool is_send, int peer, int
 class Calls {
  public:
   Calls(fusecomm_comm* comm, Flight& flight, std::chrono::milliseconds timeout)
-      : comm_(comm), rank_(fusecomm_comm_rank(comm)), size_(fusecomm_comm_size(comm)), flight_(flight), timeout_(timeout) {}
+      : comm_(comm),
+        rank_(fusecomm_comm_rank(comm)),
+        size_(fusecomm_comm_size(comm)),
+        flight_(flight),
+        timeout_(timeout) {}
 
   void AllReduce(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op);
   void SparseAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op);
   void Reduce(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op, int root);
-  void ReduceScatter(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op, const Counts& counts = {});
+  void ReduceScatter(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op,
+                     const Counts& counts = {});
   void AllGather(const at::Tensor& in, const at::Tensor& out, const Counts& counts = {});
   void Broadcast(const at::Tensor& buffer, int root);
   void Gather(const at::Tensor& in, const at::Tensor& out, int root);
   void Scatter(const at::Tensor& in, const at::Tensor& out, int root);
-  void AllToAll(const at::Tensor& in, const at::Tensor& out, const Counts& sent, const Counts& received);
+  void AllToAll(const at::Tensor& in, const at::Tensor& out, const Counts& sent,
+                const Counts& received);
   void Barrier();
   void SendRecv(const std::vector<fusecomm_message>& messages);
 
  private:
   const fusecomm_call_options* Options();
   at::Tensor Premultiplied(const at::Tensor& in, const c10d::ReduceOp& op);
-  at::Tensor Apart(const at::Tensor& in, const at::Tensor& out, std::optional<int64_t> in_place_offset);
+  at::Tensor Apart(const at::Tensor& in, const at::Tensor& out,
+                   std::optional<int64_t> in_place_offset);
   void CheckParts(const at::Tensor& part, const at::Tensor& whole, const Counts& counts) const;
 
   fusecomm_comm* comm_;

@@ -43,7 +43,8 @@ class Hangar {
 };
 
 std::exception_ptr FailureOf(const char* message) {
-  return std::make_exception_ptr(c10::DistBackendError({"", __FILE__, __LINE__}, std::string("fusecomm: ") + message));
+  return std::make_exception_ptr(
+      c10::DistBackendError({"", __FILE__, __LINE__}, std::string("fusecomm: ") + message));
 }
 
 template <typename Stream>
@@ -52,14 +53,17 @@ void* NativeHandle(const Stream& stream) {
     return stream.native_handle();
   } else {
     const pybind11::gil_scoped_acquire gil;
-    return PyLong_AsVoidPtr(pybind11::module_::import("torch._C").attr("_cuda_getCurrentRawStream")(stream.device_index()).ptr());
+    return PyLong_AsVoidPtr(pybind11::module_::import("torch._C")
+                                .attr("_cuda_getCurrentRawStream")(stream.device_index())
+                                .ptr());
   }
 }
 
 void CheckAlike(const std::vector<at::Tensor>& tensors) {
   TORCH_CHECK(!tensors.empty(), "fusecomm: the list of tensors is empty");
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK(tensor.dtype() == tensors[0].dtype(), "fusecomm: one list has both ", tensors[0].dtype(), " and ", tensor.dtype());
+    TORCH_CHECK(tensor.dtype() == tensors[0].dtype(), "fusecomm: one list has both ",
+                tensors[0].dtype(), " and ", tensor.dtype());
   }
 }
 
@@ -76,7 +80,9 @@ void CheckSignals() {
 }
 
 void* CurrentStream(at::Device device) {
-  return device.is_cpu() ? nullptr : NativeHandle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return device.is_cpu()
+             ? nullptr
+             : NativeHandle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
 Flight::Flight() { Hangar::Clear(); }
@@ -87,8 +93,10 @@ Flight::~Flight() {
 
 at::Tensor Flight::Hold(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.layout() == at::kStrided, "fusecomm: only all_reduce takes sparse tensors");
-  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "fusecomm: a tensor is on ", tensor.device(), "; only cpu and cuda work");
-  TORCH_CHECK(held_.empty() || tensor.device() == device_, "fusecomm: one call has tensors on both ", device_, " and ", tensor.device());
+  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "fusecomm: a tensor is on ", tensor.device(),
+              "; only cpu and cuda work");
+  TORCH_CHECK(held_.empty() || tensor.device() == device_,
+              "fusecomm: one call has tensors on both ", device_, " and ", tensor.device());
   device_ = tensor.device();
   return held_.emplace_back(tensor);
 }
@@ -139,9 +147,11 @@ void Flight::RunEpilogue() {
 }
 
 void Flight::OnSideStream(const std::function<void(c10::Stream)>& work) {
-  const c10::Stream side = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_, /*isHighPriority=*/true);
+  const c10::Stream side = c10::impl::VirtualGuardImpl(device_.type())
+                               .getStreamFromGlobalPool(device_, /*isHighPriority=*/true);
   const c10::StreamGuard guard(side);
-  for (fusecomm_request* request : requests_) Check(fusecomm_stream_wait(request, CurrentStream(device_)));
+  for (fusecomm_request* request : requests_)
+    Check(fusecomm_stream_wait(request, CurrentStream(device_)));
   if (copied_) copied_->block(side);
   work(side);
 }
@@ -152,14 +162,18 @@ void Flight::Launch() {
   OnSideStream([this](c10::Stream side) {
     RunEpilogue();
     epilogue_.clear();
-    for (const at::Tensor& tensor : held_) c10::impl::VirtualGuardImpl(device_.type()).recordDataPtrOnStream(tensor.storage().data_ptr(), side);
+    for (const at::Tensor& tensor : held_)
+      c10::impl::VirtualGuardImpl(device_.type())
+          .recordDataPtrOnStream(tensor.storage().data_ptr(), side);
     copied_.emplace(device_.type()).record(side);
   });
 }
 
 void Flight::Subscribe() {
   if (subscribed_.exchange(true)) return;
-  for (fusecomm_request* request : requests_) Check(fusecomm_on_completion(request, OnCompletion, new std::shared_ptr<Flight>(shared_from_this())));
+  for (fusecomm_request* request : requests_)
+    Check(fusecomm_on_completion(request, OnCompletion,
+                                 new std::shared_ptr<Flight>(shared_from_this())));
 }
 
 void Flight::Abandon() {
@@ -170,9 +184,11 @@ void Flight::Abandon() {
 }
 
 void Flight::OnCompletion(fusecomm_status status, const char* message, void* context) {
-  const std::unique_ptr<std::shared_ptr<Flight>> owner(static_cast<std::shared_ptr<Flight>*>(context));
+  const std::unique_ptr<std::shared_ptr<Flight>> owner(
+      static_cast<std::shared_ptr<Flight>*>(context));
   Flight& flight = **owner;
-  const auto restore = c10::make_scope_exit([outer = std::exchange(in_callback, true)] { in_callback = outer; });
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(in_callback, true)] { in_callback = outer; });
   std::unique_lock lock(flight.mutex_);
   if (status != FUSECOMM_OK && !flight.failure_) flight.failure_ = FailureOf(message);
   const bool last = ++flight.completions_ == flight.requests_.size();
@@ -197,12 +213,16 @@ void Flight::WaitOnHost(std::chrono::milliseconds timeout) {
   const Clock::time_point deadline = limited ? Clock::now() + timeout : Clock::time_point();
   const auto slice = [&] {
     if (!limited) return kSecondsBetweenSignalChecks;
-    return std::clamp(std::chrono::duration<double>(deadline - Clock::now()).count(), 0.0, kSecondsBetweenSignalChecks);
+    return std::clamp(std::chrono::duration<double>(deadline - Clock::now()).count(), 0.0,
+                      kSecondsBetweenSignalChecks);
   };
   for (fusecomm_request* request : requests_) {
     fusecomm_status status = FUSECOMM_OK;
     while ((status = fusecomm_wait_for(request, slice())) == FUSECOMM_PENDING) {
-      if (slice() == 0) std::rethrow_exception(FailureOf(c10::str("the wait timed out after ", timeout.count(), " ms; the operation goes on").c_str()));
+      if (slice() == 0)
+        std::rethrow_exception(FailureOf(
+            c10::str("the wait timed out after ", timeout.count(), " ms; the operation goes on")
+                .c_str()));
       CheckSignals();
     }
     Check(status);
@@ -213,7 +233,8 @@ void Flight::WaitOnHost(std::chrono::milliseconds timeout) {
 void Flight::Wait(std::chrono::milliseconds timeout) {
   if (device_.is_cpu() || timeout.count() > 0) WaitOnHost(timeout);
   if (!device_.is_cpu()) {
-    for (fusecomm_request* request : requests_) Check(fusecomm_stream_wait(request, CurrentStream(device_)));
+    for (fusecomm_request* request : requests_)
+      Check(fusecomm_stream_wait(request, CurrentStream(device_)));
     if (copied_) copied_->block(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
   }
   if (!subscribed_) return;
@@ -241,7 +262,9 @@ std::exception_ptr Flight::failure() {
 c10::intrusive_ptr<c10::ivalue::Future> Flight::Future() {
   std::unique_lock lock(mutex_);
   if (future_ != nullptr) return future_;
-  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()), device_.is_cpu() ? std::vector<at::Device>() : std::vector{device_});
+  future_ = c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::create(c10::TensorType::get()),
+      device_.is_cpu() ? std::vector<at::Device>() : std::vector{device_});
   // On a GPU a future is complete at once, and makes its users' streams wait.
   const bool landed = completions_ == requests_.size();
   lock.unlock();
@@ -252,7 +275,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Flight::Future() {
   } else {
     Subscribe();
     // A callback that went on to wait for the future would stop the thread that must complete it.
-    for (size_t i = 0; in_callback && i < requests_.size(); ++i) fusecomm_wait_for(requests_[i], INFINITY);
+    for (size_t i = 0; in_callback && i < requests_.size(); ++i)
+      fusecomm_wait_for(requests_[i], INFINITY);
   }
   return future_;
 }

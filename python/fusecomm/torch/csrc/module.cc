@@ -40,12 +40,20 @@ struct StoreBridge {
   }
 };
 
-c10::intrusive_ptr<c10d::Backend> CreateBackend(c10d::Store& store, int rank, int size, int64_t timeout_ms, int sharp, bool reproducible, int gpu, bool has_gpu) {
+c10::intrusive_ptr<c10d::Backend> CreateBackend(c10d::Store& store, int rank, int size,
+                                                int64_t timeout_ms, int sharp, bool reproducible,
+                                                int gpu, bool has_gpu) {
   const WithoutGil without_gil;
   StoreBridge bridge{store};
   const fusecomm_store callbacks{sizeof(callbacks), &bridge, StoreBridge::Set, StoreBridge::Get};
-  const fusecomm_comm_options options{.struct_size = sizeof(options), .rank = rank, .world_size = size, .store = &callbacks,
-                                      .timeout_seconds = static_cast<double>(timeout_ms) / 1000, .gpu = FUSECOMM_GPU(gpu), .sharp = sharp, .reproducible = reproducible ? 1 : 0};
+  const fusecomm_comm_options options{.struct_size = sizeof(options),
+                                      .rank = rank,
+                                      .world_size = size,
+                                      .store = &callbacks,
+                                      .timeout_seconds = static_cast<double>(timeout_ms) / 1000,
+                                      .gpu = FUSECOMM_GPU(gpu),
+                                      .sharp = sharp,
+                                      .reproducible = reproducible ? 1 : 0};
   fusecomm_comm* comm = nullptr;
   const fusecomm_status status = fusecomm_comm_create(&options, &comm);
   if (status != FUSECOMM_OK && bridge.failure) std::rethrow_exception(bridge.failure);
@@ -56,4 +64,6 @@ c10::intrusive_ptr<c10d::Backend> CreateBackend(c10d::Store& store, int rank, in
 }  // namespace
 }  // namespace fusecomm::pytorch
 
-PYBIND11_MODULE(fusecomm_backend, module) { module.def("create", fusecomm::pytorch::CreateBackend); }
+PYBIND11_MODULE(fusecomm_backend, module) {
+  module.def("create", fusecomm::pytorch::CreateBackend);
+}

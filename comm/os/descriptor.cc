@@ -1,6 +1,8 @@
 #include "comm/os/descriptor.h"
 
+#include <fcntl.h>
 #include <cerrno>
+#include <vector>
 
 namespace fusecomm {
 
@@ -18,6 +20,15 @@ bool PollUntil(std::span<pollfd> watched, Time deadline) {
 bool WaitUntilReady(int fd, short events, Time deadline) {
   pollfd watched{.fd = fd, .events = events};
   return PollUntil({&watched, 1}, deadline);
+}
+
+absl::Status CheckSpareDescriptors(int count) {
+  std::vector<Descriptor> held;
+  while (std::ssize(held) < count) {
+    if (held.emplace_back(open("/", O_PATH | O_CLOEXEC)).valid()) continue;
+    return ErrnoError("open the files that UCX needs");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace fusecomm

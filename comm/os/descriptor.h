@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "comm/os/clock.h"
+#include "comm/os/status.h"
 
 namespace fusecomm {
 
@@ -35,5 +36,8 @@ class Descriptor {
 bool PollUntil(std::span<pollfd> watched, Time deadline);
 
 bool WaitUntilReady(int fd, short events, Time deadline);
+
+// Fails unless this process can open `count` more. For libraries that crash or mislead instead.
+absl::Status CheckSpareDescriptors(int count);
 
 }  // namespace fusecomm

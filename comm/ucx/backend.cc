@@ -1,5 +1,6 @@
 #include "comm/ucx/backend.h"
 
+#include "comm/os/descriptor.h"
 #include "comm/ucx/collectives.h"
 #include "comm/ucx/notes.h"
 
@@ -63,6 +64,9 @@ class NetworkBackend final : public Backend {
     for (int peer = 0; peer < fabric_.size(); ++peer) {
       if (!worker_->CollectiveNeeds(peer)) continue;
       if (const Departure departure = notes_.DepartureOf(peer); departure != Departure::kNone) {
+        // A connection that this rank could not open looks like one that the peer broke.
+        fabric_.health.Fail(
+            WithContext(absl::StrCat("rank ", fabric_.rank), CheckSpareDescriptors(2)));
         return fabric_.health.Fail(
             PeerLost(Describe(*running, sequence), ": ", DescribeDeparture(peer, departure)));
       }

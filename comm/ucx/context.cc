@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
+#include "comm/os/descriptor.h"
 #include "comm/os/machine.h"
 
 namespace fusecomm::ucx {
@@ -33,6 +34,7 @@ constexpr auto kDefaults = std::to_array<Setting>({
 
 absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
   FUSECOMM_ASSIGN_OR_RETURN(const Api* api, Api::Get());
+  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
   ucp_config_t* config = nullptr;
   FUSECOMM_RETURN_IF_ERROR(
       api->Check("read its settings", api->ucp_config_read(nullptr, nullptr, &config)));

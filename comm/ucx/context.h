@@ -9,6 +9,9 @@
 
 namespace fusecomm::ucx {
 
+// UCX may abort the process if it runs out of descriptors while it starts.
+inline constexpr int kSpareDescriptors = 24;
+
 // A tag is the sender's rank in the low bits and a channel above them.
 inline constexpr int kSenderBits = 24;
 inline constexpr ucp_tag_t kSenderMask = (ucp_tag_t{1} << kSenderBits) - 1;

@@ -1,4 +1,5 @@
 #include "comm/ucx/worker.h"
+#include "comm/os/descriptor.h"
 
 #include <algorithm>
 
@@ -13,6 +14,7 @@ ucp_tag_t TagOf(Channel channel, int sender) { return channel << kSenderBits | s
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Context> context) {
+  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
   const Api& api = context->api();
   const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};

@@ -71,7 +71,7 @@ def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tre
     library = tree / "lib/libfusecomm.so"
     exported = {
         line.split()[-1].split("@")[0]
-        for line in output("nm", "-DU", library).splitlines()
+        for line in output("nm", "-D", "--defined-only", library).splitlines()
         if " A " not in line
     }
     assert exported == set(re.findall(r"\b(fusecomm_\w+) \((?!\*)", "\n".join(describe_abi(tree))))

@@ -87,7 +87,7 @@ TEST_CASE("a rank's refused calls take no place in the sequence") {
       EXPECT_REFUSED(fusecomm_send(comm, data, 4, FUSECOMM_FLOAT32, 2, 0, nullptr, nullptr), "2");
       EXPECT_REFUSED(fusecomm_send(comm, data, 4, FUSECOMM_FLOAT32, 0, -1, nullptr, nullptr),
                      "tag");
-      EXPECT_REFUSED(fusecomm_free(comm, data), "fusecomm_alloc");
+      EXPECT_REFUSED(fusecomm_free(comm, data), "did not allocate");
     }
     ExpectWorking(comm);
   });

@@ -102,7 +102,7 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
 
     callbacks = _abi.Store(set=_abi.StoreSet(set_value), get=_abi.StoreGet(get_value))
     backend: Any = group._get_backend(group._device_types[0])
-    timeout = backend.options._timeout.total_seconds()
+    timeout = backend.options._timeout.total_seconds() if hasattr(backend, "options") else 0
     given = _abi.CommOptions(
         rank=group.rank(),
         world_size=group.size(),

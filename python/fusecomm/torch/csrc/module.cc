@@ -40,9 +40,9 @@ struct StoreBridge {
   }
 };
 
-c10::intrusive_ptr<c10d::Backend> CreateBackend(c10d::Store& store, int rank, int size,
-                                                int64_t timeout_ms, int sharp, bool reproducible,
-                                                int gpu, bool has_gpu) {
+c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size,
+                                          int64_t timeout_ms, int sharp, bool reproducible, int gpu,
+                                          bool has_gpu) {
   const WithoutGil without_gil;
   StoreBridge bridge{store};
   const fusecomm_store callbacks{sizeof(callbacks), &bridge, StoreBridge::Set, StoreBridge::Get};
@@ -65,5 +65,9 @@ c10::intrusive_ptr<c10d::Backend> CreateBackend(c10d::Store& store, int rank, in
 }  // namespace fusecomm::pytorch
 
 PYBIND11_MODULE(fusecomm_backend, module) {
+  using fusecomm::pytorch::Backend;
+  // PyTorch's Python code expects `options` of every backend, but binds it only for its own.
+  pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "FusecommBackend")
+      .def_property_readonly("options", &Backend::getBackendOptions);
   module.def("create", fusecomm::pytorch::CreateBackend);
 }

@@ -14,7 +14,13 @@ FLAGS_WITH_A_PATH = ("-iquote", "-isystem")
 
 
 def bazel(*arguments: str) -> str:
-    command = [str(ROOT / "dev"), "bazel", *arguments, "--ui_event_filters=-info"]
+    command = [
+        str(ROOT / "dev"),
+        "bazel",
+        *arguments,
+        "--ui_event_filters=-info",
+        "--noshow_progress",
+    ]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -31,7 +37,7 @@ def flags_from_bazel() -> dict[str, list[str]]:
             elif word.startswith(("-std=", "-I", "-D")) and not word.startswith("-D__"):
                 kept.append(word)
         source = words[words.index("-c") + 1]
-        if (ROOT / source).exists():
+        if not source.startswith(("bazel-out/", "external/")):
             flags[source] = kept
     return flags
 
@@ -49,7 +55,7 @@ def flags_of_torch_backend() -> dict[str, list[str]]:
 
 def main(clang_tidy: str, *only: str) -> int:
     flags = flags_from_bazel() | flags_of_torch_backend()
-    bazel("build", "//...", "--show_result=0", "--noshow_progress")  # Links the headers in.
+    bazel("build", "//...", "--show_result=0")  # Links the headers in.
     directory = bazel("info", "execution_root").strip()
 
     def is_clean(source: str) -> bool:

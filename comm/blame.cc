@@ -54,11 +54,15 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   std::vector<int> busy;
   std::vector<int> absent;
   std::vector<int> silent;
+  std::vector<int> held_up;
   for (int peer = 0; peer < size; ++peer) {
     if (peer == rank || backend.DepartureOf(peer) != Departure::kNone) continue;
     const Presence presence = backend.PresenceOf(peer);
     if (operation.call != nullptr && presence.started < operation.sequence) {
-      (presence.responsive ? busy : absent).push_back(peer);
+      (!presence.responsive                   ? absent
+       : presence.finished < presence.started ? held_up
+                                              : busy)
+          .push_back(peer);
     } else if (!presence.responsive) {
       silent.push_back(peer);
     }
@@ -68,6 +72,8 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   AddClaim(claims, absent, "not arrived and not answered (stopped, busy or cut off)");
   AddClaim(claims, busy, "not arrived");
   if (claims.empty()) AddClaim(claims, silent, "not answered (stopped, busy or cut off)");
+  // Ranks that wait in an earlier call are most likely victims too.
+  if (claims.empty()) AddClaim(claims, held_up, "not finished an earlier call");
   if (claims.empty()) {
     claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
                                                   : "its other half has not been posted");

@@ -17,6 +17,7 @@ namespace fusecomm {
 struct Presence {
   bool responsive = false;
   uint64_t started = 0;  // Collectives that it has started, as far as is known.
+  uint64_t finished = 0;
 };
 
 enum class Departure : uint8_t {

@@ -82,7 +82,8 @@ void Neighbours::StartRollCall() {
 Presence Neighbours::PresenceOf(int peer) const {
   const RankState& state = segment_.StateOf(peer);
   return {.responsive = state.heartbeat.Read() != heartbeats_at_roll_call_[peer],
-          .started = std::max(state.started.Read(), state.finished.Read())};
+          .started = std::max(state.started.Read(), state.finished.Read()),
+          .finished = state.finished.Read()};
 }
 
 void Neighbours::Leave(const absl::Status& reason) {

@@ -31,7 +31,10 @@ class NetworkBackend final : public Backend {
     notes_.NoteStarted(sequence);
     return collectives_.Run(call, sequence);
   }
-  void Finished(uint64_t sequence) override { neighbours_.NoteFinished(sequence); }
+  void Finished(uint64_t sequence) override {
+    neighbours_.NoteFinished(sequence);
+    notes_.NoteFinished(sequence);
+  }
 
   bool Awaits(int peer) const override {
     return fabric_.IsLocal(peer) ? fabric_.local.group.Awaits(fabric_.topology.LocalRankOf(peer))

@@ -47,9 +47,9 @@ void Notes::Handle(int peer, const Header& header, std::span<const std::byte> re
       return health_.Fail({static_cast<absl::StatusCode>(header.number),
                            {reinterpret_cast<const char*>(rest.data()), rest.size()}});
     case Topic::kAreYouThere:
-      return Send(peer, {.topic = Topic::kHere, .number = started_});
+      return Send(peer, {.topic = Topic::kHere, .number = started_, .finished = finished_});
     case Topic::kHere:
-      answers_[peer] = {.responsive = true, .started = header.number};
+      answers_[peer] = {.responsive = true, .started = header.number, .finished = header.finished};
   }
 }
 

@@ -25,6 +25,7 @@ class Notes final : public Link {
   // Handles the notes that have arrived, and reports finished messages.
   bool Progress();
 
+  void NoteFinished(uint64_t finished) { finished_ = finished; }
   void NoteStarted(uint64_t started) { started_ = std::max(started_, started); }
   Departure DepartureOf(int peer) const;
   void AskForPresence(int peer);
@@ -35,7 +36,8 @@ class Notes final : public Link {
   enum class Topic : uint64_t { kMessage, kLeaving, kAreYouThere, kHere };
   struct Header {
     Topic topic;
-    uint64_t number;  // kLeaving: the status code, with the message after it. kHere: `started_`.
+    uint64_t number;    // kLeaving: the status code, with the message after it. kHere: `started_`.
+    uint64_t finished;  // kHere: `finished_`.
     Envelope envelope;
   };
   // A send with `token`, or else the recv of the body `id`.
@@ -54,6 +56,7 @@ class Notes final : public Link {
   LinkListener& listener_;
   Health& health_;
   uint64_t started_ = 0;
+  uint64_t finished_ = 0;
   std::vector<std::optional<Time>> closed_at_;
   std::vector<Presence> answers_;
   std::list<Underway> underway_;

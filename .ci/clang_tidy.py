@@ -1,4 +1,4 @@
-"""Usage: clang_tidy.py CLANG_TIDY [FILE...]. Lints C and C++ files with the flags of their build."""
+"""Usage: clang_tidy.py CLANG_TIDY FLAGS [FILE...]. Lints C and C++ with its build's flags."""
 
 import json
 import os
@@ -53,13 +53,20 @@ def flags_of_torch_backend() -> dict[str, list[str]]:
     return {str(path.relative_to(ROOT)): flags for path in ROOT.glob("python/**/*.cc")}
 
 
-def main(clang_tidy: str, *only: str) -> int:
+def main(clang_tidy: str, more_flags: str, *only: str) -> int:
     flags = flags_from_bazel() | flags_of_torch_backend()
     bazel("build", "//...", "--show_result=0")  # Links the headers in.
     directory = bazel("info", "execution_root").strip()
 
     def is_clean(source: str) -> bool:
-        command = [clang_tidy, "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--"]
+        command = [
+            clang_tidy,
+            "--quiet",
+            f"--config-file={ROOT}/.clang-tidy",
+            source,
+            "--",
+            *more_flags.split(),
+        ]
         run = subprocess.run(command + flags[source], cwd=directory, capture_output=True, text=True)
         if run.returncode != 0:
             print(run.stdout + run.stderr, flush=True)

@@ -118,11 +118,12 @@ def delayed_link(rounds: int) -> str:
                 ]
             )
     header = ["Step, ms", "Unfused", "Fused", "Speed-up", "Model, unfused", "Model, fused"]
-    return f"{markdown(header, rows)}\n\nThe model is `plan --predict {link}`, with the link's measured values."
+    return f"{markdown(header, rows)}\n\nThe model is `plan --predict {link}`, as measured."
 
 
 def pipeline(rounds: int) -> str:
-    flags = "--stages 4 --micro-batches 16 --chunks 2 --contiguous 8 --forward-ms 8 --backward-ms 16 --transfer-ms 4"
+    flags = "--stages 4 --micro-batches 16 --chunks 2 --contiguous 8"
+    flags += " --forward-ms 8 --backward-ms 16 --transfer-ms 4"
     report = run(f"pipeline {flags} --run --steps {rounds} --json")
     rows = [
         [
@@ -134,7 +135,8 @@ def pipeline(rounds: int) -> str:
         for mode in report["modes"]
     ]
     table = markdown(["Step, ms", "Measured", "Simulated", "Difference"], rows)
-    return f"`pipeline {flags} --run`:\n\n{table}\n\nOverlap hides {report['steady_hidden']:.0%} of the steady phase's transfer time."
+    hidden = f"Overlap hides {report['steady_hidden']:.0%} of the steady phase's transfer time."
+    return f"`pipeline {flags} --run`:\n\n{table}\n\n{hidden}"
 
 
 def training(rounds: int) -> str:

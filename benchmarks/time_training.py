@@ -1,4 +1,4 @@
-"""Times training steps of a GPT. Start it with `fusecomm run`, as: time_training.py BACKEND WRAPPER"""
+"""Times a GPT's training steps, under `fusecomm run`: time_training.py BACKEND WRAPPER"""
 
 import json
 import os

@@ -182,7 +182,8 @@ def train(options: argparse.Namespace) -> None:
         )
     else:
         print(
-            f"last loss {losses[-1]:.4f}; {speed:,.0f} tokens/s; {collectives} collectives a step for gradients and parameters"
+            f"last loss {losses[-1]:.4f}; {speed:,.0f} tokens/s; "
+            f"{collectives} collectives a step for gradients and parameters"
         )
     if options.plot:
         plot(losses, options.plot)

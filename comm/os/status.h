@@ -18,12 +18,14 @@
 
 #define FUSECOMM_JOIN_EXPANDED(a, b) a##b
 #define FUSECOMM_JOIN(a, b) FUSECOMM_JOIN_EXPANDED(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): the target may be a declaration.
 #define FUSECOMM_ASSIGN_OR_RETURN(target, expression)   \
   auto FUSECOMM_JOIN(result_, __LINE__) = (expression); \
   if (!FUSECOMM_JOIN(result_, __LINE__).ok()) {         \
     return FUSECOMM_JOIN(result_, __LINE__).status();   \
   }                                                     \
   target = *std::move(FUSECOMM_JOIN(result_, __LINE__))
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace fusecomm {
 

@@ -71,7 +71,7 @@ def sharp_mode(name: str) -> int:
 
 
 class Handle:
-    """Owns what fusecomm_KIND_destroy ends, and keeps alive what that needs. Passes as a pointer."""
+    """Owns what fusecomm_KIND_destroy ends, and keeps what that needs. Passes as a pointer."""
 
     def __init__(self, kind: str, pointer: c_void_p, *needs: object) -> None:
         self._as_parameter_ = pointer

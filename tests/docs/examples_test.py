@@ -11,8 +11,10 @@ import pytest
 TREE = Path(shutil.which("fusecomm")).parent.parent
 RUNNERS = {
     "console": "sed 's/^\\$ //' block | bash -e",
-    "python": f"{sys.executable} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 block",
-    "c": f"cc -std=c99 -Wall -Werror -xc block -I{TREE}/include -L{TREE}/lib -Wl,-rpath,{TREE}/lib -lfusecomm && fusecomm run -n 2 -- ./a.out",
+    "python": f"{sys.executable} -m torch.distributed.run --standalone "
+    "--local-addr 127.0.0.1 --nproc-per-node 2 block",
+    "c": f"cc -std=c99 -Wall -Werror -xc block -I{TREE}/include "
+    f"-L{TREE}/lib -Wl,-rpath,{TREE}/lib -lfusecomm && fusecomm run -n 2 -- ./a.out",
 }
 BLOCKS = [
     pytest.param(kind, text, id=f"{page.stem}-{kind}")

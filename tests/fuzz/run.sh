@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 # shellcheck source=third_party/env/environment.sh
 source third_party/env/environment.sh
 packages=$(prepare_environment build)
-clang=$(prepare_environment lint)/bin/clang
+read -ra clang <<<"$(prepare_environment lint)/bin/clang $(clang_system_flags)"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -14,8 +14,8 @@ sanitizers=-fsanitize=fuzzer,address,undefined
 printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table,text_rows,words}.cc fusion/plan.cc \
   comm/bootstrap/{frames,hello}.cc comm/core/text.cc comm/os/{descriptor,socket,status}.cc |
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" \
-    "$clang" -std=c++20 -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"
-"$clang" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
+    "${clang[@]}" -std=c++20 -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"
+"${clang[@]}" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
   "$packages"/lib/lib{sodium,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
 
 mkdir "$work/corpus"

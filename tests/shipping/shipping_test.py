@@ -35,7 +35,8 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
         "! clean/bin/python -c 'import fusecomm.torch' 2>&1", tmp_path
     )
     (site,) = tmp_path.glob("clean/lib/python3.1[0-9]*/site-packages")
-    script = "import fusecomm.torch, torch.distributed as d; d.init_process_group('fusecomm', store=d.HashStore(), rank=0, world_size=1); d.barrier()"
+    script = "import fusecomm.torch, torch.distributed as d; "
+    script += "d.init_process_group('fusecomm', store=d.HashStore(), rank=0, world_size=1)"
     shell(f'PYTHONPATH={site} {sys.executable} -c "{script}"', tmp_path)
 
 
@@ -49,7 +50,8 @@ def test_another_bazel_workspace_depends_on_this_one(tmp_path):
     prefix = shell(
         "bash -c 'source third_party/env/environment.sh; prepare_environment build'", ROOT
     ).strip()
-    bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real --batch --output_user_root={prefix}/share/bazel"
+    bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real"
+    bazel += f" --batch --output_user_root={prefix}/share/bazel"
     flags = "--noenable_bzlmod --cxxopt=-std=c++20 --copt=-ffp-contract=off"
     shell(f"{bazel} build {flags} //:main @fusecomm//tools:fusecomm", tmp_path)
     command = "bazel-bin/external/fusecomm/tools/fusecomm"

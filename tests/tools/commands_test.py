@@ -127,7 +127,8 @@ def test_pipeline_draws_a_self_contained_page(tmp_path):
 
 
 def test_a_real_pipeline_verifies_and_traces_all_ranks(tmp_path):
-    flags = "--stages 3 --micro-batches 7 --chunks 2 --run --steps 1 --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1"
+    flags = "--stages 3 --micro-batches 7 --chunks 2 --run --steps 1"
+    flags += " --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1"
     assert report(f"pipeline {flags}", env={"FUSECOMM_TRACE": str(tmp_path / "trace.json")})[
         "verified"
     ]

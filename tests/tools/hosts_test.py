@@ -53,7 +53,8 @@ def test_sync_and_bench_verify(hosts, ranks):
 
 
 def test_torchrun_spans_hosts(hosts):
-    torchrun = f"{os.environ['TORCH_PREFIX']}/bin/torchrun --nnodes 2 --nproc-per-node 2 --master-addr {hosts.address(0)} --no-python"
+    torchrun = f"{os.environ['TORCH_PREFIX']}/bin/torchrun --nnodes 2 --nproc-per-node 2"
+    torchrun += f" --master-addr {hosts.address(0)} --no-python"
     bench = "fusecomm bench all_gather -b 1M -e 1M --json"
     result = report_of(
         [hosts.start(host, f"{torchrun} --node-rank {host} {bench}".split()) for host in range(2)]
@@ -90,5 +91,6 @@ def test_a_partition_names_the_other_side(hosts):
 
 
 def test_a_tiny_dev_shm_does_not_matter(hosts):
-    script = "mount -t tmpfs -o size=1M none /dev/shm && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
+    script = "mount -t tmpfs -o size=1M none /dev/shm"
+    script += " && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
     assert report_of([hosts.start(0, ["unshare", "--mount", "sh", "-c", script])])["verified"]

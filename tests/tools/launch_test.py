@@ -58,8 +58,10 @@ def test_real_launchers_start_a_job(launcher):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     prefix = {
-        "torchrun": f"{os.environ['TORCH_PREFIX']}/bin/torchrun --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 3 --no-python",
-        "mpirun": f"{os.environ['OPENMPI_PREFIX']}/bin/mpirun --allow-run-as-root --oversubscribe -n 3",
+        "torchrun": f"{os.environ['TORCH_PREFIX']}/bin/torchrun --master-addr 127.0.0.1 "
+        f"--master-port {port} --nproc-per-node 3 --no-python",
+        "mpirun": f"{os.environ['OPENMPI_PREFIX']}/bin/mpirun --allow-run-as-root "
+        "--oversubscribe -n 3",
     }
     result = report(BENCH, prefix=prefix[launcher].split())
     assert result["ranks"] == 3 and result["rows"][0]["wrong"] == 0

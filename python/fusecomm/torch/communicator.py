@@ -119,7 +119,7 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
 
 
 class Grid:
-    """This rank's tensor-, data- and pipeline-parallel groups, in Megatron-LM's order. Collective."""
+    """This rank's tensor-, data- and pipeline-parallel groups, as in Megatron-LM. Collective."""
 
     def __init__(
         self, group: Group = None, *, tp: int = 1, pp: int = 1, order: str = "tp-dp-pp"

@@ -97,7 +97,8 @@ class DataParallel(torch.nn.Module):
     def _check_usable(self) -> None:
         if self._marked is not None and torch._C._current_graph_task_id() == -1:
             raise RuntimeError(
-                "the last backward pass did not finish, so the ranks are out of step; wrap the model anew"
+                "the last backward pass did not finish, so the ranks are out of step; "
+                "wrap the model anew"
             )
         for name, parameter in self._frozen:
             if parameter.requires_grad:

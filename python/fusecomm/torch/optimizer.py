@@ -141,7 +141,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             ]:
                 raise RuntimeError(
                     "gradients have changed since they were averaged, which would be lost: clip "
-                    "with this optimizer's clip_grad_norm_(), and end no_sync() before the last micro-batch"
+                    "with this optimizer's clip_grad_norm_(), and end no_sync() "
+                    "before the last micro-batch"
                 )
         self.synchronize()
         for shard in self._shards:
@@ -182,7 +183,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         saved = sum(len(group["params"]) for group in state_dict["param_groups"])
         if saved != len(self._shards):
             raise ValueError(
-                f"the state has {saved} parameters, but the optimizer has {len(self._shards)} trainable ones"
+                f"the state has {saved} parameters, "
+                f"but the optimizer has {len(self._shards)} trainable ones"
             )
         state = {
             index: {name: self._shards[index].cut(name, value) for name, value in entries.items()}

@@ -159,7 +159,8 @@ class Pipeline:
                 buffer = self._buffer(turn.output, micro_batch, part)
                 if (output.shape, output.dtype) != (buffer.shape, buffer.dtype):
                     raise ValueError(
-                        f"part {part} returns {tuple(output.shape)} of {output.dtype}, not {tuple(buffer.shape)} of {buffer.dtype}"
+                        f"part {part} returns {tuple(output.shape)} of {output.dtype}, "
+                        f"not {tuple(buffer.shape)} of {buffer.dtype}"
                     )
                 buffer.copy_(output.detach())
             if training:
@@ -169,7 +170,7 @@ class Pipeline:
         def backward(turn: _abi.Turn) -> int:
             micro_batch, part = turn.micro_batch, turn.part
             given, output = held.pop((micro_batch, part))
-            # A copy, since autograd may keep it as a parameter's gradient, and the runner reuses it.
+            # A copy, since autograd may keep it as a gradient, and the runner reuses it.
             gradient = (
                 None
                 if part == self._parts - 1

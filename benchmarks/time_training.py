@@ -46,7 +46,7 @@ def main() -> None:
         loss = loss_of(model(tokens[:, :-1]), tokens[:, 1:])
         dist.barrier()
         backward_start = time.perf_counter()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         backwards.append(time.perf_counter() - backward_start)
         optimizer.step()
         steps.append(time.perf_counter() - start)

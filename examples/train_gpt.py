@@ -159,7 +159,7 @@ def plot(losses: list[float | None], file: Path) -> None:
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(range(1, len(losses) + 1), losses)  # type: ignore[arg-type]
+    axes.plot(range(1, len(losses) + 1), losses)
     axes.set(xlabel="optimizer step", ylabel="loss (nats a byte)")
     figure.savefig(file)
 

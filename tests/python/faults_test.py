@@ -33,6 +33,17 @@ def test_a_killed_or_stopped_rank_is_named(backend, fate):
             work.get_future().wait()
 
 
+def test_a_monitored_barrier_names_the_absent(backend):
+    @on_ranks(3, FUSECOMM_BACKEND=backend)
+    def _(rank, size):
+        side = dist.new_group()
+        dist.monitored_barrier()
+        if rank != 1:
+            with pytest.raises(RuntimeError, match="rank 1 has not arrived"):
+                dist.monitored_barrier(timeout=timedelta(seconds=1))
+        dist.barrier(side)
+
+
 def test_disagreements_give_both_values(backend):
     @on_ranks(3, FUSECOMM_BACKEND=backend)
     def _(rank, size):

@@ -19,7 +19,10 @@ class Sync:
         self.device = self.parameters[0].device
         self._site = site(self.device)
         tensors = (_abi.Tensor * len(named))(
-            *((name.encode(), abi_count(p), abi_dtype(p.dtype)) for name, p in named.items())
+            *(
+                _abi.Tensor(name.encode(), abi_count(p), abi_dtype(p.dtype))
+                for name, p in named.items()
+            )
         )
         given = _abi.SyncOptions(**options, **self._site)
         self.handle = _abi.Handle(

@@ -1,6 +1,8 @@
 """Registers the torch.distributed backend "fusecomm"."""
 
+import functools
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -20,7 +22,29 @@ class Options:
     reproducible: bool = False
 
 
+def _extend_monitored_barrier() -> None:
+    """PyTorch refuses it for every backend but Gloo, though any barrier of ours names the absent."""
+    original = dist.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(
+        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> None:
+        if dist.get_rank(group) < 0 or dist.get_backend(group) != "fusecomm":
+            return original(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
+        options = dist.distributed_c10d.BarrierOptions()
+        options.device = torch.device("cpu")
+        if timeout is not None:
+            options.timeout = (
+                timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+            )
+        (group or dist.distributed_c10d._get_default_group()).barrier(options).wait()
+
+    dist.monitored_barrier = monitored_barrier
+
+
 def register() -> None:
+    _extend_monitored_barrier()
     extension = _extension.load()
 
     def create(group: Any, options: Options | None) -> Any:

@@ -1,10 +1,11 @@
-"""Usage: clang_tidy.py CLANG_TIDY FLAGS [FILE...]. Lints C and C++ with its build's flags."""
+"""Usage: clang_tidy.py TOOLS_FOLDER FLAGS [FILE...]. Lints C and C++ as they are built."""
 
 import json
 import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,26 +54,28 @@ def flags_of_torch_backend() -> dict[str, list[str]]:
     return {str(path.relative_to(ROOT)): flags for path in ROOT.glob("python/**/*.cc")}
 
 
-def main(clang_tidy: str, more_flags: str, *only: str) -> int:
+def main(tools: str, more_flags: str, *only: str) -> int:
     flags = flags_from_bazel() | flags_of_torch_backend()
-    bazel("build", "//...", "--show_result=0")  # Links the headers in.
+    # This links the packages' headers into the execution root.
+    bazel("build", "//...", "--show_result=0")
     directory = bazel("info", "execution_root").strip()
+    scratch = tempfile.TemporaryDirectory()
+    prelude = f"{scratch.name}/prelude.pch"
+    precompile = [f"{tools}/clang", *more_flags.split(), *flags["comm/os/status.cc"]]
+    precompile += ["-fpch-instantiate-templates", "-xc++-header", f"{ROOT}/.ci/prelude.h"]
+    subprocess.run([*precompile, "-o", prelude], cwd=directory, check=True)
 
     def is_clean(source: str) -> bool:
-        command = [
-            clang_tidy,
-            "--quiet",
-            f"--config-file={ROOT}/.clang-tidy",
-            source,
-            "--",
-            *more_flags.split(),
-        ]
-        run = subprocess.run(command + flags[source], cwd=directory, capture_output=True, text=True)
+        command = [f"{tools}/clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", source]
+        command += ["--", *more_flags.split(), *flags[source]]
+        if "external/packages/include" in command:
+            command += ["-include-pch", prelude]
+        run = subprocess.run(command, cwd=directory, capture_output=True, text=True)
         if run.returncode != 0:
             print(run.stdout + run.stderr, flush=True)
         return run.returncode == 0
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return 0 if all(list(pool.map(is_clean, only or sorted(flags)))) else 1
 
 

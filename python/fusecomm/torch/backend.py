@@ -23,7 +23,7 @@ class Options:
 
 
 def _extend_monitored_barrier() -> None:
-    """PyTorch refuses it for every backend but Gloo, though any barrier of ours names the absent."""
+    """PyTorch refuses it for every backend but Gloo, though our barrier names the absent."""
     original = dist.monitored_barrier
 
     @functools.wraps(original)

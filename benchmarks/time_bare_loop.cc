@@ -37,7 +37,7 @@ class BareLoop final : public Library {
         timed, [this, in, bucket = timed.memory == "bucket"](size_t offset, size_t bytes) {
           float* const own = reinterpret_cast<float*>(in + offset);
           if (bucket && bytes > kLargestCopiedBucketBytes) {
-            SumInPlace(own, peer_bucket_ + offset / sizeof(float), bytes / sizeof(float));
+            SumInPlace(own, &peer_bucket_[offset / sizeof(float)], bytes / sizeof(float));
           } else {
             SumThroughSlots(own, bytes / sizeof(float));
           }

@@ -41,7 +41,7 @@ class Fusecomm final : public Library {
     const std::array<fusecomm_message, 2> ring = {
         {{1, (rank() + 1) % size(), 0, in, count, dtype},
          {0, (rank() + size() - 1) % size(), 0, out, count, dtype}}};
-    const auto checked = [](auto call) { return [call] { cpp::Check(call()); }; };
+    const auto checked = [](const auto& call) { return [call] { cpp::Check(call()); }; };
     const std::string& name = timed.name;
     if (name == "reduce")
       return checked([=] {

@@ -80,7 +80,8 @@ absl::StatusOr<Duration> TimeoutOf(double seconds);
 absl::StatusOr<CallOptions> ReadCallOptions(const fusecomm_call_options* given, Call& call);
 
 inline absl::Status HandOut(absl::StatusOr<RequestPtr> started, fusecomm_request** request) {
-  if (started.ok() && *started != nullptr) *request = new fusecomm_request{*std::move(started)};
+  if (started.ok() && *started != nullptr)
+    *request = new fusecomm_request{std::exchange(*started, {})};
   return started.status();
 }
 

@@ -82,7 +82,7 @@ absl::StatusOr<Seat> SeatOf(const fusecomm_comm_options& options) {
 }
 
 absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fusecomm_comm** comm) {
-  if (created.ok() && *created != nullptr) *comm = new fusecomm_comm{*std::move(created)};
+  if (created.ok() && *created != nullptr) *comm = new fusecomm_comm{std::exchange(*created, {})};
   return created.status();
 }
 

@@ -44,7 +44,7 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
 absl::Status HandOut(absl::StatusOr<std::unique_ptr<GradientSync>> created, fusecomm_sync** sync) {
   if (created.ok()) {
     const Plan* plan = &(*created)->plan();
-    *sync = new fusecomm_sync{*std::move(created), {.plan = plan}};
+    *sync = new fusecomm_sync{std::exchange(*created, {}), {.plan = plan}};
   }
   return created.status();
 }

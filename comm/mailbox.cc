@@ -18,7 +18,7 @@ auto FindOffer(std::deque<Operation::Transfer*>& transfers, int peer, uint32_t i
 }
 
 template <typename Position>
-Operation::Transfer& Take(std::deque<Operation::Transfer*>& transfers, Position position) {
+Operation::Transfer& Take(std::deque<Operation::Transfer*>& transfers, const Position& position) {
   Operation::Transfer& taken = **position;
   transfers.erase(position);
   return taken;

@@ -184,7 +184,7 @@ class Runner::Pass {
   RequestPtr loss_request_;
 };
 
-absl::StatusOr<Runner> Runner::Create(std::shared_ptr<Communicator> comm, const Shape& shape,
+absl::StatusOr<Runner> Runner::Create(const std::shared_ptr<Communicator>& comm, const Shape& shape,
                                       ExchangeOptions options, bool tied) {
   if (shape.stages != comm->size())
     return Invalid("there are ", shape.stages, " stages, but the communicator has ", comm->size(),

@@ -29,8 +29,8 @@ struct Work {
 class Runner {
  public:
   // Collective. With `tied`, the first and last rank share weights.
-  static absl::StatusOr<Runner> Create(std::shared_ptr<Communicator> comm, const Shape& shape,
-                                       ExchangeOptions options, bool tied);
+  static absl::StatusOr<Runner> Create(const std::shared_ptr<Communicator>& comm,
+                                       const Shape& shape, ExchangeOptions options, bool tied);
 
   const Schedule& schedule() const { return training_.schedule; }
   Communicator& comm() const { return exchange_.comm(); }

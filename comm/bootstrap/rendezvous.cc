@@ -79,6 +79,7 @@ class Hub final : public Bootstrap {
   // Handles whatever arrives next. Returns false if nothing does before `deadline`.
   bool Serve(Time deadline) {
     std::vector<pollfd> watched;
+    watched.reserve(members_.size() + strangers_.size() + 1);
     for (const FramedSocket& member : members_) watched.push_back({member.fd(), POLLIN});
     for (const Stranger& stranger : strangers_) watched.push_back({stranger.socket.fd(), POLLIN});
     watched.push_back({listener_.get(), POLLIN});

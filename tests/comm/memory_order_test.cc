@@ -16,7 +16,7 @@
 // TSan knows memory by its address, so these replace the library's and give all ranks the same one.
 namespace fusecomm::shm {
 
-Mapping::~Mapping() = default;
+Mapping::~Mapping() { data_ = nullptr; }
 
 absl::StatusOr<SharedFile> SharedFile::Create() {
   return SharedFile(Descriptor(memfd_create("fusecomm", 0)));

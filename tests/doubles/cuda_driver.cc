@@ -136,8 +136,9 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   const auto* const kernel = std::ranges::find(kKernels, name);
-  return kernel == kKernels.end() ? CUDA_ERROR_NOT_FOUND
-                                  : Give(function, std::bit_cast<CUfunction>(kernel));
+  return kernel == kKernels.end()
+             ? CUDA_ERROR_NOT_FOUND
+             : Give(function, reinterpret_cast<CUfunction>(const_cast<std::string_view*>(kernel)));
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
@@ -146,7 +147,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   const auto lock = EnterContext("cuLaunchKernel");
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
   // Last to first, since nothing may depend on the order of blocks.
-  EnqueueNow(stream, [=, kernel = BindKernel(*std::bit_cast<const std::string_view*>(function),
+  EnqueueNow(stream, [=, kernel = BindKernel(*reinterpret_cast<const std::string_view*>(function),
                                              arguments)] {
     for (size_t block = blocks; block-- > 0;) {
       for (unsigned thread = 0; thread < threads; ++thread) kernel({block, blocks, thread});

@@ -20,8 +20,8 @@ T Combine(Op op, T a, T b) {
     if (op == Op::kProd) return a * b;
     if (op == Op::kSum || op == Op::kAvg) return a + b;
   } else {
-    const auto x = static_cast<uint64_t>(a);
-    const auto y = static_cast<uint64_t>(b);
+    const uint64_t x = static_cast<std::make_unsigned_t<T>>(a);
+    const uint64_t y = static_cast<std::make_unsigned_t<T>>(b);
     if (op == Op::kProd) return static_cast<T>(x * y);
     if (op == Op::kSum || op == Op::kAvg) return static_cast<T>(x + y);
     if (IsBitwise(op)) return op == Op::kAnd ? a & b : op == Op::kOr ? a | b : a ^ b;

@@ -20,7 +20,7 @@ void CheckPaired(const Tensors& outputs, const Tensors& inputs) {
               inputs.size(), " inputs and ", outputs.size(), " outputs");
 }
 
-const Tensors& OneForEachRank(const Tensors& parts, const at::Tensor& like, int ranks) {
+Tensors OneForEachRank(const Tensors& parts, const at::Tensor& like, int ranks) {
   TORCH_CHECK(CountsOf(parts) == Counts(ranks, like.numel()), "fusecomm: the root's list needs ",
               ranks, " tensors of ", like.numel(), " elements");
   return parts;

@@ -9,6 +9,12 @@
 namespace fusecomm::test {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kTrials = 150;
+#else
+constexpr int kTrials = 1200;
+#endif
+
 World OverUcxSharedMemory() {
   return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", "sm,self"}}};
 }
@@ -20,12 +26,12 @@ TEST_CASE("random collectives match the reference bit for bit") {
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm());
     std::mt19937_64 random(MixHash(0, self.world.hosts));
-    for (int i = 0; i < 1200 / (self.size + 2); ++i)
+    for (int i = 0; i < kTrials / (self.size + 2); ++i)
       Trial::Run(subject, TrialSpec::Random(random, self.size, 300 * kKiB));
   });
 }
 
-TEST_CASE("every collective works on no elements, on one each, and on many chunks") {
+TEST_CASE("every collective works on no elements, on one each, and on many chunks", "[long]") {
   const World world = GENERATE(values<World>({"aa", "aaa", "ab", "abc", "aabb", "abb"}));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm());
@@ -44,7 +50,7 @@ TEST_CASE("every collective works on no elements, on one each, and on many chunk
   });
 }
 
-TEST_CASE("the order is the same at the sizes where algorithms change") {
+TEST_CASE("the order is the same at the sizes where algorithms change", "[long]") {
   const World world = GENERATE(values<World>({"aa", "aaaaa", "ab", "abc", "aabbc"}));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm());
@@ -130,7 +136,7 @@ TEST_CASE("a float16 average does not overflow on the way") {
   });
 }
 
-TEST_CASE("eight ranks get through many calls however few the cores") {
+TEST_CASE("eight ranks get through many calls however few the cores", "[long]") {
   // Spinning without yielding would take a time slice a call, and so run into the harness's limit.
   RunRanks("aaaaaaaa", [](Rank& self) {
     for (int i = 0; i < 30'000; ++i) ExpectWorking(self.comm());

@@ -53,7 +53,7 @@ TEST_CASE(
            });
 }
 
-TEST_CASE("the reproducible mode takes buffers larger than its scratch memory") {
+TEST_CASE("the reproducible mode takes buffers larger than its scratch memory", "[long]") {
   RunRanks(OnGpus({"aa", {{"FUSECOMM_REPRODUCIBLE", "1"}}}), [](Rank& self) {
     Trial::Run(Subject(self.comm(), FUSECOMM_DEVICE),
                {.dtype = DType::kInt64, .count = 4'500'001, .in_place = true});

@@ -63,7 +63,7 @@ TEST_CASE("members who disagree on their order get an error") {
   });
 }
 
-TEST_CASE("creating and destroying 1,000 groups leaks nothing") {
+TEST_CASE("creating and destroying 1,000 groups leaks nothing", "[long]") {
   RunRanks(GENERATE(from_range(EveryBackend(2))), [](Rank& self) {
     const auto entries = [](const char* folder) {
       return std::ranges::distance(std::filesystem::directory_iterator(folder));

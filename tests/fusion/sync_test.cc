@@ -8,7 +8,8 @@
 namespace fusecomm::test {
 namespace {
 
-TEST_CASE("the bits are the reference's for every bucket size, arrival order and kind of memory") {
+TEST_CASE("the bits are the reference's for every bucket size, arrival order and kind of memory",
+          "[long]") {
   const int ranks = GENERATE(2, 3, 4);
   const World world =
       EveryPlace(ranks).at(GENERATE_COPY(range<size_t>(0, EveryPlace(ranks).size())));
@@ -93,7 +94,7 @@ TEST_CASE("equal buckets started in different orders are a mismatch") {
   });
 }
 
-TEST_CASE("any thread may mark gradients", "[threads]") {
+TEST_CASE("any thread may mark gradients") {
   RunRanks("aa", [](Rank& self) {
     const Model model(self, std::vector<size_t>(60, 50), {.bucket_bytes = 600, .sum = 1});
     for (int step = 0; step < 30; ++step) {

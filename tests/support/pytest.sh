@@ -7,7 +7,7 @@ cp -RL python/fusecomm "$site"
 packaging/install.sh "$BUILD_PREFIX" . "$site/fusecomm/native"
 
 export PATH=$site/fusecomm/native/bin:$PATH:/usr/sbin PYTHONPATH=$site:$PWD:$PWD/tests/support
-export FUSECOMM_UCX_LIBRARY=$BUILD_PREFIX/lib/libucp.so.0 UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo
+export UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo
 export HOME=$TEST_TMPDIR OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=1
 exec "$TORCH_PREFIX/bin/python" -m pytest -q -rs -p no:cacheprovider --basetemp "$TEST_TMPDIR/pytest" \
   --durations 5 --junitxml "$XML_OUTPUT_FILE" "$@"

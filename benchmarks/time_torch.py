@@ -62,10 +62,7 @@ def median_seconds(call: Callable[[], object], data: torch.Tensor, calls: int) -
     return slowest.median().item()
 
 
-def main() -> None:
-    backend, *cases = sys.argv[1:]
-    if backend == "fusecomm":
-        importlib.import_module("fusecomm.torch")
+def join(backend: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(
         backend,
@@ -73,6 +70,13 @@ def main() -> None:
         rank=int(os.environ["FUSECOMM_RANK"]),
         world_size=int(os.environ["FUSECOMM_WORLD_SIZE"]),
     )
+
+
+def main() -> None:
+    backend, *cases = sys.argv[1:]
+    if backend == "fusecomm":
+        importlib.import_module("fusecomm.torch")
+    join(backend)
     for case in cases:
         name, _, _, listed = case.split(":")
         sizes = [int(size) for size in listed.split(",")]

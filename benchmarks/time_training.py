@@ -1,7 +1,6 @@
 """Times a GPT's training steps, under `fusecomm run`: time_training.py BACKEND WRAPPER"""
 
 import json
-import os
 import re
 import statistics
 import sys
@@ -15,6 +14,7 @@ from gpt import BYTES, Config, Part, loss_of
 from torch.nn.parallel import DistributedDataParallel
 
 from fusecomm.torch import DataParallel
+from time_torch import join
 
 CONFIG = Config(layers=8, width=512, context=64)
 SAMPLES, WARMUPS, STEPS = 2, 3, 10
@@ -29,13 +29,7 @@ WRAPPERS: dict[str, Callable[[torch.nn.Module], torch.nn.Module]] = {
 
 def main() -> None:
     backend, wrapper = sys.argv[1:]
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        backend,
-        init_method=f"file://{os.environ['BENCHMARK_SCRATCH']}/store",
-        rank=int(os.environ["FUSECOMM_RANK"]),
-        world_size=int(os.environ["FUSECOMM_WORLD_SIZE"]),
-    )
+    join(backend)
     model = WRAPPERS[wrapper](Part(CONFIG))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     tokens = torch.randint(BYTES, (SAMPLES, CONFIG.context + 1))

@@ -131,7 +131,7 @@ void DrawChart(std::string& page, const char* title, const std::vector<Point>& p
   }
   page +=
       "<text class='end' x='94' y='192'>how many</text><text class='end' x='94' "
-      "y='210'>activations held</text>\n";
+      "y='210'>activations</text>\n";
   for (size_t i = 0; i < points.size(); ++i) {
     StrAppendFormat(
         &page,
@@ -198,7 +198,7 @@ absl::StatusOr<std::string> PipelinePage(const Shape& shape, bool batch, const C
             Sweep(growing, &Shape::micro_batches, shape.stages,
                   std::max(2 * shape.micro_batches, 8 * shape.stages), batch, ms));
   if (shape.chunks > 1) {
-    DrawChart(page, "contiguous micro-batches",
+    DrawChart(page, "contiguous ones",
               Sweep(shape, &Shape::contiguous, std::min(shape.stages, shape.micro_batches),
                     shape.micro_batches, batch, ms));
   }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <set>
 #include <utility>
 
 namespace fusecomm::doubles {
@@ -16,6 +17,7 @@ constexpr size_t kAlignment = 256;
 
 std::mutex mutex;
 auto& calls = *new std::map<std::string, long, std::less<>>;
+auto& allocations = *new std::set<void*>;
 auto& streams = *new std::list<CUstream_st>(1);
 
 }  // namespace
@@ -35,12 +37,14 @@ void* Allocate(size_t bytes) {
   constexpr size_t kCapacity = size_t{16} << 30;
   void* data = nullptr;
   if (bytes > kCapacity || posix_memalign(&data, kAlignment, bytes) != 0) return nullptr;
+  allocations.insert(data);
   std::memset(data, 0xcd, bytes);
   return static_cast<std::byte*>(data) + kDeviceBit;
 }
 
 void Free(void* device_pointer) {
   for (CUstream_st& stream : streams) RunUntil(&stream, stream.end());
+  if (allocations.erase(Reach(device_pointer)) == 0) Misuse("freeing what is not allocated");
   std::free(Reach(device_pointer));
 }
 

@@ -7,7 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from contestants import ROOT
+from contestants import ROOT, Sample
 from jobs import JOBS
 from suites import SUITES, Column, Suite
 from tables import cell, markdown
@@ -24,21 +24,44 @@ def measure(name: str, suite: Suite, rounds: int, only: str) -> Times:
         column for column in suite.columns if re.search(only, column.title) or column in suite.ours
     ]
     entries.append(Column(CONTROL, first.contestant, first.cases))
-    times: Times = {column.title: [[] for _ in suite.rows] for column in entries}
+    samples: dict[str, list[list[Sample]]] = {
+        each.title: [[] for _ in suite.rows] for each in entries
+    }
+
+    def take(column: Column, rows: list[int]) -> None:
+        if sys.stderr.isatty():
+            print(f"\r\033[K{name}: {column.title}", end="\r", file=sys.stderr)
+        timed = column.contestant.time([column.cases[row] for row in rows]) if rows else []
+        for row, sample in zip(rows, timed, strict=True):
+            samples[column.title][row].append(sample)
+
     shuffler = random.Random(0)
-    for done in range(rounds):
+    for _ in range(rounds):
         for column in shuffler.sample(entries, len(entries)):
-            if sys.stderr.isatty():
-                print(
-                    f"\r\033[K{name}, round {done + 1} of {rounds}: {column.title}",
-                    end="\r",
-                    file=sys.stderr,
-                )
-            for samples, sample in zip(
-                times[column.title], column.contestant.time(column.cases), strict=True
-            ):
-                samples.append(sample)
-    return times
+            take(column, list(range(len(suite.rows))))
+
+    # A virtual machine's cores move between chips, which changes every time severalfold. So only
+    # samples from the usual placement count, and cells with too few of those are measured again.
+    barriers = [
+        time for rows in samples.values() for row in rows for each in row for time in each.barriers
+    ]
+    usual = statistics.median(barriers or [0])
+
+    def comparable(row: list[Sample]) -> list[float]:
+        return [
+            each.microseconds
+            for each in row
+            if all(usual / 1.5 < time < usual * 1.5 for time in each.barriers)
+        ]
+
+    for _ in range(3 * rounds):
+        for column in entries:
+            rows = enumerate(samples[column.title])
+            take(column, [index for index, row in rows if len(comparable(row)) <= rounds // 2])
+    return {
+        title: [comparable(row) or [each.microseconds for each in row] for row in rows]
+        for title, rows in samples.items()
+    }
 
 
 def table(suite: Suite, times: Times) -> str:

@@ -23,13 +23,19 @@ LARGE_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
 
 
 @dataclass(frozen=True)
+class Sample:
+    microseconds: float
+    barriers: list[float]  # How far apart the cores were, where that is known.
+
+
+@dataclass(frozen=True)
 class Contestant:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
 
-    def time(self, cases: list[str]) -> list[float]:
-        """Runs it once, and returns the microseconds of each case."""
+    def time(self, cases: list[str]) -> list[Sample]:
+        """Runs it once."""
         with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
             extra = {**COMMON_ENVIRONMENT, **self.environment, "BENCHMARK_SCRATCH": scratch}
             run = subprocess.run(
@@ -44,7 +50,10 @@ class Contestant:
         lines = [line.split() for line in run.stdout.splitlines() if line.startswith("timed ")]
         if run.returncode != 0 or len(lines) != len(cases):
             raise SystemExit(f"{self.name} failed:\n{run.stdout}{run.stderr}")
-        return [float(line[2]) for line in lines]
+        return [
+            Sample(float(line[2]), [each for each in map(float, line[3:]) if each])
+            for line in lines
+        ]
 
 
 def _launched(ranks: int, program: str) -> list[str]:

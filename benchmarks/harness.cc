@@ -62,6 +62,15 @@ class Harness {
         std::clamp(static_cast<size_t>(kMicrosecondsACase / estimate), kFewestCalls, kMostCalls));
   }
 
+  double BarrierMicroseconds() {
+    constexpr int kBarriers = 2000;
+    if (crowded_) return 0;
+    Barrier();
+    const Clock::time_point start = Clock::now();
+    for (int i = 0; i < kBarriers; ++i) Barrier();
+    return std::chrono::duration<double, std::micro>(Clock::now() - start).count() / kBarriers;
+  }
+
  private:
   static constexpr uint32_t kInput = 0x3f803f80;
 
@@ -141,8 +150,11 @@ std::byte* MapShared(const std::string& name, size_t bytes) {
 int RunCases(Library& library, int argc, char** argv) {
   Harness harness(library);
   for (const char* text : std::span(argv, argc).subspan(1)) {
+    const double before = harness.BarrierMicroseconds();
     const double microseconds = harness.MedianMicroseconds(ParseCase(text));
-    if (library.rank() == 0) std::printf("timed %s %.4f\n", text, microseconds);
+    const double after = harness.BarrierMicroseconds();
+    if (library.rank() == 0)
+      std::printf("timed %s %.4f %.4f %.4f\n", text, microseconds, before, after);
   }
   return 0;
 }

@@ -3,7 +3,8 @@
 // Each argument of the program is a case, NAME:DTYPE:MEMORY:BYTES[,BYTES...]; several sizes make
 // one call each, on consecutive buffers. Before every timed call each rank rewrites its input, as a
 // backward pass does, and the ranks meet at the harness's own barrier. A call takes as long as its
-// slowest rank. Rank 0 prints each case with its median, in microseconds.
+// slowest rank. Rank 0 prints each case with its median, and the time of a barrier before and
+// after it, all in microseconds.
 #pragma once
 
 #include <cstddef>

@@ -141,7 +141,6 @@ def pipeline(rounds: int) -> str:
 
 def training(rounds: int) -> str:
     entries = {
-        "No gradient sync": "fusecomm none",
         "DDP on Gloo": "gloo ddp",
         "DDP on Gloo, `gradient_as_bucket_view`": "gloo ddp-views",
         "DDP on fusecomm": "fusecomm ddp",
@@ -154,24 +153,13 @@ def training(rounds: int) -> str:
         for title, arguments in entries.items():
             launch = "run -n 2 --no-bind --" if "gloo" in arguments else "run -n 2 --"
             runs[title].append(run(launch, *script, *arguments.split()))
-    bare = median(each["backward_ms"] for each in runs["No gradient sync"])
     rows = []
     for title, results in runs.items():
-        backward, tokens, memory = (
-            [each[key] for each in results] for key in ("backward_ms", "tokens", "mib")
+        tokens, exposed, memory = (
+            [each[key] for each in results] for key in ("tokens", "exposed_ms", "mib")
         )
-        rows.append(
-            [
-                title,
-                cell(tokens),
-                cell(backward),
-                f"{median(backward) - bare:.1f}",
-                f"{median(memory):,.0f}",
-            ]
-        )
-    return markdown(
-        ["", "Tokens/s", "Backward, ms", "Exposed sync, ms", "Peak memory a rank, MiB"], rows
-    )
+        rows.append([title, cell(tokens), cell(exposed), f"{median(memory):,.0f}"])
+    return markdown(["", "Tokens/s", "Exposed sync, ms", "Peak memory a rank, MiB"], rows)
 
 
 def scale(rounds: int) -> str:

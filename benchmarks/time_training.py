@@ -17,14 +17,23 @@ from fusecomm.torch import DataParallel
 from time_torch import join
 
 CONFIG = Config(layers=8, width=512, context=64)
-SAMPLES, WARMUPS, STEPS = 2, 3, 10
+SAMPLES, WARMUPS, STEPS = 2, 2, 7
 WRAPPERS: dict[str, Callable[[torch.nn.Module], torch.nn.Module]] = {
-    "none": lambda model: model,
     "ddp": DistributedDataParallel,
     "ddp-views": lambda model: DistributedDataParallel(model, gradient_as_bucket_view=True),
     "unfused": lambda model: DataParallel(model, bucket_size=1),
     "fused": DataParallel,
 }
+
+
+def time_backward(model: torch.nn.Module, tokens: torch.Tensor) -> float:
+    model.zero_grad()
+    loss = loss_of(model(tokens[:, :-1]), tokens[:, 1:])
+    dist.barrier()
+    start = time.perf_counter()
+    loss.backward()
+    dist.barrier()
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -33,26 +42,29 @@ def main() -> None:
     model = WRAPPERS[wrapper](Part(CONFIG))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     tokens = torch.randint(BYTES, (SAMPLES, CONFIG.context + 1))
-    backwards, steps = [], []
+    steps = []
     for _ in range(WARMUPS + STEPS):
         start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = loss_of(model(tokens[:, :-1]), tokens[:, 1:])
-        dist.barrier()
-        backward_start = time.perf_counter()
-        loss.backward()
-        backwards.append(time.perf_counter() - backward_start)
+        time_backward(model, tokens)
         optimizer.step()
         steps.append(time.perf_counter() - start)
-
+    speed = dist.get_world_size() * SAMPLES * CONFIG.context / statistics.median(steps[WARMUPS:])
     # The heap is never trimmed here, so it is at its peak. Shared pages count in equal parts.
     kib = re.findall(r"Pss: +(\d+)", Path("/proc/self/smaps_rollup").read_text())[0]
-    slowest = torch.tensor([backwards[WARMUPS:], steps[WARMUPS:]])
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    backward, step = map(statistics.median, slowest.tolist())
+
+    # In turns with a bare twin, since the machine's speed drifts by more than the difference.
+    twin = Part(CONFIG)
+    added = [time_backward(model, tokens) - time_backward(twin, tokens) for _ in range(STEPS)]
     if dist.get_rank() == 0:
-        speed = dist.get_world_size() * SAMPLES * CONFIG.context / step
-        print(json.dumps({"backward_ms": backward * 1e3, "tokens": speed, "mib": int(kib) / 1024}))
+        print(
+            json.dumps(
+                {
+                    "exposed_ms": statistics.median(added) * 1e3,
+                    "tokens": speed,
+                    "mib": int(kib) / 1024,
+                }
+            )
+        )
     dist.destroy_process_group()
 
 

@@ -5,7 +5,8 @@
 #include <numeric>
 #include <optional>
 #include <queue>
-#include <unordered_set>
+
+#include <bit>
 
 #include "comm/core/text.h"
 
@@ -16,15 +17,15 @@ absl::Status ValidateTensors(const std::vector<Tensor>& tensors) {
   if (tensors.empty() || tensors.size() > kMaxTensors) {
     return Invalid("there are ", tensors.size(), " tensors; a plan takes 1 to ", kMaxTensors);
   }
-  std::unordered_set<std::string_view> names(tensors.size());
+  if (const auto repeat = FindRepeatedName(tensors)) {
+    return Invalid("two tensors are named '", tensors[repeat->first].name, "'");
+  }
   size_t bytes = 0;
   for (const Tensor& tensor : tensors) {
     if (!IsValid(tensor.dtype)) {
       return Invalid("tensor '", tensor.name, "' has the unknown dtype ",
                      static_cast<int>(tensor.dtype));
     }
-    if (!names.insert(tensor.name).second)
-      return Invalid("two tensors are named '", tensor.name, "'");
     bytes += std::min(tensor.count, kMaxBufferBytes + 1) * ElementBytes(tensor.dtype);
     if (bytes > kMaxBufferBytes) {
       return Invalid("tensor '", tensor.name, "' takes the total over the limit of ",
@@ -67,6 +68,28 @@ std::vector<int> AssignOwners(const std::vector<Tensor>& tensors, int shards) {
 }
 
 }  // namespace
+
+// In one flat table, since a node for each name would take most of the time of planning.
+std::optional<std::pair<size_t, size_t>> FindRepeatedName(const std::vector<Tensor>& tensors) {
+  struct Slot {
+    uint32_t hash;
+    uint32_t number;  // From 1.
+  };
+  std::vector<uint32_t> hashes(tensors.size());
+  std::ranges::transform(tensors, hashes.begin(), std::hash<std::string>(), &Tensor::name);
+  std::vector<Slot> slots(std::bit_ceil(2 * tensors.size()));
+  const size_t mask = slots.size() - 1;
+  for (uint32_t i = 0; i < tensors.size(); ++i) {
+    size_t at = hashes[i] & mask;
+    for (; slots[at].number != 0; at = (at + 1) & mask) {
+      const size_t earlier = slots[at].number - 1;
+      if (slots[at].hash == hashes[i] && tensors[earlier].name == tensors[i].name)
+        return {{earlier, i}};
+    }
+    slots[at] = {hashes[i], i + 1};
+  }
+  return std::nullopt;
+}
 
 size_t Bucket::ShardStart(int shard) const {
   return std::reduce(shard_counts.begin(), shard_counts.begin() + shard);

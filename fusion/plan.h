@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct Tensor {
   size_t count = 0;
   DType dtype = DType::kFloat32;
 };
+
+// The positions of the first name that occurs again, and of its repeat. At most kMaxTensors.
+std::optional<std::pair<size_t, size_t>> FindRepeatedName(const std::vector<Tensor>& tensors);
 
 struct PlanPolicy {
   size_t bucket_bytes = kDefaultBucketBytes;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <unordered_map>
 
 #include "absl/strings/ascii.h"
 #include "tools/input/text_rows.h"
@@ -78,7 +77,8 @@ absl::StatusOr<Tensor> TensorOf(Row row, const Header& header) {
   row.resize(header.cells.size());
   Tensor tensor{.name = std::move(row[header.name])};
   if (tensor.name.empty()) return Invalid("the name is missing");
-  if (const std::string word = Letters(tensor.name);
+  constexpr size_t kLongestSumLabel = 14;
+  if (const std::string word = tensor.name.size() <= kLongestSumLabel ? Letters(tensor.name) : "";
       word == "total" || word == "totals" || word == "grandtotal") {
     return Invalid("'", tensor.name,
                    "' looks like a sum of the rows, not a tensor; remove or rename it");
@@ -99,7 +99,7 @@ class TableReader {
   absl::StatusOr<std::vector<Tensor>> Read() {
     FUSECOMM_ASSIGN_OR_RETURN(const Header header, FindHeader());
     std::vector<Tensor> tensors;
-    std::unordered_map<std::string, size_t> first_lines;
+    std::vector<size_t> lines;
     while (!rest_.empty()) {
       if (rest_.starts_with('#')) {
         TakeLine();
@@ -108,14 +108,16 @@ class TableReader {
       FUSECOMM_ASSIGN_OR_RETURN(Row row, NextRow(header.separator));
       if (IsFiller(row, header)) continue;
       FUSECOMM_ASSIGN_OR_RETURN(Tensor tensor, TensorOf(std::move(row), header));
-      if (const auto [first, is_new] = first_lines.emplace(tensor.name, line_); !is_new) {
-        return Invalid("the name '", tensor.name, "' is repeated from line ", first->second);
-      }
+      lines.push_back(line_);
       if (tensors.size() == kMaxTensors) return Invalid("the limit is ", kMaxTensors, " tensors");
       tensors.push_back(std::move(tensor));
     }
     if (tensors.empty()) return Invalid("there are no tensors under the header");
-    return tensors;
+    const auto repeat = FindRepeatedName(tensors);
+    if (!repeat) return tensors;
+    line_ = lines[repeat->second];
+    return Invalid("the name '", tensors[repeat->first].name, "' is repeated from line ",
+                   lines[repeat->first]);
   }
 
  private:

@@ -71,6 +71,7 @@ absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char se
     return separator == ' ' ? IsBlank(letter) : letter == separator;
   };
   std::vector<std::string> cells;
+  cells.reserve(4);
   for (bool more = true; more;) {
     while (!text.empty() && IsBlank(text[0]) && (separator == ' ' || text[0] != separator))
       text.remove_prefix(1);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <optional>
 #include <span>
 #include <string>
@@ -185,7 +186,23 @@ absl::StatusOr<Op> ParseOp(std::string_view text) {
   return Invalid("'", text, "' is not an op; use one of ", absl::StrJoin(kOpNames, ", "));
 }
 
+// "768x2304", which is most rows of a large table, without the cost of the general reader.
+static std::optional<size_t> ParsePlainShape(std::string_view text) {
+  size_t count = 1;
+  for (const char* at = text.begin();; ++at) {
+    size_t dimension = 0;
+    const auto [end, error] = std::from_chars(at, text.end(), dimension);
+    if (error != std::errc() || __builtin_mul_overflow(count, dimension, &count) ||
+        count > kMaxBufferBytes)
+      return std::nullopt;
+    if (end == text.end()) return count;
+    if (*end != 'x') return std::nullopt;
+    at = end;
+  }
+}
+
 absl::StatusOr<size_t> ParseShape(std::string_view text) {
+  if (const std::optional<size_t> count = ParsePlainShape(text)) return *count;
   const std::string lower = absl::StrReplaceAll(Normalised(text), {{"torch.size", ""},
                                                                    {"tensorshape", ""},
                                                                    {"×", "x"},

@@ -1,8 +1,10 @@
 #include "comm/ucx/context.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
@@ -30,6 +32,19 @@ constexpr auto kDefaults = std::to_array<Setting>({
     {"KEEPALIVE_INTERVAL", "300ms"},
 });
 
+// Buffers that hold all messages in flight. Linux cuts a request down to its limit and then stops
+// sizing the buffer itself, so asking pays only where the limit allows it.
+constexpr auto kLargeBuffers = std::to_array<Setting>({{"TCP_SNDBUF", "4M"}, {"TCP_RCVBUF", "4M"}});
+
+bool AllowsLargeBuffers() {
+  return std::ranges::all_of(
+      std::array{"/proc/sys/net/core/wmem_max", "/proc/sys/net/core/rmem_max"},
+      [](const char* file) {
+        size_t limit = 0;
+        return std::ifstream(file) >> limit && limit >= size_t{4} << 20;
+      });
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
@@ -39,7 +54,9 @@ absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
   FUSECOMM_RETURN_IF_ERROR(
       api->Check("read its settings", api->ucp_config_read(nullptr, nullptr, &config)));
   const absl::Cleanup release = [&] { api->ucp_config_release(config); };
-  for (const Setting& setting : kDefaults) {
+  std::vector<Setting> defaults(kDefaults.begin(), kDefaults.end());
+  if (AllowsLargeBuffers()) std::ranges::copy(kLargeBuffers, std::back_inserter(defaults));
+  for (const Setting& setting : defaults) {
     if (EnvironmentVariable(absl::StrCat("UCX_", setting.name).c_str())) continue;
     api->ucp_config_modify(config, setting.name, setting.value);
   }

@@ -15,7 +15,7 @@ from contestants import COMMON_ENVIRONMENT, FUSECOMM, ROOT
 from hosts import Hosts, why_not
 from tables import cell, markdown
 
-DELAY_MS = 2
+DELAY_MS = 10
 OVER_TCP = {"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"}
 
 
@@ -82,26 +82,32 @@ def tuning(rounds: int) -> str:
             run(f"{sweep} --model gpt2-124m --ranks 2 --backward-ms 200 --json"),
         )
     ]
-    with _delayed_hosts() as hosts:
+    with _delayed_hosts() as hosts, tempfile.NamedTemporaryFile("w") as table:
+        # A part of a model, since the link is slow.
+        table.writelines(
+            (ROOT / "tests/data/models/resnet50.tsv").read_text().splitlines(True)[:73]
+        )
+        table.flush()
         rows.append(
             _sweep_row(
-                "resnet50, delayed link, backward 1.5 s",
-                _across(hosts, f"{sweep} --model resnet50 --backward-ms 1500"),
+                "resnet50 up to layer2, delayed link, backward 300 ms",
+                _across(hosts, f"{sweep} --tensors {table.name} --backward-ms 300"),
             )
         )
     return markdown(["Exposed ms (least to most)", "32 MiB", "Best fixed size", "Auto"], rows)
 
 
-def delayed_link(rounds: int) -> str:
+def delayed_link(_: int) -> str:
+    """One step of each, since the link is slow."""
     with _delayed_hosts() as hosts:
         small, large = (
-            _across(hosts, f"bench all_reduce -b {size} -e {size} -n 5")["rows"][0]
-            for size in ("8", "32M")
+            _across(hosts, f"bench all_reduce -b {size} -e {size} -n 2 -c 0")["rows"][0]
+            for size in ("8", "16M")
         )
         link = f"--latency-us {small['time_us']:.0f} --bandwidth-gbs {large['algbw_gbs']:.3f}"
         rows = []
         for model in ("resnet50", "gpt2-124m"):
-            measured = _across(hosts, f"sync --model {model} --steps {min(rounds, 3)}")
+            measured = _across(hosts, f"sync --model {model} --steps 1")
             times = [measured[key]["step_ms"] for key in ("unfused", "fused")]
             predicted = [
                 run(f"plan --model {model} --predict {link} --bucket-size {size} --json")[

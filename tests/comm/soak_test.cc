@@ -36,20 +36,22 @@ int RunRound(Rank& self, const Subject& world, std::mt19937_64& random) {
   std::mt19937_64 group_random(random() + colour);
   std::mt19937 own_random(random() + self.rank);
   int done = 0;
-  while (done < 500) {
+  while (done < 1000) {
     std::list<Trial> trials;
     for (size_t count = 1 + random() % 6; trials.size() < count; ++done) {
-      const size_t most_bytes = random() % 200 == 0 ? 2 * kMiB : 20 * kKiB;
+      const size_t most_bytes = random() % 1000 == 0 ? 2 * kMiB
+                                : random() % 10 == 0 ? 64 * kKiB
+                                                     : kKiB;
       const bool in_group = random() % 2 == 0;
       TrialSpec spec =
           TrialSpec::Random(in_group ? group_random : random,
                             fusecomm_comm_size(in_group ? part.comm : world.comm), most_bytes);
-      if (spec.seed % 8 != 0) spec.bucket_ranks = 0;  // Allocating would take most of the time.
+      if (spec.seed % 32 != 0) spec.bucket_ranks = 0;  // Allocating would take most of the time.
       trials.emplace_back(in_group ? part : world, spec);
     }
     std::vector<fusecomm_request*> requests;
     for (Trial& trial : trials) {
-      if (own_random() % 100 == 0)
+      if (own_random() % 400 == 0)
         std::this_thread::sleep_for(std::chrono::microseconds(own_random() % 2000));
       EXPECT_OK(trial.Start(&requests.emplace_back()));
     }

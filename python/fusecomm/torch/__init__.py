@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ImportError("fusecomm.torch needs PyTorch 2.6 or later: pip install torch")
+    raise ImportError("fusecomm.torch needs PyTorch: pip install torch")
 
 from fusecomm.torch import backend
 from fusecomm.torch.backend import Options

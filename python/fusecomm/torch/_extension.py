@@ -37,7 +37,7 @@ def _compile(target: Path) -> None:
     if shutil.which(compiler[0]) is None:
         raise ImportError(
             f"fusecomm.torch compiles its backend for your PyTorch once, but there is no "
-            f"'{compiler[0]}'; install g++ 11 or later (on Debian and Ubuntu: apt install g++), "
+            f"'{compiler[0]}'; install g++ 12 or later (on Debian and Ubuntu: apt install g++), "
             "or set CXX"
         )
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", *include_flags()]
@@ -57,8 +57,8 @@ def _compile(target: Path) -> None:
     run = subprocess.run(command, input=unit, capture_output=True, text=True)
     if run.returncode != 0:
         raise ImportError(
-            f"fusecomm.torch cannot compile its backend for PyTorch {torch.__version__}; it needs "
-            f"PyTorch 2.6 or later and g++ 11 or later (set CXX).\n{run.stderr[:4000]}"
+            f"fusecomm.torch cannot compile its backend for PyTorch {torch.__version__}; it is "
+            f"known to work with PyTorch 2.13 and g++ 12 (set CXX).\n{run.stderr[:4000]}"
         )
     unfinished.rename(target)
 

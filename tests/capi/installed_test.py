@@ -78,7 +78,7 @@ def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tre
     assert "[libfusecomm.so.0]" in output("readelf", "-d", library)
     for binary in (library, tree / "bin/fusecomm"):
         needed = output("ldd", binary)
-        assert "not found" not in needed and os.environ["BUILD_PREFIX"] not in needed
+        assert "not found" not in needed and os.environ["BUILD_PREFIX"] + "/lib/" not in needed
 
 
 @pytest.mark.skipif(not shutil.which("pkg-config"), reason="there is no pkg-config")

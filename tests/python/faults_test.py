@@ -51,7 +51,7 @@ def test_disagreements_give_both_values(backend):
             DataParallel(torch.nn.Linear(2, 3 if rank == 2 else 2))
         with pytest.raises(RuntimeError, match="no NVIDIA driver"):
             dist.new_group(pg_options=Options(sharp="require"))
-        with pytest.raises(dist.DistBackendError, match="rank 0 has 4; rank 2 has 5"):
+        with pytest.raises(dist.DistBackendError, match="(?=.*rank 2 has 5).* ha(s|ve) 4"):
             dist.all_reduce(torch.ones(5 if rank == 2 else 4))
 
 

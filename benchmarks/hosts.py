@@ -33,6 +33,9 @@ class Hosts:
     def address(host: int) -> str:
         return f"10.77.0.{host + 1}"
 
+    def namespace(self, host: int) -> str:
+        return self._names[host]
+
     def ip(self, host: int, arguments: str) -> None:
         subprocess.run(["ip", "-n", self._names[host], *arguments.split()], check=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 
 import pytest
@@ -93,3 +94,18 @@ def test_a_tiny_dev_shm_does_not_matter(hosts):
     script = "mount -t tmpfs -o size=1M none /dev/shm"
     script += " && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
     assert report_of([hosts.start(0, ["unshare", "--mount", "sh", "-c", script])])["verified"]
+
+
+def test_mpirun_spans_hosts(hosts, tmp_path):
+    # In place of ssh: it drops the host's address, and runs the rest on the second host.
+    agent = tmp_path / "agent"
+    enter = f"ip netns exec {hosts.namespace(1)} unshare --uts"
+    agent.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "hostname second; $*"\n')
+    agent.chmod(0o755)
+    prefix = os.environ["OPENMPI_PREFIX"]
+    command = f"{prefix}/bin/mpirun --allow-run-as-root --prefix {prefix} --bind-to none"
+    command += f" --prtemca plm_ssh_agent {agent} --host {hosts.address(0)}:2,{hosts.address(1)}:2"
+    command += f" -x FUSECOMM_RENDEZVOUS={hosts.address(0)}:29400"
+    command += f" {shutil.which('fusecomm')} bench all_reduce -b 1M -e 1M --json --timeout 60"
+    result = report_of([hosts.start(0, command.split())])
+    assert (result["ranks"], result["hosts"], result["rows"][0]["wrong"]) == (4, 2, 0)

@@ -24,4 +24,4 @@ printf 's{"__metadata__":{},"w":{"dtype":"F16","shape":[2,3]}}' >"$work/corpus/s
 printf 'f\x60\0\0\0\0\0\0\0%096d' 0 >"$work/corpus/frame"
 printf 'w1.5 GiB' >"$work/corpus/size"
 printf 'w524,288e3' >"$work/corpus/count"
-"$work/fuzzer" -seed=1 -runs=30000 -max_len=512 -verbosity=0 -print_final_stats=1 "$@" "$work/corpus"
+"$work/fuzzer" -seed=1 -runs=30000 -max_len=512 -verbosity=0 -print_funcs=0 -print_final_stats=1 "$@" "$work/corpus"

@@ -109,3 +109,14 @@ def test_mpirun_spans_hosts(hosts, tmp_path):
     command += f" {shutil.which('fusecomm')} bench all_reduce -b 1M -e 1M --json --timeout 60"
     result = report_of([hosts.start(0, command.split())])
     assert (result["ranks"], result["hosts"], result["rows"][0]["wrong"]) == (4, 2, 0)
+
+
+def test_a_pretended_cgroup_s_cpu_quota_works_and_its_memory_limit_is_a_clear_error(hosts):
+    def sync_under(limits):
+        script = f"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && {limits}"
+        script += " && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
+        return hosts.start(0, ["unshare", "--mount", "sh", "-c", script])
+
+    assert report_of([sync_under("echo 50000 100000 >cpu.max")])["verified"]
+    refused = sync_under("echo 104857600 >memory.max && echo 0 >memory.current")
+    assert b"100 MiB are available" in refused.communicate(timeout=60)[1]

@@ -62,7 +62,7 @@ def main(tools: str, more_flags: str, *only: str) -> int:
     scratch = tempfile.TemporaryDirectory()
     prelude = f"{scratch.name}/prelude.pch"
     precompile = [f"{tools}/clang", *more_flags.split(), *flags["comm/os/status.cc"]]
-    precompile += ["-fpch-instantiate-templates", "-xc++-header", f"{ROOT}/.ci/prelude.h"]
+    precompile += ["-fpch-instantiate-templates", "-xc++-header", f"{ROOT}/third_party/prelude.h"]
     subprocess.run([*precompile, "-o", prelude], cwd=directory, check=True)
 
     def is_clean(source: str) -> bool:

@@ -1,11 +1,14 @@
 """The two kinds of test."""
 
+# Compiling the tests takes longer than running them.
+UNOPTIMISED = ["-O0"]
+
 def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
     """A Catch2 test, by default in NAME.cc. The tags "asan" and "tsan" also run it under those."""
     native.cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
-        copts = ["-O0"],  # Compiling the tests takes longer than running them.
+        copts = UNOPTIMISED + ["-include", "tests/support/precompiled.h"],
         deps = ["//tests/support"] + deps,
         data = ["//tests/doubles"] + data,
         **kwargs

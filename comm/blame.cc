@@ -59,10 +59,13 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
     if (peer == rank || backend.DepartureOf(peer) != Departure::kNone) continue;
     const Presence presence = backend.PresenceOf(peer);
     if (operation.call != nullptr && presence.started < operation.sequence) {
-      (!presence.responsive                   ? absent
-       : presence.finished < presence.started ? held_up
-                                              : busy)
-          .push_back(peer);
+      if (!presence.responsive) {
+        absent.push_back(peer);
+      } else if (presence.finished < presence.started) {
+        held_up.push_back(peer);
+      } else {
+        busy.push_back(peer);
+      }
     } else if (!presence.responsive) {
       silent.push_back(peer);
     }

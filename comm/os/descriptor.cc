@@ -26,7 +26,7 @@ absl::Status CheckSpareDescriptors(int count) {
   std::vector<Descriptor> held;
   while (std::ssize(held) < count) {
     if (held.emplace_back(open("/", O_PATH | O_CLOEXEC)).valid()) continue;
-    return ErrnoError("open the files that UCX needs");
+    return ErrnoError(absl::StrCat("open ", count, " more files"));
   }
   return absl::OkStatus();
 }

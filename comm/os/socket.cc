@@ -190,6 +190,21 @@ absl::StatusOr<ReceivedDescriptors> ReceiveDescriptors(const Descriptor& socket,
   return received;
 }
 
+absl::StatusOr<Descriptor> Occupy(const SocketAddress& address) {
+  Descriptor holder(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!holder.valid() || bind(holder.get(), Raw(address), address.length) != 0) {
+    return ErrnoError("open a socket");
+  }
+  return holder;
+}
+
+// Connecting a datagram socket leaves nothing in the holder's queue.
+bool IsVacant(const SocketAddress& address) {
+  const Descriptor probe(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return probe.valid() && connect(probe.get(), Raw(address), address.length) != 0 &&
+         errno == ECONNREFUSED;
+}
+
 absl::StatusOr<ReservedPort> ReserveLoopbackPort() {
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<SocketAddress> any_port,
                             ResolveAddress("127.0.0.1", 0));

@@ -46,6 +46,11 @@ struct ReceivedDescriptors {
 absl::StatusOr<ReceivedDescriptors> ReceiveDescriptors(const Descriptor& socket, size_t count,
                                                        Time deadline);
 
+// Holds a local address until the descriptor closes, as it does when the process dies.
+absl::StatusOr<Descriptor> Occupy(const SocketAddress& address);
+// Whether it is certain that nobody occupies it.
+bool IsVacant(const SocketAddress& address);
+
 // Keeps a free loopback port from other programs, while Listen() can still take it.
 struct ReservedPort {
   Descriptor holder;

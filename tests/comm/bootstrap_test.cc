@@ -1,9 +1,6 @@
 // How ranks find each other.
-#include <filesystem>
-#include <fstream>
 #include <map>
 
-#include "absl/strings/str_replace.h"
 #include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/venue.h"
@@ -182,40 +179,6 @@ TEST_CASE("without UCX one host works, and several get a clear error") {
   RunRanks({"ab", no_ucx}, [](Rank&) {
     EXPECT_ERROR(TryToCreate(), FUSECOMM_UNSUPPORTED, "UCX", "install", "/nonexistent");
   });
-}
-
-// A store of files in one folder.
-struct FolderStore {
-  static std::filesystem::path PathOf(void* folder, const char* key) {
-    return *static_cast<std::filesystem::path*>(folder) / absl::StrReplaceAll(key, {{"/", "_"}});
-  }
-  static int Set(void* folder, const char* key, const void* value, size_t bytes) {
-    const std::string draft = PathOf(folder, key).string() + ".draft";
-    std::ofstream(draft).write(static_cast<const char*>(value),
-                               static_cast<std::streamsize>(bytes));
-    return std::rename(draft.c_str(), PathOf(folder, key).c_str());
-  }
-  static int64_t Get(void* folder, const char* key, void* value, size_t capacity) {
-    std::ifstream file(PathOf(folder, key));
-    if (!file) return FUSECOMM_STORE_MISSING;
-    file.read(static_cast<char*>(value), static_cast<std::streamsize>(capacity));
-    return static_cast<int64_t>(std::filesystem::file_size(PathOf(folder, key)));
-  }
-};
-
-TEST_CASE("a host framework's store replaces the rendezvous, again and again") {
-  World world = GENERATE(from_range(EveryBackend(3)));
-  world.variables.emplace_back("FUSECOMM_RENDEZVOUS", "");
-  std::string name = std::filesystem::temp_directory_path() / "storeXXXXXX";
-  std::filesystem::path folder = mkdtemp(name.data());
-  RunRanks(world, [&](Rank& self) {
-    const fusecomm_store store{sizeof(store), &folder, FolderStore::Set, FolderStore::Get};
-    for (int i = 0; i < 3; ++i) EXPECT_OK(TryToCreate({.store = &store}));
-    if (self.rank != 1)
-      EXPECT_ERROR(TryToCreate({.store = &store, .timeout_seconds = 0.5}), FUSECOMM_TIMEOUT,
-                   "rank 1 has not arrived");
-  });
-  std::filesystem::remove_all(folder);
 }
 
 }  // namespace

@@ -46,7 +46,8 @@ int RunRound(Rank& self, const Subject& world, std::mt19937_64& random) {
       TrialSpec spec =
           TrialSpec::Random(in_group ? group_random : random,
                             fusecomm_comm_size(in_group ? part.comm : world.comm), most_bytes);
-      if (spec.seed % 32 != 0) spec.bucket_ranks = 0;  // Allocating would take most of the time.
+      // Allocating would take most of the time of a small call.
+      if (spec.seed % 32 != 0 && most_bytes == kKiB) spec.bucket_ranks = 0;
       trials.emplace_back(in_group ? part : world, spec);
     }
     std::vector<fusecomm_request*> requests;

@@ -56,7 +56,10 @@ c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size
                                       .reproducible = reproducible ? 1 : 0};
   fusecomm_comm* comm = nullptr;
   const fusecomm_status status = fusecomm_comm_create(&options, &comm);
-  if (status != FUSECOMM_OK && bridge.failure) std::rethrow_exception(bridge.failure);
+  // The death of the rank that served the store says more than the store's own error.
+  if (status != FUSECOMM_OK && status != FUSECOMM_PEER_LOST && bridge.failure) {
+    std::rethrow_exception(bridge.failure);
+  }
   Check(status);
   return c10::make_intrusive<Backend>(comm, std::chrono::milliseconds(timeout_ms), has_gpu);
 }

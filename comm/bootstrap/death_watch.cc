@@ -1,0 +1,87 @@
+#include "comm/bootstrap/death_watch.h"
+
+#include <thread>
+#include "comm/core/backend.h"
+#include "comm/core/numbers.h"
+#include "comm/core/wire.h"
+#include "comm/os/machine.h"
+#include "comm/os/socket.h"
+
+namespace fusecomm {
+namespace {
+
+SocketAddress BeaconAddress(uint64_t token) {
+  return LocalAddress(absl::StrCat("fusecomm-alive-", absl::Hex(token)));
+}
+
+absl::Status Twins(int rank) { return Mismatch("two processes claim to be rank ", rank); }
+
+}  // namespace
+
+DeathWatch::DeathWatch(Store& store, const std::string& prefix)
+    : store_(store),
+      roster_key_(absl::StrCat(prefix, "host/", absl::Hex(MixHash(0, SharingIdentity())))),
+      failure_key_(prefix + "failure") {}
+
+absl::StatusOr<DeathWatch> DeathWatch::Join(Store& store, const std::string& prefix, int rank) {
+  DeathWatch watch(store, prefix);
+  const uint64_t token = watch.roster_[rank] = RandomIdentity();
+  FUSECOMM_ASSIGN_OR_RETURN(watch.beacon_, Occupy(BeaconAddress(token)));
+  FUSECOMM_RETURN_IF_ERROR(watch.Refresh());
+  return watch;
+}
+
+absl::Status DeathWatch::RefuseTwin(Store& store, const std::string& prefix, int rank) {
+  DeathWatch watch(store, prefix);
+  FUSECOMM_RETURN_IF_ERROR(watch.Refresh());
+  const auto twin = watch.roster_.find(rank);
+  if (twin == watch.roster_.end() || IsVacant(BeaconAddress(twin->second))) return absl::OkStatus();
+  watch.Announce(Twins(rank)).IgnoreError();
+  return Twins(rank);
+}
+
+// A store cannot append, so ranks may overwrite each other. Each puts back what it finds missing.
+absl::Status DeathWatch::Refresh() {
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> value, store_.Get(roster_key_));
+  const std::string stored = value.value_or("");
+  for (WireReader reader(stored); !reader.done();) {
+    const auto rank = static_cast<int>(reader.Number());
+    const uint64_t token = reader.Number();
+    if (const auto [entry, added] = roster_.emplace(rank, token);
+        !added && entry->second != token) {
+      return Announce(Twins(rank));
+    }
+  }
+  WireWriter known;
+  for (const auto& [rank, token] : roster_) known.Number(rank).Number(token);
+  return known.bytes() == stored ? absl::OkStatus() : store_.Set(roster_key_, known.bytes());
+}
+
+absl::Status DeathWatch::CheckNeighbours() const {
+  for (const auto& [rank, token] : roster_) {
+    if (IsVacant(BeaconAddress(token))) {
+      return PeerLost("start-up: ", DescribeDeparture(rank, Departure::kVanished));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DeathWatch::Announce(const absl::Status& failure) {
+  const absl::StatusOr<std::optional<std::string>> earlier = store_.Get(failure_key_);
+  if (!earlier.ok()) {
+    // A store dies with the rank that it lives in, though its sockets may close a moment earlier.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    const absl::Status death = CheckNeighbours();
+    return death.ok() ? failure : death;
+  }
+  if (*earlier) return WireReader(**earlier).Status();
+  store_.Set(failure_key_, WireWriter().Status(failure).bytes()).IgnoreError();
+  return failure;
+}
+
+absl::Status DeathWatch::Announced() {
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> failure, store_.Get(failure_key_));
+  return failure ? WireReader(*failure).Status() : absl::OkStatus();
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,43 @@
+// Notices ranks that die during a start-up through a store, which has no connection that could
+// close.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "comm/bootstrap/store.h"
+#include "comm/os/descriptor.h"
+
+namespace fusecomm {
+
+// Each rank holds a local address while it lives, and lists it in the store for its neighbours on
+// the host. Heartbeats would reach further, but cannot tell a slow rank from a dead one.
+class DeathWatch {
+ public:
+  // `prefix` sets this start-up's keys apart.
+  static absl::StatusOr<DeathWatch> Join(Store& store, const std::string& prefix, int rank);
+
+  // Fails that start-up, and this call, if another process on this host is in it as `rank`.
+  static absl::Status RefuseTwin(Store& store, const std::string& prefix, int rank);
+
+  // Learns of neighbours that have arrived since.
+  absl::Status Refresh();
+
+  // PeerLost if a neighbour has left, for whatever reason. Does not use the store.
+  absl::Status CheckNeighbours() const;
+
+  // Tells every rank why start-up is over, unless another has. Returns the reason that counts.
+  absl::Status Announce(const absl::Status& failure);
+  absl::Status Announced();
+
+ private:
+  DeathWatch(Store& store, const std::string& prefix);
+
+  Store& store_;
+  std::string roster_key_;
+  std::string failure_key_;
+  Descriptor beacon_;
+  std::map<int, uint64_t> roster_;  // The token in each local rank's address.
+};
+
+}  // namespace fusecomm

@@ -78,11 +78,9 @@ World World::With(const std::string& name, const std::string& value) const {
 }
 
 std::vector<World> EveryBackend(int ranks) {
-  std::string mixed(ranks, 'b');
-  mixed.replace(0, 2, "aa");
   std::vector<World> worlds = {{std::string(ranks, 'a'), {}},
                                {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
-  if (ranks > 2) worlds.push_back({mixed, {}});
+  if (ranks > 2) worlds.push_back({"aa" + std::string(ranks - 2, 'b'), {}});
   return worlds;
 }
 

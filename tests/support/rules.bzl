@@ -9,6 +9,7 @@ def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
         name = name,
         srcs = srcs or [name + ".cc"],
         copts = UNOPTIMISED + ["-include", "tests/support/precompiled.h"],
+        linkopts = ["-fno-lto"],
         deps = ["//tests/support"] + deps,
         data = ["//tests/doubles"] + data,
         **kwargs

@@ -100,6 +100,8 @@ class TableReader {
     FUSECOMM_ASSIGN_OR_RETURN(const Header header, FindHeader());
     std::vector<Tensor> tensors;
     std::vector<size_t> lines;
+    tensors.reserve(std::min<size_t>(std::ranges::count(rest_, '\n') + 1, kMaxTensors));
+    lines.reserve(tensors.capacity());
     while (!rest_.empty()) {
       if (rest_.starts_with('#')) {
         TakeLine();

@@ -46,6 +46,10 @@ absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
+  const auto is_plain = [](char letter) {
+    return (letter >= ' ' && letter <= '~') || letter == '\t' || letter == '\n';
+  };
+  if (std::ranges::all_of(bytes, is_plain)) return std::string(bytes);
   std::optional<std::string> text;
   if (bytes.size() >= 2 && (bytes.starts_with("\xff\xfe") || bytes[1] == '\0')) {
     text = ToUtf8(bytes, "UTF-16LE");

@@ -58,6 +58,7 @@ GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
   pack.to = unpack.from = wire;
   pack.entries.clear();
   unpack.entries.clear();
+  pack.bytes_until_read = unpack.bytes_until_read = planned.count * ElementBytes(wire);
   size_t filled = 0;
   for (const size_t tensor : planned.tensors) {
     const Elements home = HomeOf(tensor);

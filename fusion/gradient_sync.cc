@@ -175,6 +175,8 @@ absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   copy.from = planned.dtype;
   copy.to = home.dtype;
   copy.add = !first;
+  copy.bytes_until_read =
+      plan_.buckets()[plan_.PlacementOf(tensor).bucket].count * ElementBytes(home.dtype);
   copy.entries.assign(1, {static_cast<const std::byte*>(gradient), home.data, home.count});
   FUSECOMM_RETURN_IF_ERROR(comm_->Apply(copy, options_.site));
   guard.lock();

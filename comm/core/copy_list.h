@@ -26,6 +26,8 @@ struct CopyList {
   DType to = DType::kUint8;
   // Adds to the target, which must then be at least as wide as the source.
   bool add = false;
+  // How much is written before the targets are read. The host does not cache what would not fit.
+  size_t bytes_until_read = 0;
   std::vector<Entry> entries;
 };
 

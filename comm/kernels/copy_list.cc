@@ -34,7 +34,7 @@ void RunWindow(const CopyList& copies, const CopyList::Entry& entry, size_t star
   const std::byte* const from = entry.from + start * ElementBytes(copies.from);
   if (copies.from == copies.to) {
     return copies.add ? Add(copies.to, from, to, count)
-                      : Copy(to, from, count * ElementBytes(copies.to));
+                      : CopyOut(to, from, count * ElementBytes(copies.to), copies.bytes_until_read);
   }
   return copies.add ? WidenAndAdd(copies.from, from, to, count)
                     : Convert(copies.from, from, copies.to, to, count);

@@ -70,6 +70,9 @@ class Sync:
             )
         self.call("mark_ready", c_size_t(index))
 
+    def add(self, index: int, gradient: torch.Tensor) -> None:
+        self.call("add", c_size_t(index), c_void_p(gradient.data_ptr()))
+
     def finish(self) -> None:
         self.call("flush")
         if not self._site:

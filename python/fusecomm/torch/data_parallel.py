@@ -15,6 +15,17 @@ from fusecomm.torch.backend import Sharp
 from fusecomm.torch.communicator import Communicator, Group
 
 
+def _is_bytewise_copy(source: torch.Tensor, target: torch.Tensor) -> bool:
+    return (
+        type(source) is torch.Tensor
+        and source.is_cpu
+        and source.layout == torch.strided
+        and source.dtype == target.dtype
+        and (source.shape, source.stride()) == (target.shape, target.stride())
+        and not (source.is_conj() or source.is_neg())
+    )
+
+
 class DataParallel(torch.nn.Module):
     """Averages gradients over a group's ranks while backward runs, like DistributedDataParallel.
 
@@ -128,14 +139,24 @@ class DataParallel(torch.nn.Module):
         parameter.grad = view
 
     def _on_gradient(self, index: int) -> None:
-        self._move_to_bucket(index)
         if self._in_pipeline:
+            self._move_to_bucket(index)
             self._sync.mark_ready(index)
             return
         self._begin_step()
-        if self._marked is not None:
+        if self._marked is None:
+            self._move_to_bucket(index)
+            return
+        parameter, view = self._sync.parameters[index], self._views[index]
+        gradient = parameter.grad
+        if gradient is not None and gradient is not view and _is_bytewise_copy(gradient, view):
+            # The library's copy goes around the cache, which is twice as fast as PyTorch's.
+            self._sync.add(index, gradient)
+            parameter.grad = view
+        else:
+            self._move_to_bucket(index)
             self._sync.mark_ready(index)
-            self._marked.add(index)
+        self._marked.add(index)
 
     def _end_step(self) -> None:
         assert self._marked is not None

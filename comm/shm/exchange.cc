@@ -43,21 +43,22 @@ void Exchange::Take(const Traffic& traffic, size_t start, size_t bytes) {
 // round r - 2, and four stages are never overwritten too early.
 Task Exchange::Stream(Traffic traffic) {
   static_assert(kStageCount >= 4);
-  const Segment& segment = group_.segment();
+
   const size_t longest = traffic.layout->longest;
-  const size_t window = WindowBytes(longest, segment.stage_bytes(), CellCount(*traffic.layout));
+  const size_t window =
+      WindowBytes(longest, group_.segment().stage_bytes(), CellCount(*traffic.layout));
   const size_t rounds = CeilDiv(longest, window);
   const uint64_t first = group_.TakeRounds(rounds);
   for (size_t i = 0; i <= rounds; ++i) {
     if (i < rounds) {
-      Pack(traffic, i * window, window, segment.StageOf(group_.rank(), first + i));
+      Pack(traffic, i * window, window, group_.PassedStage(group_.rank(), first + i));
       group_.Raise(&RankState::staged, first + i);
     }
     if (i == 0) continue;
     const uint64_t round = first + i - 1;
     co_await group_.AllReach(&RankState::staged, round);
     Unpack(traffic, (i - 1) * window, window,
-           [&](int sender) { return segment.StageOf(sender, round); });
+           [&](int sender) { return group_.PassedStage(sender, round); });
     co_await Pause();
   }
 }

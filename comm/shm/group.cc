@@ -6,6 +6,8 @@ namespace fusecomm::shm {
 
 void Group::Arrive(const Call& call, uint64_t sequence) {
   Slot& slot = SlotOf(rank(), ++meeting_);
+  int& next_shift = slot_shifts_[(meeting_ + 1) % 2];
+  next_shift = Shifted(next_shift, 1);
   sequence_ = sequence;
   key_ = KeyOf(call, sequence);
   agreeing_ = 0;

@@ -6,6 +6,10 @@
 //
 // Rounds carry what is too large for a slot. All ranks count them alike; each has a ring of stages,
 // and raises its `staged` and `reduced` flags to the number of the round.
+//
+// Slots and stages pass from rank to rank between uses. A core that has read a cache line holds it,
+// so filling what one has just read, instead of one's own again, halves the crossings between
+// cores.
 #pragma once
 
 #include <cstddef>
@@ -51,6 +55,12 @@ class Group {
   // The number of the first of `count` new rounds.
   uint64_t TakeRounds(size_t count) { return std::exchange(next_round_, next_round_ + count); }
 
+  // What `peer` fills in a round, if others only read it. It must not be filled before all ranks
+  // are done with the round kStageCount earlier.
+  std::byte* PassedStage(int peer, uint64_t round) const {
+    return segment_.StageOf(Shifted(peer, static_cast<int>(round / kStageCount % size())), round);
+  }
+
   void Raise(Flag RankState::* flag, uint64_t round) {
     (segment_.StateOf(rank()).*flag).Raise(round);
     neighbours_.NoteNews();
@@ -74,7 +84,10 @@ class Group {
 
  private:
   Slot& SlotOf(int peer, uint64_t meeting) const {
-    return segment_.StateOf(peer).slots[meeting % 2];
+    return segment_.StateOf(Shifted(peer, slot_shifts_[meeting % 2])).slots[meeting % 2];
+  }
+  int Shifted(int peer, int shift) const {
+    return peer + shift < size() ? peer + shift : peer + shift - size();
   }
   static std::byte* PayloadIn(Slot& slot, size_t bytes) {
     return bytes <= slot.small_payload.size() ? slot.small_payload.data() : slot.payload.data();
@@ -88,6 +101,7 @@ class Group {
   Neighbours& neighbours_;
   Health& health_;
   uint64_t meeting_ = 0;
+  std::array<int, 2> slot_shifts_{};  // Of the last meeting and the next.
   uint64_t sequence_ = 0;
   CallKey key_{};
   int agreeing_ = 0;  // Ranks below this have arrived with the same key.

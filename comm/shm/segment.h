@@ -43,17 +43,17 @@ struct alignas(kFlagSpacing) Slot {
 static_assert(offsetof(Slot, payload) == kCacheLineBytes);
 
 struct RankState {
-  std::array<Slot, 2> slots;
-  Flag staged;        // Rounds whose stage this rank has filled.
-  Flag reduced;       // Rounds in which it has written its sums into its peers' stages.
-  Flag released;      // Calls in which it is done with its peers' bucket memory.
-  Flag nap;           // Odd while it sleeps.
-  Flag finished;      // Collectives that it has completed.
-  Flag started;       // Collectives that it has started, as of its last patrol.
-  Flag heartbeat;     // Its patrols.
-  Flag closed;        // 1 once it has left.
-  Flag notice_bytes;  // Written to its notice board, after a failure.
-  Flag reporter;      // In rank 0's block, set once by any rank: 1 + the first rank to fail.
+  std::array<Slot, 2> slots;  // Written by every rank in turn.
+  Flag staged;                // Rounds whose stage this rank has filled.
+  Flag reduced;               // Rounds in which it has written its sums into its peers' stages.
+  Flag released;              // Calls in which it is done with its peers' bucket memory.
+  Flag nap;                   // Odd while it sleeps.
+  Flag finished;              // Collectives that it has completed.
+  Flag started;               // Collectives that it has started, as of its last patrol.
+  Flag heartbeat;             // Its patrols.
+  Flag closed;                // 1 once it has left.
+  Flag notice_bytes;          // Written to its notice board, after a failure.
+  Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   int32_t failure_code;
   std::array<char, 1020> failure_message;
 };

@@ -3,6 +3,13 @@
 namespace fusecomm::ucx {
 namespace {
 
+size_t SliceBytes(int hosts) {
+  // With its headers, it fits two of TCP's 64 KiB bursts. That is faster than kMessageBytes.
+  constexpr size_t kSwappedBytes = 120 * kKiB;
+  if (hosts == 2) return kSwappedBytes;
+  return hosts * RoundDown(std::min(kMessageBytes, kBeltScratchBytes / hosts), kCacheLineBytes);
+}
+
 // A chunk has one slice for each lane, and local rank l of every host carries lane l. Inside the
 // host, each slice is reduced to its carrier. The carriers of a lane then own a share of the slice
 // each: they send every share to its owner, who reduces all hosts at once, in the fixed order, and
@@ -16,9 +23,7 @@ class AllReduceSteps {
         levels_(fabric_.LevelsOf(call)),
         hosts_(fabric_.topology.host_count()),
         lanes_(fabric_.topology.fewest_on_a_host()),
-        chunk_bytes_(
-            lanes_ * hosts_ *
-            RoundDown(std::min(kMessageBytes, kBeltScratchBytes / hosts_), kCacheLineBytes)) {}
+        chunk_bytes_(lanes_ * SliceBytes(hosts_)) {}
 
   size_t chunks() const { return CeilDiv(call_.bytes(), chunk_bytes_); }
 
@@ -33,12 +38,39 @@ class AllReduceSteps {
   }
 
   Task Across(size_t chunk, Belt& belt) {
-    if (fabric_.local_rank() >= lanes_) co_return;
+    if (fabric_.local_rank() >= lanes_) return {};
+    const std::byte* const in = fabric_.topology.flat() ? call_.in_bytes() : call_.out_bytes();
+    const Piece slice = SliceOf(chunk, fabric_.local_rank());
+    return hosts_ == 2 ? Swap(in, slice, belt) : InShares(in, slice, belt);
+  }
+
+  Task After(size_t chunk, Belt& /*belt*/) {
+    if (fabric_.local_size() == 1) return {};
+    Layout& layout = workspace_.local_layout;
+    layout.Reset(fabric_.local_size(), /*is_personal=*/false, SliceOf(chunk, 0).bytes);
+    for (int lane = 0; lane < lanes_; ++lane) layout.recvs[lane] = SliceOf(chunk, lane);
+    std::ranges::fill(layout.sends, layout.recvs[fabric_.local_rank()]);
+    return workspace_.InsideHost(call_.out_bytes(), call_.out_bytes());
+  }
+
+ private:
+  // Two hosts move no more bytes by swapping whole slices, and wait for each other half as often.
+  Task Swap(const std::byte* in, Piece slice, Belt& belt) {
+    const int me = fabric_.host();
+    const int other = CarrierOn(1 - me);
+    fabric_.worker.Recv(other, belt.first_channel, belt.scratch, slice.bytes, belt.first);
+    fabric_.worker.Send(other, belt.first_channel, in + slice.offset, slice.bytes, belt.first);
+    co_await belt.first.Done();
+    std::array<const std::byte*, 2> sources = {belt.scratch, belt.scratch};
+    sources[me] = in + slice.offset;
+    std::byte* const sum = call_.out_bytes() + slice.offset;
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, slice.bytes / ElementBytes(call_.dtype));
+  }
+
+  Task InShares(const std::byte* in, Piece slice, Belt& belt) {
     Worker& worker = fabric_.worker;
     const int me = fabric_.host();
-    const std::byte* const in = fabric_.topology.flat() ? call_.in_bytes() : call_.out_bytes();
     std::byte* const out = call_.out_bytes();
-    const Piece slice = SliceOf(chunk, fabric_.local_rank());
     const Piece owned = slice.Share(me, hosts_);
     // Starting from the next host spreads the first messages over all receivers.
     for (int step = 1; step < hosts_; ++step) {
@@ -67,16 +99,6 @@ class AllReduceSteps {
     co_await belt.second.Done();
   }
 
-  Task After(size_t chunk, Belt& /*belt*/) {
-    if (fabric_.local_size() == 1) return {};
-    Layout& layout = workspace_.local_layout;
-    layout.Reset(fabric_.local_size(), /*is_personal=*/false, SliceOf(chunk, 0).bytes);
-    for (int lane = 0; lane < lanes_; ++lane) layout.recvs[lane] = SliceOf(chunk, lane);
-    std::ranges::fill(layout.sends, layout.recvs[fabric_.local_rank()]);
-    return workspace_.InsideHost(call_.out_bytes(), call_.out_bytes());
-  }
-
- private:
   Piece SliceOf(size_t chunk, int lane) const {
     return Piece{0, call_.bytes()}.Slice(chunk * chunk_bytes_, chunk_bytes_).Share(lane, lanes_);
   }

@@ -20,12 +20,14 @@ absl::Status Twins(int rank) { return Mismatch("two processes claim to be rank "
 
 DeathWatch::DeathWatch(Store& store, const std::string& prefix)
     : store_(store),
-      roster_key_(absl::StrCat(prefix, "host/", absl::Hex(MixHash(0, SharingIdentity())))),
+      host_(MixHash(0, SharingIdentity())),
+      roster_key_(absl::StrCat(prefix, "host/", absl::Hex(host_))),
       failure_key_(prefix + "failure") {}
 
 absl::StatusOr<DeathWatch> DeathWatch::Join(Store& store, const std::string& prefix, int rank) {
   DeathWatch watch(store, prefix);
   const uint64_t token = watch.roster_[rank] = RandomIdentity();
+  watch.card_ = WireWriter().Number(watch.host_).Number(token).bytes();
   FUSECOMM_ASSIGN_OR_RETURN(watch.beacon_, Occupy(BeaconAddress(token)));
   FUSECOMM_RETURN_IF_ERROR(watch.Refresh());
   return watch;
@@ -38,6 +40,10 @@ absl::Status DeathWatch::RefuseTwin(Store& store, const std::string& prefix, int
   if (twin == watch.roster_.end() || IsVacant(BeaconAddress(twin->second))) return absl::OkStatus();
   watch.Announce(Twins(rank)).IgnoreError();
   return Twins(rank);
+}
+
+void DeathWatch::Meet(int rank, std::string_view card) {
+  if (WireReader reader(card); reader.Number() == host_) roster_.emplace(rank, reader.Number());
 }
 
 // A store cannot append, so ranks may overwrite each other. Each puts back what it finds missing.

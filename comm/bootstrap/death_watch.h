@@ -20,6 +20,10 @@ class DeathWatch {
   // Fails that start-up, and this call, if another process on this host is in it as `rank`.
   static absl::Status RefuseTwin(Store& store, const std::string& prefix, int rank);
 
+  // What another rank needs to watch this one, for ways of telling that lose nothing.
+  const std::string& card() const { return card_; }
+  void Meet(int rank, std::string_view card);
+
   // Learns of neighbours that have arrived since.
   absl::Status Refresh();
 
@@ -34,6 +38,8 @@ class DeathWatch {
   DeathWatch(Store& store, const std::string& prefix);
 
   Store& store_;
+  uint64_t host_;
+  std::string card_;
   std::string roster_key_;
   std::string failure_key_;
   Descriptor beacon_;

@@ -43,15 +43,19 @@ class StoreBootstrap final : public Bootstrap {
   }
 
   absl::StatusOr<std::vector<std::string>> Exchange(std::string_view own, Time deadline) {
-    FUSECOMM_RETURN_IF_ERROR(store_.Set(
-        Key(rank()), WireWriter().Number(kProtocolVersion).Number(size()).Text(own).bytes()));
+    WireWriter entry;
+    entry.Number(kProtocolVersion).Number(size()).Text(watch_->card()).Text(own);
+    FUSECOMM_RETURN_IF_ERROR(store_.Set(Key(rank()), entry.bytes()));
     if (rank() == 0) {
       FUSECOMM_ASSIGN_OR_RETURN(const std::string entries, Collect(deadline));
       FUSECOMM_RETURN_IF_ERROR(store_.Set(Key("table"), entries));
     }
     FUSECOMM_ASSIGN_OR_RETURN(const std::string table, Await(Key("table"), deadline));
     std::vector<std::string> all;
-    for (WireReader reader(table); !reader.done();) all.emplace_back(reader.Text());
+    for (WireReader reader(table); !reader.done();) {
+      watch_->Meet(static_cast<int>(all.size()), reader.Text());
+      all.emplace_back(reader.Text());
+    }
     FUSECOMM_RETURN_IF_ERROR(CheckPeer(0, kProtocolVersion, all.size()));
     return all;
   }
@@ -63,7 +67,8 @@ class StoreBootstrap final : public Bootstrap {
       WireReader reader(entry);
       const uint64_t version = reader.Number();
       FUSECOMM_RETURN_IF_ERROR(CheckPeer(peer, version, reader.Number()));
-      entries.Text(reader.Text());
+      const std::string_view card = reader.Text();
+      entries.Text(card).Text(reader.Text());
     }
     return entries.bytes();
   }

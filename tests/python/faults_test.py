@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -31,6 +32,24 @@ def test_a_killed_or_stopped_rank_is_named(backend, fate):
             work.wait()
         with pytest.raises(RuntimeError, match="rank 1"):
             work.get_future().wait()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_in_start_up_is_named_even_if_the_store_dies_with_it(backend, victim):
+    @on_ranks(3, may_die=victim, FUSECOMM_BACKEND=backend)
+    def _(rank, size):
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = torch.tensor(listener.getsockname()[1])
+        dist.broadcast(port, 0)
+        serving = {"is_master": True, "master_listen_fd": listener.detach()} if rank == 0 else {}
+        store = dist.TCPStore("127.0.0.1", int(port), wait_for_workers=False, **serving)
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == victim:
+            threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        with pytest.raises(dist.DistBackendError, match=f"rank {victim} is gone"):
+            # A fourth rank never comes, so that the death falls into the wait.
+            dist.init_process_group("fusecomm", store=store, rank=rank, world_size=4)
 
 
 def test_a_monitored_barrier_names_the_absent(backend):

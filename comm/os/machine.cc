@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <filesystem>
@@ -14,6 +15,7 @@
 #include <random>
 #include <string_view>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -36,18 +38,34 @@ std::optional<size_t> NumberAfter(const std::filesystem::path& path, std::string
   return std::nullopt;
 }
 
-// This process's version 2 control group and those above it: any of them may set a limit.
-std::vector<std::filesystem::path> ControlGroups() {
-  std::vector<std::filesystem::path> groups = {"/sys/fs/cgroup"};
+// This process's control group and those above it: any of them may set a limit. Version 1 has a
+// tree for each controller, and version 2 one for all, which is asked for by "".
+std::vector<std::filesystem::path> ControlGroups(std::string_view controller) {
+  std::vector groups = {std::filesystem::path("/sys/fs/cgroup") / controller};
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const auto& name : std::filesystem::path(line.substr(4))) {
+    const std::array<std::string, 3> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (!absl::StrContains("," + fields[1] + ",", absl::StrCat(",", controller, ","))) continue;
+    for (const auto& name : std::filesystem::path(fields[2]).relative_path()) {
       groups.push_back(groups.back() / name);
     }
   }
   return groups;
 }
+
+struct MemoryFiles {
+  const char* controller;
+  const char* limit;
+  const char* used;
+  std::array<const char*, 2> reclaimable;
+};
+constexpr auto kMemoryFiles = std::to_array<MemoryFiles>({
+    {"", "memory.max", "memory.current", {"inactive_file", "active_file"}},
+    {"memory",
+     "memory.limit_in_bytes",
+     "memory.usage_in_bytes",
+     {"total_inactive_file", "total_active_file"}},
+});
 
 std::atomic<uint32_t> fork_generation;
 const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++fork_generation; });
@@ -76,14 +94,21 @@ std::vector<int> AllowedCores() {
 
 std::optional<double> CoreQuota() {
   std::optional<double> least;
-  for (const std::filesystem::path& group : ControlGroups()) {
-    const std::pair<std::string, std::string> words =
-        absl::StrSplit(FirstLine(group / "cpu.max"), ' ');
+  const auto consider = [&least](std::string_view quota_text, std::string_view period_text) {
     double quota = 0;
     double period = 0;
-    if (absl::SimpleAtod(words.first, &quota) && absl::SimpleAtod(words.second, &period)) {
+    if (absl::SimpleAtod(quota_text, &quota) && absl::SimpleAtod(period_text, &period) &&
+        quota > 0) {
       least = std::min(least.value_or(quota / period), quota / period);
     }
+  };
+  for (const std::filesystem::path& group : ControlGroups("")) {
+    const std::pair<std::string, std::string> words =
+        absl::StrSplit(FirstLine(group / "cpu.max"), ' ');
+    consider(words.first, words.second);
+  }
+  for (const std::filesystem::path& group : ControlGroups("cpu")) {
+    consider(FirstLine(group / "cpu.cfs_quota_us"), FirstLine(group / "cpu.cfs_period_us"));
   }
   return least;
 }
@@ -91,13 +116,16 @@ std::optional<double> CoreQuota() {
 size_t AvailableMemoryBytes() {
   const std::optional<size_t> kibibytes = NumberAfter("/proc/meminfo", "MemAvailable:");
   size_t available = kibibytes ? *kibibytes * 1024 : std::numeric_limits<size_t>::max();
-  for (const std::filesystem::path& group : ControlGroups()) {
-    size_t limit = 0;
-    size_t used = 0;
-    if (absl::SimpleAtoi(FirstLine(group / "memory.max"), &limit) &&
-        absl::SimpleAtoi(FirstLine(group / "memory.current"), &used)) {
-      limit += NumberAfter(group / "memory.stat", "inactive_file").value_or(0) +
-               NumberAfter(group / "memory.stat", "active_file").value_or(0);
+  for (const MemoryFiles& files : kMemoryFiles) {
+    for (const std::filesystem::path& group : ControlGroups(files.controller)) {
+      size_t limit = 0;
+      size_t used = 0;
+      if (!absl::SimpleAtoi(FirstLine(group / files.limit), &limit) ||
+          !absl::SimpleAtoi(FirstLine(group / files.used), &used)) {
+        continue;
+      }
+      for (const char* key : files.reclaimable)
+        limit += NumberAfter(group / "memory.stat", key).value_or(0);
       available = std::min(available, limit - std::min(limit, used));
     }
   }

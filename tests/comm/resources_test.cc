@@ -93,6 +93,24 @@ TEST_CASE("a storm of signals interrupts nothing") {
   });
 }
 
+TEST_CASE("a rank that is frozen for most of each period, as under a CPU quota, is only slow") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    const pid_t rank = getpid();
+    const pid_t throttle = self.rank == 1 ? fork() : -1;
+    if (throttle == 0) {
+      for (int period = 0; period < 20 && getppid() == rank; ++period) {
+        kill(rank, SIGSTOP);
+        SleepMs(90);
+        kill(rank, SIGCONT);
+        SleepMs(10);
+      }
+      _exit(0);
+    }
+    for (int i = 0; i < 3; ++i) RunLargeAndSmall(self);
+    if (throttle > 0) waitpid(throttle, nullptr, 0);
+  });
+}
+
 TEST_CASE("a forked child cannot use or tear down its parent's communicator") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     cpp::Wait(cpp::Create(fusecomm_barrier, self.comm(), nullptr));

@@ -111,12 +111,24 @@ def test_mpirun_spans_hosts(hosts, tmp_path):
     assert (result["ranks"], result["hosts"], result["rows"][0]["wrong"]) == (4, 2, 0)
 
 
-def test_a_pretended_cgroup_s_cpu_quota_works_and_its_memory_limit_is_a_clear_error(hosts):
-    def sync_under(limits):
-        script = f"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && {limits}"
-        script += " && fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
+@pytest.mark.parametrize(
+    ("quota", "memory"),
+    [
+        ({"cpu.max": "50000 100000"}, {"memory.max": 100 << 20, "memory.current": 0}),
+        (
+            {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000},
+            {"memory/memory.limit_in_bytes": 100 << 20, "memory/memory.usage_in_bytes": 0},
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_pretended_cgroup_s_quota_works_and_its_memory_limit_is_an_error(hosts, quota, memory):
+    def sync_under(files):
+        script = "set -e; mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup; mkdir cpu memory; "
+        script += "".join(f"echo {value} >{name}; " for name, value in files.items())
+        script += "fusecomm sync --model resnet50 --ranks 2 --steps 1 --json"
         return hosts.start(0, ["unshare", "--mount", "sh", "-c", script])
 
-    assert report_of([sync_under("echo 50000 100000 >cpu.max")])["verified"]
-    refused = sync_under("echo 104857600 >memory.max && echo 0 >memory.current")
+    assert report_of([sync_under(quota)])["verified"]
+    refused = sync_under(memory)
     assert b"100 MiB are available" in refused.communicate(timeout=60)[1]

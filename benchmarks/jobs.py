@@ -47,6 +47,15 @@ def fusion(rounds: int) -> str:
     return markdown(["gpt2-124m", "Collectives", "All-reduces", "Step, ms"], rows)
 
 
+def memory(_: int) -> str:
+    program = str(ROOT / "bazel-bin/benchmarks/sync_memory")
+    rows = [
+        [title, f"{run('run -n 2 --', program, *arguments):.1f}"]
+        for title, arguments in (("In the buckets", []), ("In bound memory", ["bound"]))
+    ]
+    return markdown(["458 MiB of gradients", "MiB a rank beyond them"], rows)
+
+
 def _sweep_row(title: str, report: Any) -> list[str]:
     *fixed, auto = report["sweep"]
     best = min(fixed, key=lambda row: row["exposed_ms"])
@@ -206,5 +215,5 @@ def scale(rounds: int) -> str:
 
 
 JOBS: dict[str, Callable[[int], str]] = {
-    job.__name__: job for job in (fusion, training, pipeline, scale, tuning, delayed_link)
+    job.__name__: job for job in (fusion, memory, training, pipeline, scale, tuning, delayed_link)
 }

@@ -24,6 +24,7 @@ class BuildNative(build_py):  # type: ignore[misc]
         if getattr(self, "editable_mode", False):
             native = ROOT / "python/fusecomm/native"
         subprocess.run([ROOT / "dev", "install", native], check=True)
+        subprocess.run([ROOT / "dev", "bazel", "shutdown"], check=True)
 
 
 class WheelForAnyPython(bdist_wheel):  # type: ignore[misc]

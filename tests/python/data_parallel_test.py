@@ -114,6 +114,19 @@ def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
         assert module[1].bias.grad.tolist() == [24 if rank == 0 else 16] * 3
 
 
+def test_a_bucket_too_large_for_the_cache_holds_the_right_gradients():
+    @on_ranks(2)
+    def _(rank, size):
+        module = nn.ParameterList(torch.zeros(count) for count in (3, 10_000_001, 77))
+        model = DataParallel(module, bucket_size=1 << 30)
+        ramps = [(torch.arange(len(p)) % 1001).float() for p in module]
+        sum((p * ramp).sum() for p, ramp in zip(module, ramps, strict=True)).mul(
+            1 + 2 * rank
+        ).backward()
+        assert model.collectives == 1
+        assert all(torch.equal(p.grad, 2 * ramp) for p, ramp in zip(module, ramps, strict=True))
+
+
 @pytest.mark.parametrize("options", [{}, {"sharding": 2, "overlap": True}, {"whole_tensors": True}])
 def test_a_sharded_optimizer_follows_one_process_and_resumes_on_other_ranks(options, tmp_path):
     def resume(size, steps):

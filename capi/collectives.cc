@@ -43,8 +43,7 @@ fusecomm_status SubmitUneven(fusecomm_comm* comm, Call&& call, const size_t* cou
   return Submit(comm, std::move(call), given, request);
 }
 
-absl::StatusOr<Message> MessageOf(const fusecomm_message& given) {
-  if (given.tag < 0) return Invalid("the tag is ", given.tag, "; it must not be negative");
+Message MessageOf(const fusecomm_message& given) {
   return Message{.is_send = given.is_send != 0,
                  .peer = given.peer,
                  .tag = static_cast<uint64_t>(given.tag),
@@ -165,13 +164,17 @@ fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* 
     if (request != nullptr) *request = nullptr;
     FUSECOMM_REQUIRE(comm);
     if (count > 0) FUSECOMM_REQUIRE(messages);
+    absl::InlinedVector<Message, 2> copies;
+    copies.reserve(count);
+    for (const fusecomm_message& given : std::span(messages, count)) {
+      if (given.tag < 0) return Invalid("the tag is ", given.tag, "; it must not be negative");
+      copies.push_back(MessageOf(given));
+    }
+    const std::span<const Message> batch(copies.data(), count);
+    if (options == nullptr) return RunOrStart(comm, batch, {}, request);
     Call extras;
     FUSECOMM_ASSIGN_OR_RETURN(const CallOptions known, ReadCallOptions(options, extras));
     if (extras.scale != 1) return Invalid("a scale applies only to reductions");
-    absl::InlinedVector<Message, 2> batch(count);
-    for (size_t i = 0; i < count; ++i) {
-      FUSECOMM_ASSIGN_OR_RETURN(batch[i], MessageOf(messages[i]));
-    }
-    return RunOrStart(comm, std::span<const Message>(batch.data(), count), known, request);
+    return RunOrStart(comm, batch, known, request);
   });
 }

@@ -20,7 +20,11 @@ auto FindOffer(std::deque<Operation::Transfer*>& transfers, int peer, uint32_t i
 template <typename Position>
 Operation::Transfer& Take(std::deque<Operation::Transfer*>& transfers, const Position& position) {
   Operation::Transfer& taken = **position;
-  transfers.erase(position);
+  if (position == transfers.begin()) {
+    transfers.pop_front();  // Much faster, and the usual case.
+  } else {
+    transfers.erase(position);
+  }
   return taken;
 }
 

@@ -1,6 +1,7 @@
 #include "comm/bootstrap/death_watch.h"
 
 #include <thread>
+
 #include "comm/core/backend.h"
 #include "comm/core/numbers.h"
 #include "comm/core/wire.h"
@@ -33,9 +34,10 @@ absl::StatusOr<DeathWatch> DeathWatch::Join(Store& store, const std::string& pre
   return watch;
 }
 
-absl::Status DeathWatch::RefuseTwin(Store& store, const std::string& prefix, int rank) {
+absl::Status DeathWatch::RefuseTwin(Store& store, const std::string& prefix, int rank,
+                                    std::string_view card) {
   DeathWatch watch(store, prefix);
-  FUSECOMM_RETURN_IF_ERROR(watch.Refresh());
+  watch.Meet(rank, card);
   const auto twin = watch.roster_.find(rank);
   if (twin == watch.roster_.end() || IsVacant(BeaconAddress(twin->second))) return absl::OkStatus();
   watch.Announce(Twins(rank)).IgnoreError();

@@ -17,8 +17,9 @@ class DeathWatch {
   // `prefix` sets this start-up's keys apart.
   static absl::StatusOr<DeathWatch> Join(Store& store, const std::string& prefix, int rank);
 
-  // Fails that start-up, and this call, if another process on this host is in it as `rank`.
-  static absl::Status RefuseTwin(Store& store, const std::string& prefix, int rank);
+  // Fails that start-up, and this call, if the holder of `card` is on this host and still in it.
+  static absl::Status RefuseTwin(Store& store, const std::string& prefix, int rank,
+                                 std::string_view card);
 
   // What another rank needs to watch this one, for ways of telling that lose nothing.
   const std::string& card() const { return card_; }

@@ -33,13 +33,14 @@ class StoreBootstrap final : public Bootstrap {
     const std::string key = absl::StrCat("fusecomm/attempts/", rank());
     FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> earlier, store_.Get(key));
     if (earlier) {
-      attempt_ = WireReader(*earlier).Number();
-      FUSECOMM_RETURN_IF_ERROR(DeathWatch::RefuseTwin(store_, Prefix(), rank()));
+      WireReader reader(*earlier);
+      attempt_ = reader.Number();
+      FUSECOMM_RETURN_IF_ERROR(DeathWatch::RefuseTwin(store_, Prefix(), rank(), reader.Text()));
     }
     ++attempt_;
     FUSECOMM_ASSIGN_OR_RETURN(DeathWatch watch, DeathWatch::Join(store_, Prefix(), rank()));
     watch_.emplace(std::move(watch));
-    return store_.Set(key, WireWriter().Number(attempt_).bytes());
+    return store_.Set(key, WireWriter().Number(attempt_).Text(watch_->card()).bytes());
   }
 
   absl::StatusOr<std::vector<std::string>> Exchange(std::string_view own, Time deadline) {

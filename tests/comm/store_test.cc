@@ -113,5 +113,28 @@ TEST_CASE("two processes with one rank in a store fail at once") {
   });
 }
 
+TEST_CASE("a second process with one rank is refused while the first is missing from the roster") {
+  enum Step { kRosterRead, kFirstIsIn, kRosterOverwritten, kSecondIsOut };
+  FolderStore store;
+  RunRanks("aaa", [&](Rank& self) {
+    store.before_set = [&](std::string_view key) {
+      if (self.rank == 0 && key.starts_with("fusecomm/1/host/")) {
+        self.Signal();
+        self.AwaitSignals(kFirstIsIn + 1);
+      } else if (self.rank == 0 && key == "fusecomm/attempts/0") {
+        self.Signal();
+      } else if (self.rank == 1 && key == "fusecomm/1/1/1") {
+        self.Signal();
+        self.AwaitSignals(kSecondIsOut + 1);
+      }
+    };
+    if (self.rank > 0) self.AwaitSignals((self.rank == 1 ? kRosterRead : kRosterOverwritten) + 1);
+    EXPECT_ERROR(
+        store.Create({.rank = std::min(self.rank, 1), .world_size = 3, .timeout_seconds = 20}),
+        FUSECOMM_MISMATCH, "two processes claim to be rank 1");
+    self.Signal();
+  });
+}
+
 }  // namespace
 }  // namespace fusecomm::test

@@ -1,8 +1,10 @@
 #include "comm/kernels/copy.h"
 
 #include <algorithm>
+#include <array>
 
 #include "comm/core/numbers.h"
+#include "comm/kernels/claim.h"
 #include "comm/os/machine.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,16 +19,34 @@ HWY_BEFORE_NAMESPACE();
 namespace fusecomm::kernels::HWY_NAMESPACE {
 namespace {
 
-void StreamOnTarget(std::byte* target, const std::byte* source, size_t bytes) {
+template <CopyMethod kMethod>
+void CopyLines(std::byte* target, const std::byte* source, size_t bytes) {
   const hn::CappedTag<uint32_t, kCacheLineBytes / sizeof(uint32_t)> d;
   const size_t step = hn::Lanes(d) * sizeof(uint32_t);
-  size_t at = std::min(bytes, -reinterpret_cast<uintptr_t>(target) % kCacheLineBytes);
-  Copy(target, source, at);
-  for (; at + step <= bytes; at += step) {
-    hn::Stream(LoadAnywhere(d, source + at), d, reinterpret_cast<uint32_t*>(target + at));
+  size_t line = std::min(bytes, -reinterpret_cast<uintptr_t>(target) % kCacheLineBytes);
+  Copy(target, source, line);
+  for (; line + kCacheLineBytes <= bytes; line += kCacheLineBytes) {
+    if (const size_t ahead = line + kClaimAheadBytes;
+        kMethod != CopyMethod::kStreaming && ahead < bytes) {
+      Claim(target + ahead);
+      kMethod == CopyMethod::kClaimingBoth ? Claim(source + ahead) : hwy::Prefetch(source + ahead);
+    }
+    for (size_t at = line; at < line + kCacheLineBytes; at += step) {
+      const auto value = LoadAnywhere(d, source + at);
+      auto* const place = reinterpret_cast<uint32_t*>(target + at);
+      kMethod == CopyMethod::kStreaming ? hn::Stream(value, d, place) : hn::Store(value, d, place);
+    }
   }
-  Copy(target + at, source + at, bytes - at);
-  hwy::FlushStream();
+  Copy(target + line, source + line, bytes - line);
+  if (kMethod == CopyMethod::kStreaming) hwy::FlushStream();
+}
+
+void CopyOnTarget(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
+  // In the order of CopyMethod.
+  static constexpr std::array kByMethod = {CopyLines<CopyMethod::kStreaming>,
+                                           CopyLines<CopyMethod::kClaimingTarget>,
+                                           CopyLines<CopyMethod::kClaimingBoth>};
+  kByMethod[static_cast<size_t>(method)](target, source, bytes);
 }
 
 }  // namespace
@@ -36,12 +56,30 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace fusecomm::kernels {
 
-HWY_EXPORT(StreamOnTarget);
+HWY_EXPORT(CopyOnTarget);
+
+void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
+  if (target != source) HWY_DYNAMIC_DISPATCH(CopyOnTarget)(method, target, source, bytes);
+}
+
+void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
+  // Within a core's own cache, memcpy is faster.
+  static const size_t kLargestNear = LastLevelCacheBytes() / 16;
+  if (whole_bytes <= kLargestNear || !ClaimsPay()) return Copy(target, source, bytes);
+  CopyBy(CopyMethod::kClaimingTarget, target, source, bytes);
+}
 
 void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
   static const size_t kLargestCached = LastLevelCacheBytes() / 4;
-  if (whole_bytes <= kLargestCached || target == source) return Copy(target, source, bytes);
-  HWY_DYNAMIC_DISPATCH(StreamOnTarget)(target, source, bytes);
+  // Where claims pay, they also beat streaming.
+  if (whole_bytes <= kLargestCached || ClaimsPay())
+    return CopyIn(target, source, bytes, whole_bytes);
+  CopyBy(CopyMethod::kStreaming, target, source, bytes);
+}
+
+void CopyAndClaim(std::byte* target, const std::byte* source, size_t bytes) {
+  if (!ClaimsPay()) return Copy(target, source, bytes);
+  CopyBy(CopyMethod::kClaimingBoth, target, source, bytes);
 }
 
 }  // namespace fusecomm::kernels

@@ -10,8 +10,20 @@ inline void Copy(std::byte* target, const std::byte* source, size_t bytes) {
   if (bytes > 0 && target != source) std::memcpy(target, source, bytes);
 }
 
-// For a piece of a buffer of `whole_bytes`. If that is too large to stay in the cache, the stores
-// go around it, which saves reading the old contents from memory.
+// For a piece of a buffer of `whole_bytes`, which may be too large to stay in the cache: into that
+// buffer, and out of it into memory that another core has read.
 void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes);
+void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes);
+
+// For a `source` that another core has written, and that this one will write next.
+void CopyAndClaim(std::byte* target, const std::byte* source, size_t bytes);
+
+// The ways from which those choose.
+enum class CopyMethod {
+  kStreaming,  // Stores go around the cache, which saves reading the old contents from memory.
+  kClaimingTarget,
+  kClaimingBoth,
+};
+void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes);
 
 }  // namespace fusecomm::kernels

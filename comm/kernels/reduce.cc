@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "comm/kernels/claim.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "comm/kernels/reduce.cc"
 #include "hwy/foreach_target.h"
@@ -60,7 +62,11 @@ template <typename T, Op kOp, class D>
 HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Targets targets,
                             size_t at, size_t end) {
   const size_t step = hn::Lanes(d) * sizeof(T);
+  const size_t claims_end = EndOfClaims(end);
   for (; at + step <= end; at += step) {
+    if (at < claims_end) {
+      for (const std::byte* target : targets) Claim(target + at + kClaimAheadBytes);
+    }
     auto value = Tree<T, kOp>(d, sources.data(), sources.size(), at);
     if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) {
       value = reduction.divisor != 1
@@ -83,8 +89,13 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
   std::byte* const first = targets.front();
   std::byte* const second = targets.back();
   const auto multiplier = hn::Set(d, static_cast<Wide<T>>(reduction.multiplier));
+  const size_t claims_end = EndOfClaims(end);
   size_t at = 0;
   for (; at + step <= end; at += step) {
+    if (at < claims_end) {
+      Claim(first + at + kClaimAheadBytes);
+      Claim(second + at + kClaimAheadBytes);
+    }
     auto value = Combine<kOp>(LoadWide<T>(d, left + at), LoadWide<T>(d, right + at));
     if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) value = hn::Mul(value, multiplier);
     const auto result = Narrow<T>(d, value);

@@ -104,7 +104,8 @@ Task AllReduce::ThroughStages(const Call& call) {
       for (int owner = 0; owner < size; ++owner) {
         if (owner == me) continue;
         const Piece staged = piece(owner, i);
-        kernels::Copy(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes);
+        kernels::CopyIn(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes,
+                        whole.bytes);
       }
       group_.Raise(&RankState::staged, first + i);
     }
@@ -123,7 +124,8 @@ Task AllReduce::ThroughStages(const Call& call) {
       for (int owner = 0; owner < size; ++owner) {
         if (owner == me) continue;
         const Piece summed = piece(owner, i - 2);
-        kernels::Copy(call.out_bytes() + summed.offset, cell(me, owner, i - 2), summed.bytes);
+        kernels::CopyAndClaim(call.out_bytes() + summed.offset, cell(me, owner, i - 2),
+                              summed.bytes);
       }
       co_await Pause();
     }

@@ -17,7 +17,8 @@ void Exchange::Pack(const Traffic& traffic, size_t start, size_t cell_bytes,
     const Piece window = layout.sends[receiver].Slice(start, cell_bytes);
     if (receiver == group_.rank() || window.bytes == 0) continue;
     const size_t cell = layout.personal ? CellIndex(group_.rank(), receiver) : 0;
-    kernels::Copy(cells + cell * cell_bytes, traffic.in + window.offset, window.bytes);
+    kernels::CopyIn(cells + cell * cell_bytes, traffic.in + window.offset, window.bytes,
+                    layout.longest);
     if (!layout.personal) return;
   }
 }

@@ -88,8 +88,8 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   if (ring_bytes > 0 && !MapRing(segment_.rank(), receiver, writer.ring, true)) return false;
 
   const auto offset = static_cast<uint32_t>(start % kPipeRingBytes);
-  kernels::Copy(ring_bytes > 0 ? writer.ring.data() + offset : frame.small_payload.data(),
-                message.payload + message.written, bytes);
+  kernels::CopyIn(ring_bytes > 0 ? writer.ring.data() + offset : frame.small_payload.data(),
+                  message.payload + message.written, bytes, total);
   frame.envelope = message.envelope;
   frame.ring_offset = offset;
   frame.bytes = static_cast<uint32_t>(bytes);

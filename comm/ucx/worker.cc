@@ -1,7 +1,8 @@
 #include "comm/ucx/worker.h"
-#include "comm/os/descriptor.h"
 
 #include <algorithm>
+
+#include "comm/os/descriptor.h"
 
 namespace fusecomm::ucx {
 namespace {

@@ -2,10 +2,10 @@
 #include <xmmintrin.h>
 #endif
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include <algorithm>
 #include "comm/kernels/copy.h"
 #include "comm/kernels/reduce.h"
 #include "comm/kernels/targets.h"
@@ -153,14 +153,16 @@ TEST_CASE("sums of squares") {
   });
 }
 
-TEST_CASE("copies around the cache work at any alignment") {
-  const Bytes source = RandomElements(DType::kUint8, 1000, 2);
+TEST_CASE("every way of copying works at any alignment") {
+  using enum kernels::CopyMethod;
+  const kernels::CopyMethod method = GENERATE(kStreaming, kClaimingTarget, kClaimingBoth);
+  const Bytes source = RandomElements(DType::kUint8, 3000, 2);
   OnEveryTarget([&] {
     for (size_t offset = 0; offset < 70; ++offset) {
-      Bytes target(1100);
+      Bytes target(3100);
       Bytes expected = target;
-      kernels::CopyOut(&target[offset], &source[1], offset * 14, /*whole_bytes=*/size_t{1} << 40);
-      std::copy_n(&source[1], offset * 14, &expected[offset]);
+      kernels::CopyBy(method, &target[offset], &source[1], offset * 43);
+      std::copy_n(&source[1], offset * 43, &expected[offset]);
       REQUIRE(target == expected);
     }
   });

@@ -57,18 +57,23 @@ HWY_INLINE hn::Vec<D> LoadWide(D d, const std::byte* from) {
   }
 }
 
+// The nearest bfloat16 in the upper half of each lane, above leftover bits. By hand, because the
+// processors' own conversion flushes subnormals on some targets.
+template <class V>
+HWY_INLINE auto RoundToUpperHalf(V value) {
+  const hn::RebindToUnsigned<hn::DFromV<V>> u;
+  const auto bits = hn::BitCast(u, value);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(u, 1));
+  const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(u, 0x7fff)));
+  return hn::IfThenElse(hn::RebindMask(u, hn::IsNaN(value)), hn::Or(bits, hn::Set(u, 0x400000)),
+                        rounded);
+}
+
 // The bits to store for `value`.
 template <typename T, class D>
 HWY_INLINE auto Narrow(D /*d*/, hn::Vec<D> value) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
-    // By hand, because the processors' own conversion flushes subnormals on some targets.
-    const hn::RebindToUnsigned<D> u;
-    const auto bits = hn::BitCast(u, value);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(u, 1));
-    const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(u, 0x7fff)));
-    const auto kept = hn::IfThenElse(hn::RebindMask(u, hn::IsNaN(value)),
-                                     hn::Or(bits, hn::Set(u, 0x400000)), rounded);
-    return hn::TruncateTo(hn::Rebind<uint16_t, D>(), hn::ShiftRight<16>(kept));
+    return hn::TruncateTo(hn::Rebind<uint16_t, D>(), hn::ShiftRight<16>(RoundToUpperHalf(value)));
   } else if constexpr (std::is_same_v<T, hwy::float16_t>) {
     return hn::BitCast(hn::Rebind<uint16_t, D>(), hn::DemoteTo(hn::Rebind<T, D>(), value));
   } else {

@@ -79,11 +79,36 @@ HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Ta
   return at;
 }
 
+// The bits to store for one vector from each of two sources.
+template <typename T, Op kOp, class D>
+HWY_INLINE auto CombinePair(D d, const std::byte* left, const std::byte* right,
+                            hn::Vec<D> multiplier) {
+  const auto combine = [multiplier](hn::Vec<D> one, hn::Vec<D> other) HWY_ATTR {
+    auto value = Combine<kOp>(one, other);
+    if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) value = hn::Mul(value, multiplier);
+    return value;
+  };
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    // Each lane holds two elements, and either is a float32 in the upper half: no shuffles.
+    const hn::RebindToUnsigned<D> u;
+    const auto upper = hn::Set(u, 0xffff0000);
+    const auto one = LoadAnywhere(u, left);
+    const auto other = LoadAnywhere(u, right);
+    const auto low = RoundToUpperHalf(
+        combine(hn::BitCast(d, hn::ShiftLeft<16>(one)), hn::BitCast(d, hn::ShiftLeft<16>(other))));
+    const auto high = RoundToUpperHalf(
+        combine(hn::BitCast(d, hn::And(one, upper)), hn::BitCast(d, hn::And(other, upper))));
+    return hn::OrAnd(hn::ShiftRight<16>(low), high, upper);
+  } else {
+    return Narrow<T>(d, combine(LoadWide<T>(d, left), LoadWide<T>(d, right)));
+  }
+}
+
 // Two sources and at most two targets, with every pointer in a register.
 template <typename T, Op kOp, class D>
 HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, Targets targets,
                              size_t end) {
-  const size_t step = hn::Lanes(d) * sizeof(T);
+  const size_t step = hn::Lanes(d) * sizeof(T) * (std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1);
   const std::byte* const left = sources[0];
   const std::byte* const right = sources[1];
   std::byte* const first = targets.front();
@@ -96,9 +121,7 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
       Claim(first + at + kClaimAheadBytes);
       Claim(second + at + kClaimAheadBytes);
     }
-    auto value = Combine<kOp>(LoadWide<T>(d, left + at), LoadWide<T>(d, right + at));
-    if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) value = hn::Mul(value, multiplier);
-    const auto result = Narrow<T>(d, value);
+    const auto result = CombinePair<T, kOp>(d, left + at, right + at, multiplier);
     StoreAnywhere(result, first + at);
     if (second != first) StoreAnywhere(result, second + at);
   }

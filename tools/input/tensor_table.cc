@@ -23,6 +23,14 @@ struct Header {
   std::optional<size_t> dtype;
 };
 
+// Through memchr, which is several times as fast as std::count.
+size_t LineEnds(std::string_view text) {
+  size_t count = 0;
+  for (size_t at = text.find('\n'); at != std::string_view::npos; at = text.find('\n', at + 1))
+    ++count;
+  return count;
+}
+
 std::string Letters(std::string_view cell) {
   std::string letters = absl::AsciiStrToLower(cell);
   std::erase_if(letters, [](char letter) { return !absl::ascii_isalnum(letter); });
@@ -100,7 +108,7 @@ class TableReader {
     FUSECOMM_ASSIGN_OR_RETURN(const Header header, FindHeader());
     std::vector<Tensor> tensors;
     std::vector<size_t> lines;
-    tensors.reserve(std::min<size_t>(std::ranges::count(rest_, '\n') + 1, kMaxTensors));
+    tensors.reserve(std::min(LineEnds(rest_) + 1, kMaxTensors));
     lines.reserve(tensors.capacity());
     while (!rest_.empty()) {
       if (rest_.starts_with('#')) {
@@ -134,7 +142,7 @@ class TableReader {
     const std::string_view before = rest_;
     line_ = next_line_;
     absl::StatusOr<Row> row = TakeRow(rest_, separator);
-    next_line_ += std::ranges::count(before.substr(0, before.size() - rest_.size()), '\n');
+    next_line_ += LineEnds(before.substr(0, before.size() - rest_.size()));
     return row;
   }
 

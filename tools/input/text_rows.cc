@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/charset.h"
 #include "absl/strings/str_replace.h"
 
 namespace fusecomm::tools {
@@ -27,6 +28,9 @@ std::optional<std::string> ToUtf8(std::string_view bytes, const char* encoding) 
 }
 
 bool IsBlank(char letter) { return letter == ' ' || letter == '\t'; }
+
+// Letters, digits and the like, which end no cell under any separator.
+constexpr absl::CharSet kOrdinary = ~absl::CharSet("\n\t ,;|()[]");
 
 absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
   std::string cell;
@@ -84,7 +88,9 @@ absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char se
       FUSECOMM_ASSIGN_OR_RETURN(cell, TakeQuoted(text));
     }
     size_t end = 0;
-    for (int depth = 0; end < text.size() && text[end] != '\n'; ++end) {
+    for (int depth = 0; end < text.size(); ++end) {
+      if (kOrdinary.contains(text[end])) continue;
+      if (text[end] == '\n') break;
       if (separates(text[end]) && (depth == 0 || separator == '\t')) break;
       if (text[end] == '(' || text[end] == '[') ++depth;
       if (text[end] == ')' || text[end] == ']') depth = std::max(depth - 1, 0);

@@ -13,7 +13,8 @@ namespace fusecomm::tools {
 absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
 // Takes the first row off `text`, with trimmed cells. Quotes protect separators and line breaks,
-// and brackets protect separators. The separator ' ' stands for any run of blanks.
+// and brackets protect separators. The separator is a tab, one of ",;|", or ' ' for any run of
+// blanks.
 absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char separator);
 
 }  // namespace fusecomm::tools

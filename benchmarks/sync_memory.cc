@@ -14,14 +14,15 @@ namespace cpp = fusecomm::cpp;
 constexpr size_t kTensors = 120;
 constexpr size_t kTensorBytes = 4'000'000;
 
-// Shared pages count in equal parts for those who use them.
+// Shared pages count in equal parts for those who use them. Pages of files, such as code, do not.
 double ProportionalBytes() {
   std::ifstream rollup("/proc/self/smaps_rollup");
-  for (std::string word; rollup >> word && word != "Pss:";) {
+  double total = 0;
+  for (std::string word; rollup >> word;) {
+    if (double kib = 0; (word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kib)
+      total += kib;
   }
-  double kib = 0;
-  rollup >> kib;
-  return kib * 1024;
+  return total * 1024;
 }
 
 }  // namespace
@@ -44,7 +45,9 @@ int main(int argc, char** /*argv*/) {
     cpp::Check(fusecomm_sync_mark_ready(sync.get(), i));
   }
   cpp::Check(fusecomm_sync_finish(sync.get()));
-  const double beyond = ProportionalBytes() - before - kTensors * kTensorBytes;
   cpp::Check(fusecomm_barrier(comm.get(), nullptr, nullptr));
+  double beyond = ProportionalBytes() - before - kTensors * kTensorBytes;
+  cpp::Check(fusecomm_all_reduce(comm.get(), &beyond, &beyond, 1, FUSECOMM_FLOAT64, FUSECOMM_AVG,
+                                 nullptr, nullptr));
   if (fusecomm_comm_rank(comm.get()) == 0) std::printf("%.1f\n", beyond / (1 << 20));
 }

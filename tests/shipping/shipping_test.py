@@ -52,7 +52,9 @@ def test_another_bazel_workspace_depends_on_this_one(tmp_path):
     ).strip()
     bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real"
     bazel += f" --batch --output_user_root={prefix}/share/bazel"
-    flags = "--noenable_bzlmod --cxxopt=-std=c++20 --copt=-ffp-contract=off"
+    flags = "--noenable_bzlmod -c opt --cxxopt=-std=c++20 --copt=-ffp-contract=off"
+    # Bazel's sandbox has a /tmp of its own, which would hide a checkout there.
+    flags += f" --sandbox_add_mount_pair={ROOT} --sandbox_add_mount_pair={prefix}"
     shell(f"{bazel} build {flags} //:main @fusecomm//tools:fusecomm", tmp_path)
     command = "bazel-bin/external/fusecomm/tools/fusecomm"
     assert shell(f"{command} run -n 2 -- bazel-bin/main", tmp_path).count("0 elements wrong") == 2

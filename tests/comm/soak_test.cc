@@ -77,10 +77,10 @@ TEST_CASE("random operations are all right, and memory stays flat") {
       size_t& peak = peaks[done > operations / 2 ? 1 : 0];
       peak = std::max(peak, ResidentBytes());
     }
+    // Not std::cout, which Catch2 captures in a buffer that ends with this process.
     if (self.rank == 0)
-      std::cout << self.world.hosts << ": " << done
-                << " operations; peak memory of each half: " << peaks[0] / kKiB << " and "
-                << peaks[1] / kKiB << " KiB" << std::endl;  // NOLINT
+      absl::FPrintF(stderr, "%s: %d operations; peak memory of each half: %d and %d KiB\n",
+                    self.world.hosts, done, peaks[0] / kKiB, peaks[1] / kKiB);
     EXPECT(peaks[1] < peaks[0] + 16 * kMiB);
   });
 }

@@ -11,12 +11,16 @@ namespace {
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr int kTrials = 150;
+// Without cross-memory attach. UCX probes it by reading a peer's stack over its own iovec, which
+// succeeds among forked ranks, and ASan then follows the overwritten pointer.
+constexpr const char* kUcxSharedMemory = "posix,sysv,self";
 #else
 constexpr int kTrials = 1200;
+constexpr const char* kUcxSharedMemory = "sm,self";
 #endif
 
 World OverUcxSharedMemory() {
-  return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", "sm,self"}}};
+  return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", kUcxSharedMemory}}};
 }
 
 TEST_CASE("random collectives match the reference bit for bit") {

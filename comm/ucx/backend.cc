@@ -45,7 +45,7 @@ class NetworkBackend final : public Backend {
     return fabric_.IsLocal(peer) ? static_cast<Link&>(fabric_.local.pipes) : notes_;
   }
   void Watch(int peer) override {
-    if (!fabric_.IsLocal(peer)) worker_->Connect(peer);
+    if (!fabric_.IsLocal(peer)) notes_.Watch(peer);
   }
 
   bool Progress(bool messages) override {
@@ -93,6 +93,11 @@ class NetworkBackend final : public Backend {
 
   Task Leave(absl::Status reason) override {
     neighbours_.Leave(reason);
+    // A flood follows the connections of collectives, and before the first it must make its own.
+    if (!reason.ok() && !notes_.AnyFinished()) {
+      for (int step = 1; step < fabric_.size(); step *= 2)
+        Watch((fabric_.rank + step) % fabric_.size());
+    }
     return notes_.Leave(std::move(reason));
   }
 

@@ -34,7 +34,10 @@ void Notes::Post(int peer, const Envelope& envelope, const std::byte* payload, v
 
 void Notes::Handle(int peer, const Header& header, std::span<const std::byte> rest) {
   const Envelope& envelope = header.envelope;
+  heard_from_[peer] = true;
   switch (header.topic) {
+    case Topic::kWatching:
+      return;
     case Topic::kMessage:
       if (envelope.kind != Envelope::Kind::kBody) {
         return listener_.Delivered(peer, envelope, rest.data());
@@ -73,6 +76,10 @@ bool Notes::Progress() {
   return worked || finished > 0;
 }
 
+void Notes::Watch(int peer) {
+  if (!worker_.IsConnected(peer)) Send(peer, {.topic = Topic::kWatching});
+}
+
 Departure Notes::DepartureOf(int peer) const {
   const std::optional<Time> since = closed_at_[peer] ? closed_at_[peer] : worker_.LostAt(peer);
   if (!since || Now() < *since + kStragglerTime) return Departure::kNone;
@@ -87,7 +94,8 @@ void Notes::AskForPresence(int peer) {
 Task Notes::Leave(absl::Status reason) {
   const Header header{.topic = Topic::kLeaving, .number = static_cast<uint64_t>(reason.code())};
   for (int peer = 0; peer < static_cast<int>(closed_at_.size()); ++peer) {
-    if (!worker_.IsConnected(peer)) continue;
+    const bool listens = heard_from_[peer] && !closed_at_[peer];
+    if (!worker_.IsConnected(peer) && !listens) continue;
     Send(peer, header, std::as_bytes(std::span(reason.message())));
     worker_.Flush(peer, flushes_);
   }

@@ -2,8 +2,8 @@
 // leave, and whether they are still there.
 //
 // A failure spreads by flooding. Each rank that learns of it leaves, and tells every rank that it
-// is connected to before it disconnects. So a broken connection means a lost peer only if no such
-// note comes with it.
+// is connected to or has heard from before it disconnects. So a broken connection means a lost peer
+// only if no such note comes with it.
 #pragma once
 
 #include <list>
@@ -18,7 +18,12 @@ namespace fusecomm::ucx {
 class Notes final : public Link {
  public:
   Notes(Worker& worker, int size, LinkListener& listener, Health& health)
-      : worker_(worker), listener_(listener), health_(health), closed_at_(size), answers_(size) {}
+      : worker_(worker),
+        listener_(listener),
+        health_(health),
+        closed_at_(size),
+        heard_from_(size),
+        answers_(size) {}
 
   void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) override;
 
@@ -26,14 +31,17 @@ class Notes final : public Link {
   bool Progress();
 
   void NoteFinished(uint64_t finished) { finished_ = finished; }
+  bool AnyFinished() const { return finished_ > 0; }
   void NoteStarted(uint64_t started) { started_ = std::max(started_, started); }
+  // From now on, the peer's death shows, and it says so when it leaves.
+  void Watch(int peer);
   Departure DepartureOf(int peer) const;
   void AskForPresence(int peer);
   Presence PresenceOf(int peer) const { return answers_[peer]; }
   Task Leave(absl::Status reason);
 
  private:
-  enum class Topic : uint64_t { kMessage, kLeaving, kAreYouThere, kHere };
+  enum class Topic : uint64_t { kMessage, kLeaving, kAreYouThere, kHere, kWatching };
   struct Header {
     Topic topic;
     uint64_t number;    // kLeaving: the status code, with the message after it. kHere: `started_`.
@@ -58,6 +66,7 @@ class Notes final : public Link {
   uint64_t started_ = 0;
   uint64_t finished_ = 0;
   std::vector<std::optional<Time>> closed_at_;
+  std::vector<bool> heard_from_;  // UCX does not say who has connected to this rank.
   std::vector<Presence> answers_;
   std::list<Underway> underway_;
   Outstanding flushes_;

@@ -98,6 +98,20 @@ TEST_CASE("a recv that waits behind a stopped rank names that one") {
   });
 }
 
+TEST_CASE("a death is passed down a chain of recvs that have carried nothing yet") {
+  RunRanks(WithCulprit(GENERATE(from_range(EveryBackend(3)))), [](Rank& self) {
+    self.comm();
+    if (self.rank == kCulprit) {
+      SleepMs(400);
+      _exit(3);
+    }
+    int32_t value = 0;
+    EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, self.rank + 1, 0, nullptr,
+                               nullptr, nullptr),
+                 FUSECOMM_PEER_LOST, "rank 2 is gone");
+  });
+}
+
 TEST_CASE("a rank that dies during a split is named") {
   RunRanks(WithCulprit(GENERATE(from_range(EveryBackend(3)))), [](Rank& self) {
     ExpectWorking(self.comm());
@@ -178,6 +192,21 @@ TEST_CASE("an abort from another thread ends the waits of all ranks, and spares 
                                nullptr, nullptr),
                  FUSECOMM_ABORTED, "rank 2 aborted", "the loss is NaN");
     ExpectWorking(other.get());
+  });
+}
+
+TEST_CASE("an abort before any traffic reaches ranks that it has no connection to") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    self.comm();
+    self.Meet();
+    if (self.rank == kCulprit) {
+      fusecomm_comm_abort(self.comm(), "no data set");
+      self.Destroy();
+      return self.Signal();
+    }
+    self.AwaitSignals(1);
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_ABORTED,
+                 "rank 2 aborted", "no data set");
   });
 }
 

@@ -85,7 +85,8 @@ TEST_CASE("a recv from any source tells who sent how much") {
 
 TEST_CASE("a message that does not fit writes nothing, and fails both ranks") {
   const size_t room = GENERATE(10, 100'000);
-  RunRanks(GENERATE(from_range(EveryBackend(2))), [room](Rank& self) {
+  const int recv_delay_ms = GENERATE(0, 400);
+  RunRanks(GENERATE(from_range(EveryBackend(2))), [=](Rank& self) {
     Bytes data(room + 1, static_cast<std::byte>(self.rank));
     const std::string sent = std::to_string(room + 1) + " bytes";
     if (self.rank == 1) {
@@ -94,10 +95,33 @@ TEST_CASE("a message that does not fit writes nothing, and fails both ranks") {
                    "rank 1 sends " + sent);
       return;
     }
+    self.comm();
+    SleepMs(recv_delay_ms);  // A late recv fails before it has needed a connection to the sender.
     EXPECT_ERROR(fusecomm_recv(self.comm(), data.data(), room, FUSECOMM_UINT8, 1, 0, nullptr,
                                nullptr, nullptr),
                  FUSECOMM_MISMATCH, "rank 1 sends " + sent, "room for " + std::to_string(room));
     EXPECT(data == Bytes(room + 1));
+  });
+}
+
+TEST_CASE("a recv from any source outlasts a silent rank that destroys its communicator") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    Bytes data(100);
+    self.comm();
+    if (self.rank == 0) {
+      self.Signal();
+      EXPECT_OK(fusecomm_recv(self.comm(), data.data(), data.size(), FUSECOMM_UINT8,
+                              FUSECOMM_ANY_SOURCE, 0, nullptr, nullptr, nullptr));
+      return;
+    }
+    self.AwaitSignals(self.rank == 2 ? 1 : 2);
+    if (self.rank == 2) {
+      SleepMs(1000);  // Until the recv watches this rank.
+      EXPECT_OK(self.Destroy());
+      return self.Signal();
+    }
+    SleepMs(300);
+    EXPECT_OK(fusecomm_wait(Send(self, data, 0, 0)));
   });
 }
 

@@ -110,8 +110,7 @@ TEST_CASE("a recv from any source outlasts a silent rank that destroys its commu
     self.comm();
     if (self.rank == 0) {
       self.Signal();
-      EXPECT_OK(fusecomm_recv(self.comm(), data.data(), data.size(), FUSECOMM_UINT8,
-                              FUSECOMM_ANY_SOURCE, 0, nullptr, nullptr, nullptr));
+      EXPECT_OK(fusecomm_wait(Recv(self, data, FUSECOMM_ANY_SOURCE, 0)));
       return;
     }
     self.AwaitSignals(self.rank == 2 ? 1 : 2);

@@ -16,7 +16,7 @@ constexpr size_t kFloatsBesideFlag = 14;
 constexpr size_t kLargestCopiedBucketBytes = 4096;
 
 struct alignas(128) Slot {
-  std::atomic<uint64_t> meeting;
+  std::atomic<uint64_t> epoch;
   std::array<float, kFloatsBesideFlag> few;
   std::array<float, kSlotFloats> many;
 };
@@ -45,14 +45,14 @@ class BareLoop final : public Library {
   }
 
  private:
-  Slot& SlotOf(int rank, uint64_t meeting) const {
-    return slots_[2 * static_cast<size_t>(rank) + meeting % 2];
+  Slot& SlotOf(int rank, uint64_t epoch) const {
+    return slots_[2 * static_cast<size_t>(rank) + epoch % 2];
   }
 
-  void Meet() {
-    ++meeting_;
-    SlotOf(rank_, meeting_).meeting.store(meeting_, std::memory_order_release);
-    while (SlotOf(1 - rank_, meeting_).meeting.load(std::memory_order_acquire) != meeting_) {
+  void Barrier() {
+    ++epoch_;
+    SlotOf(rank_, epoch_).epoch.store(epoch_, std::memory_order_release);
+    while (SlotOf(1 - rank_, epoch_).epoch.load(std::memory_order_acquire) != epoch_) {
     }
   }
 
@@ -62,24 +62,24 @@ class BareLoop final : public Library {
     };
     for (size_t start = 0; start < count; start += kSlotFloats) {
       const size_t length = std::min(kSlotFloats, count - start);
-      std::copy_n(data + start, length, payload(SlotOf(rank_, meeting_ + 1)));
-      Meet();
-      const float* __restrict theirs = payload(SlotOf(1 - rank_, meeting_));
+      std::copy_n(data + start, length, payload(SlotOf(rank_, epoch_ + 1)));
+      Barrier();
+      const float* __restrict theirs = payload(SlotOf(1 - rank_, epoch_));
       for (size_t i = 0; i < length; ++i) data[start + i] += theirs[i];
     }
   }
 
   void SumInPlace(float* __restrict own, float* __restrict theirs, size_t count) {
-    Meet();
+    Barrier();
     for (size_t i = rank_ * count / 2; i < (rank_ + 1) * count / 2; ++i)
       theirs[i] = own[i] = own[i] + theirs[i];
-    Meet();
+    Barrier();
   }
 
   int rank_ = std::stoi(std::getenv("FUSECOMM_RANK"));
   Slot* slots_ = reinterpret_cast<Slot*>(MapShared("slots", 4 * sizeof(Slot)));
   float* peer_bucket_ = nullptr;
-  uint64_t meeting_ = 0;
+  uint64_t epoch_ = 0;
 };
 
 }  // namespace

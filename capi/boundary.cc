@@ -30,7 +30,7 @@ thread_local std::array<char, 2048> last_error;
 
 static_assert(static_cast<int>(DType::kComplex128) == FUSECOMM_COMPLEX128);
 static_assert(static_cast<int>(Op::kXor) == FUSECOMM_BXOR);
-static_assert(static_cast<int>(Memory::kDevice) == FUSECOMM_DEVICE);
+static_assert(static_cast<int>(MemoryKind::kDevice) == FUSECOMM_DEVICE);
 
 }  // namespace
 
@@ -59,9 +59,9 @@ absl::Status CheckStructSize(size_t struct_size) {
   return Invalid("struct_size is ", struct_size, "; set it to the sizeof of the struct");
 }
 
-absl::StatusOr<Site> SiteOf(fusecomm_memory memory, void* stream) {
+absl::StatusOr<BufferLocation> LocationOf(fusecomm_memory memory, void* stream) {
   if (memory == FUSECOMM_HOST || memory == FUSECOMM_DEVICE)
-    return Site{static_cast<Memory>(memory), stream};
+    return BufferLocation{static_cast<MemoryKind>(memory), stream};
   return Invalid("memory is ", memory, "; it must be FUSECOMM_HOST or FUSECOMM_DEVICE");
 }
 
@@ -82,7 +82,7 @@ absl::StatusOr<CallOptions> ReadCallOptions(const fusecomm_call_options* given, 
   if (known.scale != 0) call.scale = known.scale;
   if (known.label != nullptr) call.label = known.label;
   CallOptions options;
-  FUSECOMM_ASSIGN_OR_RETURN(options.site, SiteOf(known.memory, known.stream));
+  FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   FUSECOMM_ASSIGN_OR_RETURN(options.timeout, TimeoutOf(known.timeout_seconds));
   return options;
 }

@@ -70,7 +70,7 @@ absl::Status WriteSized(Struct known, Struct* result) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Site> SiteOf(fusecomm_memory memory, void* stream);
+absl::StatusOr<BufferLocation> LocationOf(fusecomm_memory memory, void* stream);
 absl::StatusOr<sharp::Mode> SharpModeOf(fusecomm_sharp choice, const Settings& settings);
 
 // Zero stays zero, for "the default".

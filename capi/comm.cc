@@ -62,23 +62,25 @@ absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options
   return settings;
 }
 
-absl::StatusOr<Seat> SeatOf(const fusecomm_comm_options& options) {
-  Seat seat;
+absl::StatusOr<RankInfo> RankInfoOf(const fusecomm_comm_options& options) {
+  RankInfo rank_info;
   if (options.world_size == 0) {
     if (options.rank != 0) return Invalid("a rank needs a world_size");
-    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> launched, SeatFromEnvironment());
-    seat = launched.value_or(Seat());
+    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> launched, RankInfoFromEnvironment());
+    rank_info = launched.value_or(RankInfo());
   } else {
-    seat = {.rank = options.rank,
-            .size = options.world_size,
-            .local_rank = SeatFromEnvironment().value_or(std::nullopt).value_or(Seat()).local_rank,
-            .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
-            .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+    rank_info = {
+        .rank = options.rank,
+        .size = options.world_size,
+        .local_rank =
+            RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo()).local_rank,
+        .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
+        .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
   }
-  if (options.rendezvous != nullptr) seat.rendezvous = options.rendezvous;
-  if (options.secret != nullptr) seat.secret = options.secret;
-  FUSECOMM_RETURN_IF_ERROR(Validate(seat));
-  return seat;
+  if (options.rendezvous != nullptr) rank_info.rendezvous = options.rendezvous;
+  if (options.secret != nullptr) rank_info.secret = options.secret;
+  FUSECOMM_RETURN_IF_ERROR(Validate(rank_info));
+  return rank_info;
 }
 
 absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fusecomm_comm** comm) {
@@ -109,18 +111,18 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options known, ReadSized(options));
     FUSECOMM_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
     FUSECOMM_ASSIGN_OR_RETURN(settings, Override(settings, known));
-    FUSECOMM_ASSIGN_OR_RETURN(const Seat seat, SeatOf(known));
+    FUSECOMM_ASSIGN_OR_RETURN(const RankInfo rank_info, RankInfoOf(known));
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_store store, ReadSized(known.store));
-    settings.local_rank = seat.local_rank;
-    FUSECOMM_ASSIGN_OR_RETURN(settings.tracer, Tracer::OfThisProcess(seat.rank));
+    settings.local_rank = rank_info.local_rank;
+    FUSECOMM_ASSIGN_OR_RETURN(settings.tracer, Tracer::OfThisProcess(rank_info.rank));
     CallbackStore callbacks(store);
     std::unique_ptr<Bootstrap> bootstrap;
     if (known.store != nullptr) {
       FUSECOMM_REQUIRE(store.set);
       FUSECOMM_REQUIRE(store.get);
-      bootstrap = MakeStoreBootstrap(callbacks, seat.rank, seat.size);
+      bootstrap = MakeStoreBootstrap(callbacks, rank_info.rank, rank_info.size);
     } else {
-      FUSECOMM_ASSIGN_OR_RETURN(bootstrap, MakeRendezvous(seat));
+      FUSECOMM_ASSIGN_OR_RETURN(bootstrap, MakeRendezvous(rank_info));
     }
     FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime, Runtime::OfThisProcess());
     return HandOut(Communicator::Create(std::move(runtime), *bootstrap, settings), comm);
@@ -211,8 +213,8 @@ fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
     *data = nullptr;
     FUSECOMM_REQUIRE(comm);
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_alloc_options known, ReadSized(options));
-    FUSECOMM_ASSIGN_OR_RETURN(const Site site, SiteOf(known.memory, nullptr));
-    FUSECOMM_ASSIGN_OR_RETURN(*data, comm->comm->Allocate(bytes, site.memory));
+    FUSECOMM_ASSIGN_OR_RETURN(const BufferLocation location, LocationOf(known.memory, nullptr));
+    FUSECOMM_ASSIGN_OR_RETURN(*data, comm->comm->Allocate(bytes, location.memory));
     return absl::OkStatus();
   });
 }

@@ -31,11 +31,11 @@ absl::StatusOr<Options> OptionsOf(const fusecomm_pipeline_options* given, int de
       known.schedule != FUSECOMM_SCHEDULE_ALL_FORWARD_ALL_BACKWARD) {
     return Invalid("schedule ", known.schedule, " is not one of the FUSECOMM_SCHEDULE_* values");
   }
-  FUSECOMM_ASSIGN_OR_RETURN(const Site site, SiteOf(known.memory, known.stream));
+  FUSECOMM_ASSIGN_OR_RETURN(const BufferLocation location, LocationOf(known.memory, known.stream));
   const auto or_else = [](int value, int otherwise) { return value == 0 ? otherwise : value; };
   return Options{{static_cast<Order>(known.schedule), or_else(known.stages, default_stages),
                   or_else(known.micro_batches, 1), or_else(known.chunks, 1), known.contiguous},
-                 {.mode = {known.no_overlap == 0, known.batch != 0}, .site = site},
+                 {.mode = {known.no_overlap == 0, known.batch != 0}, .location = location},
                  known.tied != 0};
 }
 

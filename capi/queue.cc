@@ -17,11 +17,13 @@ fusecomm_status fusecomm_queue_create(fusecomm_comm* comm, const fusecomm_queue_
     *queue = nullptr;
     FUSECOMM_REQUIRE(comm);
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_queue_options known, ReadSized(options));
-    FUSECOMM_ASSIGN_OR_RETURN(const Site site, SiteOf(known.memory, known.stream));
+    FUSECOMM_ASSIGN_OR_RETURN(const BufferLocation location,
+                              LocationOf(known.memory, known.stream));
     FUSECOMM_ASSIGN_OR_RETURN(
         std::shared_ptr<FusionQueue> created,
-        FusionQueue::Create(
-            comm->comm, known.bucket_bytes == 0 ? kDefaultBucketBytes : known.bucket_bytes, site));
+        FusionQueue::Create(comm->comm,
+                            known.bucket_bytes == 0 ? kDefaultBucketBytes : known.bucket_bytes,
+                            location));
     *queue = new fusecomm_queue{std::move(created)};
     return absl::OkStatus();
   });

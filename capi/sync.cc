@@ -30,7 +30,7 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
                       .bound = known.bound != 0,
                       .manual_start = known.manual_start != 0,
                       .with_parameters = known.sharding != 0};
-  FUSECOMM_ASSIGN_OR_RETURN(options.site, SiteOf(known.memory, known.stream));
+  FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   if (known.bucket_bytes != 0) options.plan.bucket_bytes = known.bucket_bytes;
   if (known.sharding != 0) options.plan.shards = known.sharding;
   if (known.scale != 0) options.scale = known.scale;
@@ -256,7 +256,7 @@ fusecomm_status fusecomm_sync_parameter_request(fusecomm_sync* sync, size_t buck
     FUSECOMM_REQUIRE(request);
     *request = nullptr;
     FUSECOMM_ASSIGN_OR_RETURN(RequestPtr gathering, self.ParameterRequest(bucket));
-    if (gathering == nullptr) gathering = Promise::Kept(self.comm()->runtime()->engine());
+    if (gathering == nullptr) gathering = Promise::Resolved(self.comm()->runtime()->engine());
     return capi::HandOut(gathering, request);
   });
 }

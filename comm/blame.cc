@@ -57,16 +57,16 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   std::vector<int> held_up;
   for (int peer = 0; peer < size; ++peer) {
     if (peer == rank || backend.DepartureOf(peer) != Departure::kNone) continue;
-    const Presence presence = backend.PresenceOf(peer);
-    if (operation.call != nullptr && presence.started < operation.sequence) {
-      if (!presence.responsive) {
+    const PeerStatus status = backend.StatusOf(peer);
+    if (operation.call != nullptr && status.started < operation.sequence) {
+      if (!status.responsive) {
         absent.push_back(peer);
-      } else if (presence.finished < presence.started) {
+      } else if (status.finished < status.started) {
         held_up.push_back(peer);
       } else {
         busy.push_back(peer);
       }
-    } else if (!presence.responsive) {
+    } else if (!status.responsive) {
       silent.push_back(peer);
     }
   }

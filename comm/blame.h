@@ -11,7 +11,7 @@ namespace fusecomm {
 // A failure if `batch` waits for a rank that has departed, and OK otherwise.
 absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& backend);
 
-// After a roll call, for an operation that has waited for `timeout`.
+// After a ping, for an operation that has waited for `timeout`.
 absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, int size,
                        const Backend& backend);
 

@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "comm/assembly.h"
-#include "comm/consensus.h"
+#include "comm/control_collectives.h"
 #include "comm/core/text.h"
-#include "comm/shm/courier.h"
+#include "comm/init.h"
+#include "comm/shm/out_of_band.h"
 #include "comm/tracer.h"
 
 namespace fusecomm {
@@ -34,15 +34,15 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
   FUSECOMM_RETURN_IF_ERROR(settings.Validate());
   std::shared_ptr<Communicator> comm(
       new Communicator(std::move(runtime), bootstrap.rank(), bootstrap.size(), settings));
-  FUSECOMM_ASSIGN_OR_RETURN(Assembly assembly,
-                            Assemble(*comm->runtime_, bootstrap, settings, *comm->queue_));
+  FUSECOMM_ASSIGN_OR_RETURN(Connection connection,
+                            Connect(*comm->runtime_, bootstrap, settings, *comm->queue_));
   if (after_bootstrap) after_bootstrap();
   if (settings.local_rank < 0)
-    comm->settings_.local_rank = assembly.topology.LocalRankOf(comm->rank_);
-  comm->courier_ = std::move(assembly.courier);
-  comm->topology_ = std::move(assembly.topology);
-  comm->local_ = std::move(assembly.local);
-  comm->queue_->Connect(std::move(assembly.backend));
+    comm->settings_.local_rank = connection.topology.LocalRankOf(comm->rank_);
+  comm->channel_ = std::move(connection.channel);
+  comm->topology_ = std::move(connection.topology);
+  comm->local_ = std::move(connection.local);
+  comm->queue_->Connect(std::move(connection.backend));
   {
     const Engine::Lock lock(comm->engine());
     comm->engine().Attach(*comm->queue_);
@@ -76,12 +76,12 @@ Settings Communicator::GroupSettings() const {
 
 Counters Communicator::counters() const {
   const Engine::Lock lock(engine());
-  return queue_->journal().counters();
+  return queue_->recorder().counters();
 }
 
 std::string Communicator::LastCalls() const {
   const Engine::Lock lock(engine());
-  return queue_->journal().Dump();
+  return queue_->recorder().Dump();
 }
 
 absl::Status Communicator::CheckProcess() const {
@@ -108,7 +108,7 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
 }
 
 absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
-  if (options.site.memory == Memory::kDevice) [[unlikely]]
+  if (options.location.memory == MemoryKind::kDevice) [[unlikely]]
     return WaitFor(Start(call, options));
   FUSECOMM_RETURN_IF_ERROR(Check(call));
   Operation operation;
@@ -119,7 +119,7 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
 }
 
 absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
-  if (options.site.memory == Memory::kDevice) [[unlikely]]
+  if (options.location.memory == MemoryKind::kDevice) [[unlikely]]
     return WaitFor(Start(messages, options));
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
   std::array<Operation::Transfer, 2> few;
@@ -140,7 +140,7 @@ RequestPtr Communicator::Launch(RequestPtr request, bool urgent) {
 
 absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(call));
-  if (options.site.memory == Memory::kDevice) return StartOnDevice(call, options);
+  if (options.location.memory == MemoryKind::kDevice) return StartOnDevice(call, options);
   return Launch(std::make_shared<OwningOperation>(call, options),
                 call.bytes() >= kUrgentBytes || !call.counts.empty());
 }
@@ -148,20 +148,21 @@ absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptio
 absl::StatusOr<RequestPtr> Communicator::Start(std::span<const Message> messages,
                                                const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
-  if (options.site.memory == Memory::kDevice) return StartOnDevice(messages, options);
+  if (options.location.memory == MemoryKind::kDevice) return StartOnDevice(messages, options);
   const bool urgent = std::ranges::any_of(
       messages, [](const Message& message) { return message.bytes() > kEagerMessageBytes; });
   return Launch(std::make_shared<OwningOperation>(messages, options), urgent);
 }
 
-absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, Memory memory) {
+absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, MemoryKind memory) {
   if (bytes > kMaxBufferBytes) {
     return Invalid("alloc: ", FormatBytes(bytes), " is over the limit of 2^48 bytes");
   }
-  FUSECOMM_RETURN_IF_ERROR(Run(Call{.collective = Collective::kAlloc,
-                                    .count = bytes,
-                                    .label = memory == Memory::kDevice ? "device memory" : ""}));
-  if (memory == Memory::kDevice) return AllocateOnDevice(bytes);
+  FUSECOMM_RETURN_IF_ERROR(
+      Run(Call{.collective = Collective::kAlloc,
+               .count = bytes,
+               .label = memory == MemoryKind::kDevice ? "device memory" : ""}));
+  if (memory == MemoryKind::kDevice) return AllocateOnDevice(bytes);
   // All ranks see how much memory is free before any of them takes some.
   absl::StatusOr<std::unique_ptr<shm::Allocation>> allocation = local_->arena.Prepare(bytes);
   FUSECOMM_RETURN_IF_ERROR(WithContext("alloc", ShareStatus(*this, allocation.status())));
@@ -205,18 +206,18 @@ void Communicator::Abort(std::string_view reason) {
              reason.empty() ? "" : ": ", reason));
 }
 
-absl::StatusOr<std::unique_ptr<Courier>> Communicator::TakeCourier() {
+absl::StatusOr<std::unique_ptr<OutOfBandChannel>> Communicator::TakeOutOfBandChannel() {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
   const bool one_host = topology().host_count() == 1;
   if (settings_.is_group && !one_host)
     return Unsupported(
         "a group that spans hosts cannot shrink; shrink its parent, and create the group again");
-  if (std::exchange(courier_taken_, true))
+  if (std::exchange(channel_taken_, true))
     return Invalid("the communicator has been shrunk already");
   Abort("it is shrinking");
   engine().WaitUntil([this] { return queue_->has_left(); });
-  if (one_host) return shm::MakeCourier(*local_);
-  return std::move(courier_);
+  if (one_host) return shm::MakeOutOfBandChannel(*local_);
+  return std::move(channel_);
 }
 
 absl::Status Communicator::Close() {

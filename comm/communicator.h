@@ -7,7 +7,7 @@
 #include <span>
 
 #include "comm/bootstrap/bootstrap.h"
-#include "comm/core/courier.h"
+#include "comm/core/out_of_band.h"
 #include "comm/core/topology.h"
 #include "comm/operation.h"
 #include "comm/operation_queue.h"
@@ -68,19 +68,20 @@ class Communicator {
                                    const CallOptions& options = {});
 
   // Collective. Zeroed memory that local ranks reduce in place; it lasts until Free or destruction.
-  absl::StatusOr<std::byte*> Allocate(size_t bytes, Memory memory = Memory::kHost);
+  absl::StatusOr<std::byte*> Allocate(size_t bytes, MemoryKind memory = MemoryKind::kHost);
   absl::Status Free(void* data);
 
-  // Local work; on device memory it needs the GPU to be open, and goes on the site's stream.
-  absl::StatusOr<std::shared_ptr<std::byte>> AllocateAlone(size_t bytes, Memory memory);
-  absl::Status Apply(const CopyList& copies, const Site& site);
-  absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges, const Site& site);
+  // Local work; on device memory it needs the GPU to be open, and goes on the location's stream.
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateAlone(size_t bytes, MemoryKind memory);
+  absl::Status Apply(const CopyList& copies, const BufferLocation& location);
+  absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges,
+                                      const BufferLocation& location);
 
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
   // Aborts, and gives the only way left to reach the other ranks. It works once.
-  absl::StatusOr<std::unique_ptr<Courier>> TakeCourier();
-  void Keep(std::unique_ptr<Courier> used) { used_courier_ = std::move(used); }
+  absl::StatusOr<std::unique_ptr<OutOfBandChannel>> TakeOutOfBandChannel();
+  void Keep(std::unique_ptr<OutOfBandChannel> used) { used_channel_ = std::move(used); }
   // Leaves the group. Pending operations get a second to finish; then they are aborted, and that is
   // the result.
   absl::Status Close();
@@ -116,9 +117,9 @@ class Communicator {
   std::unique_ptr<OperationQueue> queue_;  // Its back end uses `local_`.
   bool open_ = false;
 
-  std::unique_ptr<Courier> courier_;  // Across hosts; on one, it is made when needed.
-  std::unique_ptr<Courier> used_courier_;
-  bool courier_taken_ = false;
+  std::unique_ptr<OutOfBandChannel> channel_;  // Across hosts; on one, it is made when needed.
+  std::unique_ptr<OutOfBandChannel> used_channel_;
+  bool channel_taken_ = false;
 
   std::mutex opening_mutex_;
   std::unique_ptr<Device, DeleteDevice> owned_device_;
@@ -126,9 +127,10 @@ class Communicator {
   sharp::Verdict sharp_{.reason = "it was not requested"};
 };
 
-// Makes the site's later work follow `request`. For host memory, that means waiting here.
-inline absl::Status Await(Request& request, const Site& site) {
-  return site.memory == Memory::kDevice ? request.OrderStream(site.stream) : request.Wait();
+// Makes the location's later work follow `request`. For host memory, that means waiting here.
+inline absl::Status Await(Request& request, const BufferLocation& location) {
+  return location.memory == MemoryKind::kDevice ? request.OrderStream(location.stream)
+                                                : request.Wait();
 }
 
 // For the owner of memory that `requests` use, before it goes. They get a second to finish; then

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include "comm/communicator.h"
-#include "comm/consensus.h"
+#include "comm/control_collectives.h"
 #include "comm/core/signature.h"
 #include "comm/device.h"
 #include "comm/device_setup.h"
@@ -100,7 +100,7 @@ absl::StatusOr<RequestPtr> Communicator::StartOnDevice(const Work& work,
   FUSECOMM_RETURN_IF_ERROR(Device::Check(work));
   FUSECOMM_RETURN_IF_ERROR(OpenGpu());
   Device& device = *device_;
-  FUSECOMM_RETURN_IF_ERROR(device.CheckStream(options.site.stream));
+  FUSECOMM_RETURN_IF_ERROR(device.CheckStream(options.location.stream));
   if constexpr (std::is_same_v<Work, Call>) {
     if (settings_.compare_gpu_calls || options.always_compare)
       FUSECOMM_RETURN_IF_ERROR(CompareAcrossRanks(work));
@@ -142,18 +142,18 @@ absl::Status Communicator::FreeOnDevice(void* data) {
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> Communicator::AllocateAlone(size_t bytes,
-                                                                       Memory memory) {
-  if (memory == Memory::kDevice) return device_.load()->gpu().Allocate(bytes);
+                                                                       MemoryKind memory) {
+  if (memory == MemoryKind::kDevice) return device_.load()->gpu().Allocate(bytes);
   constexpr std::align_val_t kAlignment{256};
   return std::shared_ptr<std::byte>(static_cast<std::byte*>(operator new(bytes, kAlignment)),
                                     [](std::byte* owned) { operator delete(owned, kAlignment); });
 }
 
-absl::Status Communicator::Apply(const CopyList& copies, const Site& site) {
-  if (site.memory == Memory::kDevice) {
+absl::Status Communicator::Apply(const CopyList& copies, const BufferLocation& location) {
+  if (location.memory == MemoryKind::kDevice) {
     const cuda::Gpu& gpu = device_.load()->gpu();
     const cuda::Gpu::Scope scope(gpu);
-    return gpu.launcher().Copy(copies, {}, site.stream);
+    return gpu.launcher().Copy(copies, {}, location.stream);
   }
   for (Task task = kernels::RunCopies(copies); task.Step();) {
   }
@@ -161,9 +161,9 @@ absl::Status Communicator::Apply(const CopyList& copies, const Site& site) {
 }
 
 absl::StatusOr<double> Communicator::SumOfSquares(std::span<const Elements> ranges,
-                                                  const Site& site) {
-  if (site.memory == Memory::kDevice)
-    return device_.load()->gpu().SumOfSquares(ranges, site.stream);
+                                                  const BufferLocation& location) {
+  if (location.memory == MemoryKind::kDevice)
+    return device_.load()->gpu().SumOfSquares(ranges, location.stream);
   double sum = 0;
   for (const Elements& range : ranges) sum += kernels::SumOfSquares(range);
   return sum;

@@ -50,7 +50,8 @@ absl::Status Device::Enqueue(DeviceOperation& operation) {
 absl::Status Device::EnqueueWork(const Operation& operation) {
   FUSECOMM_RETURN_IF_ERROR(session_.IsIdle().status());
   const CallOptions& options = *operation.options;
-  FUSECOMM_ASSIGN_OR_RETURN(const cuda::Gpu::PooledEvent ready, gpu().Record(options.site.stream));
+  FUSECOMM_ASSIGN_OR_RETURN(const cuda::Gpu::PooledEvent ready,
+                            gpu().Record(options.location.stream));
   FUSECOMM_RETURN_IF_ERROR(gpu().Follow(session_.stream(), ready.get()));
   if (options.prerequisite != nullptr)
     FUSECOMM_RETURN_IF_ERROR(options.prerequisite->OrderStream(session_.stream()));
@@ -85,18 +86,18 @@ absl::StatusOr<bool> Device::HasPassed(const Operation& operation) {
 bool Device::TryAbort() { return session_.TryAbort(); }
 
 void Device::EndProbe() {
-  probes_in_switch_ = session_.tally().in_switch;
-  probes_elsewhere_ = session_.tally().elsewhere;
+  probes_in_switch_ = session_.counts().in_switch;
+  probes_elsewhere_ = session_.counts().elsewhere;
 }
 
 SharpReport Device::Report(const sharp::Verdict& verdict) const {
-  const sharp::Tally& tally = session_.tally();
-  SharpReport report{.verdict = verdict, .in_switch = tally.in_switch - probes_in_switch_};
-  report.nvls = tally.nvls > 0                          ? sharp::State::kActive
-                : tally.in_switch + tally.elsewhere > 0 ? sharp::State::kInactive
-                                                        : sharp::State::kUnknown;
+  const sharp::AlgorithmCounts& counts = session_.counts();
+  SharpReport report{.verdict = verdict, .in_switch = counts.in_switch - probes_in_switch_};
+  report.nvls = counts.nvls > 0                           ? sharp::State::kActive
+                : counts.in_switch + counts.elsewhere > 0 ? sharp::State::kInactive
+                                                          : sharp::State::kUnknown;
   if (verdict.state != sharp::State::kActive) return report;
-  report.fallbacks = tally.elsewhere - probes_elsewhere_ + collectives_.composed();
+  report.fallbacks = counts.elsewhere - probes_elsewhere_ + collectives_.composed();
   if (had_product_ || collectives_.composed() > 0) {
     report.verdict.reason = "some calls had a dtype or op that the switch cannot do";
   } else if (report.fallbacks > 0) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "comm/consensus.h"
+#include "comm/control_collectives.h"
 #include "comm/core/wire.h"
 #include "comm/device.h"
 
@@ -41,7 +41,8 @@ absl::StatusOr<nccl::UniqueId> AgreeOnId(Communicator& comm, const nccl::Api& ap
   return id;
 }
 
-// The ranks compare notes while NCCL works, since one that fails or dies leaves the others waiting.
+// The ranks compare their states while NCCL works, since one that fails or dies leaves the others
+// waiting.
 absl::Status Join(Communicator& comm, nccl::Session& session, const nccl::UniqueId& id,
                   bool collnet) {
   const sharp::ProfilerOffer offer;
@@ -85,20 +86,20 @@ absl::StatusOr<std::unique_ptr<Device>> StartDevice(
 
 absl::StatusOr<Probed> ProbeSharp(Communicator& comm, Device& device) {
   constexpr size_t kProbeBytes = 32 * kMiB;
-  FUSECOMM_ASSIGN_OR_RETURN(std::byte* const data, comm.Allocate(kProbeBytes, Memory::kDevice));
+  FUSECOMM_ASSIGN_OR_RETURN(std::byte* const data, comm.Allocate(kProbeBytes, MemoryKind::kDevice));
   FUSECOMM_RETURN_IF_ERROR(comm.Run(Call{.collective = Collective::kAllReduce,
                                          .dtype = DType::kFloat32,
                                          .in = data,
                                          .out = data,
                                          .count = kProbeBytes / sizeof(float),
                                          .label = "fusecomm: SHARP probe"},
-                                    {.site = {Memory::kDevice}}));
+                                    {.location = {MemoryKind::kDevice}}));
   FUSECOMM_RETURN_IF_ERROR(comm.Free(data));
   device.EndProbe();
 
-  const sharp::Verdict own = sharp::Judge(
-      device.session().tally(), {device.session().api().version_code, comm.size(),
-                                 comm.topology().host_count(), comm.topology().most_on_a_host()});
+  const sharp::Verdict own = sharp::VerdictFrom(
+      device.session().counts(), {device.session().api().version_code, comm.size(),
+                                  comm.topology().host_count(), comm.topology().most_on_a_host()});
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                             GatherText(comm, static_cast<char>(own.state) + own.reason));
   const auto is_active = [](const std::string& verdict) {

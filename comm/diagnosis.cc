@@ -17,40 +17,40 @@ absl::Status TrySharedMemory() {
   return file.Reserve(0, shm::kPageBytes, mapping.data());
 }
 
-absl::Status TryUcx(Finding& finding) {
+absl::Status TryUcx(BackendDiagnosis& diagnosis) {
   FUSECOMM_ASSIGN_OR_RETURN(const ucx::Api* api, ucx::Api::Get());
-  finding.version = api->version;
-  finding.library = api->path;
+  diagnosis.version = api->version;
+  diagnosis.library = api->path;
   FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<const ucx::Context> context,
                             ucx::Context::Create());
-  finding.transports = context->Transports();
+  diagnosis.transports = context->Transports();
   return ucx::Worker::Create(context).status();
 }
 
-absl::Status TryNccl(Finding& finding) {
+absl::Status TryNccl(BackendDiagnosis& diagnosis) {
   const absl::StatusOr<const nccl::Api*> api = nccl::Api::Get();
   if (api.ok()) {
-    finding.version = (*api)->version;
-    finding.library = (*api)->path;
+    diagnosis.version = (*api)->version;
+    diagnosis.library = (*api)->path;
   }
   FUSECOMM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Get());
-  finding.transports = {
+  diagnosis.transports = {
       absl::StrCat(driver->gpus, " GPUs, with a driver for CUDA ", driver->version)};
   return api.ok() ? cuda::Launcher::CheckBuilt() : api.status();
 }
 
 }  // namespace
 
-std::vector<Finding> DiagnoseBackends() {
-  Finding ucx{.backend = "ucx"};
+std::vector<BackendDiagnosis> DiagnoseBackends() {
+  BackendDiagnosis ucx{.backend = "ucx"};
   ucx.status = TryUcx(ucx);
-  Finding nccl{.backend = "nccl"};
+  BackendDiagnosis nccl{.backend = "nccl"};
   nccl.status = TryNccl(nccl);
   return {{.backend = "shm", .status = TrySharedMemory()}, ucx, nccl};
 }
 
 std::optional<std::string> DiagnoseSharp() {
-  Finding nccl;
+  BackendDiagnosis nccl;
   if (const absl::Status status = TryNccl(nccl); !status.ok())
     return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
   constexpr int kManyNodes = 1 << 20;

@@ -9,7 +9,7 @@
 
 namespace fusecomm {
 
-struct Finding {
+struct BackendDiagnosis {
   std::string backend;
   absl::Status status;  // Why it is missing, and what to do.
   std::string version;
@@ -17,7 +17,7 @@ struct Finding {
   std::vector<std::string> transports;
 };
 
-std::vector<Finding> DiagnoseBackends();
+std::vector<BackendDiagnosis> DiagnoseBackends();
 
 // What on this machine keeps SHARP from any group, if anything is known to.
 std::optional<std::string> DiagnoseSharp();

@@ -8,7 +8,7 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
-constexpr milliseconds kPatrolInterval(10);
+constexpr milliseconds kHealthCheckInterval(10);
 constexpr milliseconds kLongestSleep(50);
 // Turns that a blocking call takes before it reads the clock: enough for a small one to finish.
 constexpr int kQuickTurns = 512;
@@ -25,10 +25,10 @@ Engine::Lock::Lock(Engine& engine) : engine_(engine) {
 }
 
 void Engine::Unlock() {
-  const bool stirred = std::exchange(stirred_, false);
+  const bool changed = std::exchange(changed_, false);
   if (calling_back_.empty()) [[likely]] {
     mutex_.unlock();
-    if (stirred) WakeSleeper();
+    if (changed) WakeSleeper();
     return;
   }
   const std::shared_ptr<Engine> alive = shared_from_this();  // A callback may destroy anything.
@@ -43,11 +43,11 @@ void Engine::Unlock() {
 
 // The sleeper sets `has_sleeper_` and then looks for news; we made news and now look for it.
 void Engine::WakeSleeper() {
-  if (has_sleeper_ && !rung_.exchange(true)) contact_.Ring();
+  if (has_sleeper_ && !rung_.exchange(true)) handles_.Ring();
 }
 
 void Engine::Finish(Request& request, const absl::Status& status) {
-  stirred_ = true;
+  changed_ = true;
   if (request.engine_ == nullptr) {
     request.status_ = status;
     request.stage_.store(Request::Stage::kDone, std::memory_order_release);
@@ -68,26 +68,26 @@ void Engine::AdmitArrivals() {
     has_arrivals_ = false;
   }
   for (const Arrival& arrival : arrivals) arrival.client->Admit(*arrival.request);
-  stirred_ = true;
+  changed_ = true;
 }
 
 bool Engine::ProgressClients() {
   bool worked = false;
   for (Client* client : clients_) worked |= client->Progress();
-  stirred_ |= worked;
+  changed_ |= worked;
   return worked;
 }
 
-void Engine::PatrolClients(Time now) {
-  next_patrol_ = now + kPatrolInterval;
-  for (Client* client : clients_) client->Patrol(now);
+void Engine::CheckClients(Time now) {
+  next_health_check_ = now + kHealthCheckInterval;
+  for (Client* client : clients_) client->CheckHealth(now);
 }
 
 void Engine::Run(Client& client, Request& request) {
   {
     const Lock lock(*this);
     client.Admit(request);
-    stirred_ = true;
+    changed_ = true;
     for (int turns = crowded_ ? 1 : kQuickTurns; turns > 0; --turns) {
       client.Progress();
       if (request.finished()) return;
@@ -105,7 +105,7 @@ void Engine::Start(Client& client, const RequestPtr& request, bool urgent) {
     AdmitArrivals();
     client.Admit(*request);
     client.Progress();
-    stirred_ = true;
+    changed_ = true;
     Unlock();
   } else {
     {
@@ -121,7 +121,7 @@ void Engine::Start(Client& client, const RequestPtr& request, bool urgent) {
 bool Engine::Turn(Time now) {
   if (contenders_ > 0 || !mutex_.try_lock()) return false;
   AdmitArrivals();
-  if (now >= next_patrol_) PatrolClients(now);
+  if (now >= next_health_check_) CheckClients(now);
   const bool worked = ProgressClients();
   Unlock();
   return worked;
@@ -134,16 +134,16 @@ bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
   return reached;
 }
 
-bool Engine::Drive(absl::FunctionRef<bool()> done, Time deadline, Patience patience) {
-  if (crowded_) patience.spin = {};
+bool Engine::Drive(absl::FunctionRef<bool()> done, Time deadline, WaitPolicy policy) {
+  if (crowded_) policy.spin = {};
   Time last_work = Now();
   for (Time now = last_work; !done(); now = Now()) {
     const bool worked = Turn(now);
     if (now >= deadline) return done();
     const Duration idle = now - last_work;
-    if (worked || (idle >= patience.spin + patience.yield && Sleep(done, deadline))) {
+    if (worked || (idle >= policy.spin + policy.yield && Sleep(done, deadline))) {
       last_work = Now();
-    } else if (idle >= patience.spin && patience.yield > Duration::zero()) {
+    } else if (idle >= policy.spin && policy.yield > Duration::zero()) {
       sched_yield();
     }
   }
@@ -154,7 +154,7 @@ bool Engine::Drive(absl::FunctionRef<bool()> done, Time deadline, Patience patie
 bool Engine::Sleep(absl::FunctionRef<bool()> done, Time deadline) {
   const Lock lock(*this);
   Time until = std::min(deadline, Now() + kLongestSleep);
-  if (ProgressClients() || stirred_) return true;
+  if (ProgressClients() || changed_) return true;
   if (has_sleeper_) {
     std::unique_lock held(mutex_, std::adopt_lock);
     if (!done()) sleeper_woke_.wait_until(held, until);
@@ -164,14 +164,14 @@ bool Engine::Sleep(absl::FunctionRef<bool()> done, Time deadline) {
 
   rung_ = false;
   has_sleeper_ = true;
-  descriptors_.assign(1, {.fd = contact_.doorbell.get(), .events = POLLIN});
+  descriptors_.assign(1, {.fd = handles_.doorbell.get(), .events = POLLIN});
   for (Client* client : clients_) until = std::min(until, client->PrepareToSleep(descriptors_));
   // Peers ring only for news that they make from now on, so look once more for earlier news.
   bool worked = ProgressClients() || has_arrivals_ || done();
   if (!worked) {
     mutex_.unlock();
     PollUntil(descriptors_, until);
-    if (descriptors_[0].revents != 0) contact_.Silence();
+    if (descriptors_[0].revents != 0) handles_.ClearDoorbell();
     ++contenders_;
     mutex_.lock();
     --contenders_;
@@ -180,19 +180,19 @@ bool Engine::Sleep(absl::FunctionRef<bool()> done, Time deadline) {
   for (Client* client : clients_) client->Awaken();
   sleeper_woke_.notify_all();
   worked = worked || ProgressClients();
-  if (!worked) PatrolClients(Now());  // The news may be a peer's end.
+  if (!worked) CheckClients(Now());  // The news may be a peer's end.
   return worked;
 }
 
 void Engine::EnableProgressThread() {
   if (thread_.running()) return;
   thread_.Launch([weak = weak_from_this()] {
-    if (const std::shared_ptr<Engine> engine = weak.lock()) engine->HelpOut();
+    if (const std::shared_ptr<Engine> engine = weak.lock()) engine->RunInBackground();
   });
 }
 
 // The thread shares a core with the caller's computation, so it hardly spins and never yields.
-void Engine::HelpOut() {
+void Engine::RunInBackground() {
   if (waiters_ > 0) return;
   Poll();  // Even idle communicators answer their peers.
   Drive([this] { return pending_ == 0 || waiters_ > 0; }, Time::max(),

@@ -13,7 +13,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
-#include "comm/os/contact.h"
+#include "comm/os/process_handles.h"
 #include "comm/progress_thread.h"
 #include "comm/request.h"
 
@@ -29,7 +29,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     // Does a bounded amount of work, and returns whether there was any.
     virtual bool Progress() = 0;
     // The slow checks: deadlines and dead peers.
-    virtual void Patrol(Time now) = 0;
+    virtual void CheckHealth(Time now) = 0;
     // Adds the descriptors that signal news, and returns until when it may sleep at the most.
     virtual Time PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
     virtual void Awaken() = 0;
@@ -49,9 +49,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
     Engine& engine_;
   };
 
-  explicit Engine(Contact contact) : contact_(std::move(contact)) {}
+  explicit Engine(ProcessHandles handles) : handles_(std::move(handles)) {}
 
-  const Contact& contact() const { return contact_; }
+  const ProcessHandles& handles() const { return handles_; }
 
   // From now on, waiting gives up the core at once: the rank that is waited for may need it.
   void NoteCrowded() { crowded_ = true; }
@@ -79,7 +79,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void WakeSleeper();
 
  private:
-  struct Patience {
+  struct WaitPolicy {
     Duration spin;
     Duration yield;
   };
@@ -88,18 +88,18 @@ class Engine : public std::enable_shared_from_this<Engine> {
     Request* request;
   };
 
-  bool Drive(absl::FunctionRef<bool()> done, Time deadline, Patience patience);
-  void HelpOut();
+  bool Drive(absl::FunctionRef<bool()> done, Time deadline, WaitPolicy policy);
+  void RunInBackground();
   bool Turn(Time now);
   bool Sleep(absl::FunctionRef<bool()> done, Time deadline);
 
   // These need the lock.
   void AdmitArrivals();
   bool ProgressClients();
-  void PatrolClients(Time now);
+  void CheckClients(Time now);
   void Unlock();
 
-  const Contact contact_;
+  const ProcessHandles handles_;
   std::atomic<bool> crowded_ = false;
   std::atomic<int> contenders_ = 0;
   std::atomic<int> waiters_ = 0;
@@ -108,8 +108,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex mutex_;
   std::vector<Client*> clients_ ABSL_GUARDED_BY(mutex_);
   std::vector<RequestPtr> calling_back_ ABSL_GUARDED_BY(mutex_);
-  Time next_patrol_ ABSL_GUARDED_BY(mutex_);
-  bool stirred_ ABSL_GUARDED_BY(mutex_) = false;  // Something has happened since it was locked.
+  Time next_health_check_ ABSL_GUARDED_BY(mutex_);
+  bool changed_ ABSL_GUARDED_BY(mutex_) = false;  // Something has happened since it was locked.
 
   // One thread sleeps on the descriptors; others who want to sleep wait for it to wake.
   std::atomic<bool> has_sleeper_ = false;

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "absl/strings/str_join.h"
-#include "comm/consensus.h"
+#include "comm/control_collectives.h"
 #include "comm/core/wire.h"
 
 namespace fusecomm {

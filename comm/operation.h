@@ -49,16 +49,16 @@ struct Message {
 };
 
 // The numbers are those of the C ABI.
-enum class Memory : int32_t { kHost, kDevice };
+enum class MemoryKind : int32_t { kHost, kDevice };
 
 // Where a call's buffers are.
-struct Site {
-  Memory memory = Memory::kHost;
+struct BufferLocation {
+  MemoryKind memory = MemoryKind::kHost;
   void* stream = nullptr;  // For device memory: the stream on which they become ready.
 };
 
 struct CallOptions {
-  Site site;
+  BufferLocation location;
   Duration timeout{};  // Zero: the communicator's.
   // A collective starts only after this request, of any communicator, and fails if that does.
   RequestPtr prerequisite;
@@ -80,7 +80,7 @@ struct Operation : Request {
     bool done = false;
   };
 
-  bool on_device() const { return options->site.memory == Memory::kDevice; }
+  bool on_device() const { return options->location.memory == MemoryKind::kDevice; }
 
   const Call* call = nullptr;
   const CallOptions* options = nullptr;
@@ -90,7 +90,7 @@ struct Operation : Request {
   std::atomic<bool> enqueueing = false;  // Its thread is still putting it on the GPU's stream.
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;
-  // Set by the first patrol that sees it, which saves small calls from reading the clock.
+  // Set by the first health check that sees it, which saves small calls from reading the clock.
   std::optional<Time> deadline;
   Operation* previous = nullptr;
   Operation* next = nullptr;

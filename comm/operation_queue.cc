@@ -12,7 +12,7 @@ using std::chrono::milliseconds;
 
 void OperationQueue::Connect(std::unique_ptr<Backend> backend) {
   backend_ = std::move(backend);
-  mailbox_.Connect(*backend_);
+  matcher_.Connect(*backend_);
 }
 
 void OperationQueue::Admit(Request& request) {
@@ -24,21 +24,21 @@ void OperationQueue::Admit(Request& request) {
   backend_->Settle();  // A call must not succeed on a communicator that a peer has failed.
   pending_.store(pending() + 1, std::memory_order_relaxed);
   if (operation.call != nullptr) operation.sequence = ++started_;
-  journal_.Started(operation);
+  recorder_.Started(operation);
   if (operation.on_device()) {
     lists_.on_device.Append(operation);
   } else if (operation.call != nullptr) {
     lists_.collectives.Append(operation);
   } else {
     lists_.batches.Append(operation);
-    if (health_.ok()) mailbox_.Post(operation);
+    if (health_.ok()) matcher_.Post(operation);
   }
 }
 
 void OperationQueue::Finish(OperationList& list, Operation& operation, const absl::Status& status) {
   list.Remove(operation);
   pending_.store(pending() - 1, std::memory_order_relaxed);
-  journal_.Ended(operation, status.ok());
+  recorder_.Ended(operation, status.ok());
   engine_.Finish(operation, status);
 }
 
@@ -59,11 +59,11 @@ bool OperationQueue::ProgressOpen() {
   bool worked = StepCollective();
   const bool messages = !lists_.batches.empty();
   if (!worked || messages) worked |= backend_->Progress(messages);
-  for (Operation* batch : mailbox_.finished()) {
+  for (Operation* batch : matcher_.finished()) {
     Finish(lists_.batches, *batch, absl::OkStatus());
     worked = true;
   }
-  mailbox_.finished().clear();
+  matcher_.finished().clear();
   if (!lists_.on_device.empty()) [[unlikely]]
     worked |= FollowDevice();
   backend_->Settle();
@@ -130,13 +130,13 @@ bool OperationQueue::MayStillFinish() {
   const Call& call = *lists_.collectives.front()->call;
   const Time now = Now();
   failed_at_ = failed_at_.value_or(now);
-  return call.counts.empty() && call.bytes() <= kLargestCopiedBytes / journal_.size() &&
+  return call.counts.empty() && call.bytes() <= kLargestCopiedBytes / recorder_.size() &&
          now < *failed_at_ + kGrace;
 }
 
 Task OperationQueue::Leave() {
   constexpr std::chrono::seconds kLongestDrain(5);
-  if (!health_.ok()) journal_.Failed(health_.status());
+  if (!health_.ok()) recorder_.Failed(health_.status());
   co_await backend_->Leave(health_.status());
   if (device_ == nullptr || health_.ok()) co_return;
   co_await Until([this] { return device_->TryAbort(); });
@@ -161,8 +161,8 @@ bool OperationQueue::ProgressLeaving() {
   if (!leaving_.done()) return backend_->Progress(/*messages=*/false) || worked;
 
   running_ = {};
-  mailbox_.Clear();
-  const absl::Status failure = journal_.WithLastCollectives(health_.status());
+  matcher_.Clear();
+  const absl::Status failure = recorder_.WithLastCollectives(health_.status());
   for (OperationList* list : {&lists_.collectives, &lists_.batches, &lists_.on_device}) {
     while (!list->empty()) Finish(*list, *list->front(), failure);
   }
@@ -170,22 +170,22 @@ bool OperationQueue::ProgressLeaving() {
   return true;
 }
 
-void OperationQueue::Patrol(Time now) {
+void OperationQueue::CheckHealth(Time now) {
   if (state_ != State::kOpen) return;
   const Operation* running = lists_.collectives.front();
-  backend_->Patrol(started_, running != nullptr ? running->call : nullptr,
-                   running != nullptr ? running->sequence : 0);
-  health_.Fail(watchdog_.Patrol(now, lists_, *backend_));
+  backend_->CheckHealth(started_, running != nullptr ? running->call : nullptr,
+                        running != nullptr ? running->sequence : 0);
+  health_.Fail(watchdog_.CheckHealth(now, lists_, *backend_));
 }
 
 Time OperationQueue::PrepareToSleep(std::vector<pollfd>& descriptors) {
-  // Patrols see to an idle communicator often enough, and its peers are spared the ringing.
+  // Health checks see to an idle communicator often enough, and its peers are spared the ringing.
   if (state_ == State::kLeft || (pending() == 0 && state_ == State::kOpen)) return Time::max();
   if (!backend_->PrepareToSleep(descriptors)) return {};
   const Time now = Now();
   if (!health_.ok()) return now + milliseconds(2);
   if (lists_.on_device.empty()) return Time::max();
-  // A GPU rings no bell. Naps grow with the wait, so they add at most an eighth to it.
+  // A GPU wakes nobody. Sleeps grow with the wait, so they add at most an eighth to it.
   device_idle_since_ = device_idle_since_.value_or(now);
   return now +
          std::clamp<Duration>((now - *device_idle_since_) / 8, microseconds(50), milliseconds(10));

@@ -9,9 +9,9 @@
 
 #include "comm/core/backend.h"
 #include "comm/engine.h"
-#include "comm/journal.h"
-#include "comm/mailbox.h"
+#include "comm/flight_recorder.h"
 #include "comm/operation.h"
+#include "comm/tag_matcher.h"
 #include "comm/watchdog.h"
 
 namespace fusecomm {
@@ -34,21 +34,21 @@ class OperationQueue final : public Engine::Client {
   OperationQueue(Engine& engine, int rank, int size, const Settings& settings)
       : engine_(engine),
         rank_(rank),
-        mailbox_(rank, health_),
-        journal_(rank, size, settings),
-        watchdog_(rank, size, settings.timeout, journal_) {}
+        matcher_(rank, health_),
+        recorder_(rank, size, settings),
+        watchdog_(rank, size, settings.timeout, recorder_) {}
 
   // For building the back end, which Connect() then hands over.
   Health& health() { return health_; }
-  LinkListener& listener() { return mailbox_; }
+  LinkListener& listener() { return matcher_; }
   void Connect(std::unique_ptr<Backend> backend);
   void ConnectDevice(DeviceControl* device) { device_ = device; }
   const Backend& backend() const { return *backend_; }
-  const Journal& journal() const { return journal_; }
+  const FlightRecorder& recorder() const { return recorder_; }
 
   void Admit(Request& request) override;
   bool Progress() override;
-  void Patrol(Time now) override;
+  void CheckHealth(Time now) override;
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
   void Awaken() override;
 
@@ -78,10 +78,10 @@ class OperationQueue final : public Engine::Client {
   Engine& engine_;
   const int rank_;
   Health health_;
-  Mailbox mailbox_;
+  TagMatcher matcher_;
   std::unique_ptr<Backend> backend_;
   DeviceControl* device_ = nullptr;
-  Journal journal_;
+  FlightRecorder recorder_;
   Watchdog watchdog_;
 
   std::atomic<State> state_ = State::kOpen;

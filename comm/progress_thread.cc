@@ -9,7 +9,7 @@
 namespace fusecomm {
 namespace {
 
-constexpr std::chrono::milliseconds kNap(1);
+constexpr std::chrono::milliseconds kShortRest(1);
 constexpr std::chrono::milliseconds kLongestRest(50);
 
 }  // namespace
@@ -28,7 +28,7 @@ ProgressThread::~ProgressThread() {
   }
 }
 
-void ProgressThread::Launch(std::function<void()> stint) {
+void ProgressThread::Launch(std::function<void()> work) {
   const std::scoped_lock lock(shared_->mutex);
   if (running_) return;
   // The thread inherits this mask, and so leaves the program's signals to the program's threads.
@@ -37,7 +37,7 @@ void ProgressThread::Launch(std::function<void()> stint) {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
-  thread_ = std::thread([shared = shared_, stint = std::move(stint)] { Loop(*shared, stint); });
+  thread_ = std::thread([shared = shared_, work = std::move(work)] { Loop(*shared, work); });
   pthread_setname_np(thread_.native_handle(), "fusecomm");
   running_ = true;
 }
@@ -54,16 +54,16 @@ void ProgressThread::Wake(bool urgent) {
   shared_->changed.notify_one();
 }
 
-void ProgressThread::Loop(Shared& shared, const std::function<void()>& stint) {
+void ProgressThread::Loop(Shared& shared, const std::function<void()>& work) {
   std::unique_lock lock(shared.mutex);
   while (!shared.stopping) {
     shared.urgent = false;
     const bool was_wanted = shared.wanted.exchange(false);
     lock.unlock();
-    stint();
+    work();
     lock.lock();
     const auto roused = [&] { return shared.urgent || shared.stopping; };
-    if (was_wanted) shared.changed.wait_for(lock, kNap, roused);
+    if (was_wanted) shared.changed.wait_for(lock, kShortRest, roused);
     shared.parked = true;
     shared.changed.wait_for(lock, kLongestRest, [&] { return roused() || shared.wanted; });
     shared.parked = false;

@@ -1,4 +1,4 @@
-// A thread that does a stint of work when woken, and now and then unasked.
+// A thread that does some work when woken, and now and then unasked.
 #pragma once
 
 #include <atomic>
@@ -14,14 +14,14 @@ namespace fusecomm {
 
 class ProgressThread {
  public:
-  // The stint itself may cause this.
+  // The work itself may cause this.
   ~ProgressThread();
 
   bool running() const { return running_; }
   // Only the first call counts.
-  void Launch(std::function<void()> stint);
+  void Launch(std::function<void()> work);
 
-  // Waking costs microseconds, so after a stint the thread naps for a millisecond, in which only
+  // Waking costs microseconds, so after working the thread rests for a millisecond, in which only
   // urgent calls disturb it.
   void Wake(bool urgent);
 
@@ -35,7 +35,7 @@ class ProgressThread {
     bool stopping ABSL_GUARDED_BY(mutex) = false;
   };
 
-  static void Loop(Shared& shared, const std::function<void()>& stint);
+  static void Loop(Shared& shared, const std::function<void()>& work);
 
   const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   std::atomic<bool> running_ = false;

@@ -14,14 +14,14 @@ bool Request::done() const {
 
 bool Request::Test() {
   if (done()) return true;
-  Prod();
+  StartIfDeferred();
   engine_->Poll();
   return done();
 }
 
 bool Request::WaitUntil(Time deadline) {
   if (done()) return true;
-  Prod();
+  StartIfDeferred();
   return engine_->WaitUntil([this] { return done(); }, deadline);
 }
 
@@ -62,7 +62,7 @@ void Request::RunCallbacks() {
 
 Promise::Promise(Engine& engine) { engine_ = engine.shared_from_this(); }
 
-RequestPtr Promise::Kept(Engine& engine) {
+RequestPtr Promise::Resolved(Engine& engine) {
   const auto promise = std::make_shared<Promise>(engine);
   promise->Resolve(absl::OkStatus());
   return promise;
@@ -83,7 +83,7 @@ void Promise::Follow(const RequestPtr& work) {
 }
 
 absl::Status Promise::OrderStream(void* stream) {
-  Prod();
+  StartIfDeferred();
   std::unique_lock lock(work_mutex_);
   const RequestPtr work = work_.lock();
   lock.unlock();
@@ -100,7 +100,7 @@ std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline)
   };
   if (any_done()) return found;
   for (Request* request : requests) {
-    if (request != nullptr) request->Prod();
+    if (request != nullptr) request->StartIfDeferred();
   }
   // One engine drives all of a rank's pending requests.
   const Request* first = *std::ranges::find_if(requests, std::identity());

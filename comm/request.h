@@ -47,7 +47,7 @@ class Request {
 
  protected:
   // Someone is about to test or wait.
-  virtual void Prod() {}
+  virtual void StartIfDeferred() {}
 
  private:
   friend class Engine;
@@ -75,7 +75,7 @@ class Promise : public Request, public std::enable_shared_from_this<Promise> {
  public:
   explicit Promise(Engine& engine);
   // For work that turns out not to be needed.
-  static RequestPtr Kept(Engine& engine);
+  static RequestPtr Resolved(Engine& engine);
 
   // Call one of these once, outside the engine's lock.
   void Resolve(const absl::Status& status);

@@ -5,8 +5,8 @@
 namespace fusecomm {
 
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::Create() {
-  FUSECOMM_ASSIGN_OR_RETURN(Contact contact, Contact::ForThisProcess());
-  return std::make_shared<Runtime>(std::make_shared<Engine>(std::move(contact)));
+  FUSECOMM_ASSIGN_OR_RETURN(ProcessHandles handles, ProcessHandles::ForThisProcess());
+  return std::make_shared<Runtime>(std::make_shared<Engine>(std::move(handles)));
 }
 
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {

@@ -25,14 +25,14 @@ class Runtime {
 
   uint64_t id() const { return id_; }
   Engine& engine() const { return *engine_; }
-  shm::ContactBook& contacts() { return contacts_; }
+  shm::ProcessHandleCache& processes() { return processes_; }
   // Starts UCX on first use.
   absl::StatusOr<std::shared_ptr<const ucx::Context>> UcxContext();
 
  private:
   const uint64_t id_ = RandomIdentity();
   const std::shared_ptr<Engine> engine_;
-  shm::ContactBook contacts_;
+  shm::ProcessHandleCache processes_;
   std::mutex mutex_;
   std::shared_ptr<const ucx::Context> ucx_context_ ABSL_GUARDED_BY(mutex_);
 };

@@ -14,7 +14,8 @@ namespace {
 // Every survivor holds a copy of all that any has set.
 class Survivors final : public Store {
  public:
-  Survivors(Courier& courier, int rank, int size) : courier_(courier), rank_(rank), size_(size) {}
+  Survivors(OutOfBandChannel& channel, int rank, int size)
+      : channel_(channel), rank_(rank), size_(size) {}
 
   // Each says that it is here. Once all have or are gone, the lowest of them lists the members.
   absl::StatusOr<std::vector<int>> Agree(Duration patience) {
@@ -28,7 +29,7 @@ class Survivors final : public Store {
       std::vector<int> here;
       std::vector<int> silent;
       for (int rank = 0; rank < size_; ++rank) {
-        if (!courier_.IsGone(rank))
+        if (!channel_.IsGone(rank))
           (values_.contains(absl::StrCat("here/", rank)) ? here : silent).push_back(rank);
       }
       if (!silent.empty() && Now() < deadline) continue;
@@ -47,7 +48,7 @@ class Survivors final : public Store {
   }
 
   absl::Status Set(const std::string& key, std::string_view value) override {
-    return courier_.Broadcast(WireWriter().Text(prefix_ + key).Text(value).bytes());
+    return channel_.Broadcast(WireWriter().Text(prefix_ + key).Text(value).bytes());
   }
 
   absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
@@ -56,7 +57,7 @@ class Survivors final : public Store {
     if (const auto found = values_.find(prefix_ + key); found != values_.end())
       return found->second;
     const auto gone =
-        std::ranges::find_if(members_, [this](int member) { return courier_.IsGone(member); });
+        std::ranges::find_if(members_, [this](int member) { return channel_.IsGone(member); });
     if (gone == members_.end()) return std::nullopt;
     loss_noticed_ = loss_noticed_.value_or(Now());
     if (Now() < *loss_noticed_ + kStragglerTime) return std::nullopt;
@@ -65,8 +66,8 @@ class Survivors final : public Store {
 
  private:
   void Collect() {
-    for (const std::string& notice : courier_.Collect()) {
-      WireReader reader(notice);
+    for (const std::string& message : channel_.Collect()) {
+      WireReader reader(message);
       const std::string_view key = reader.Text();
       values_.emplace(key, reader.Text());
     }
@@ -81,7 +82,7 @@ class Survivors final : public Store {
     return members_;
   }
 
-  Courier& courier_;
+  OutOfBandChannel& channel_;
   const int rank_;
   const int size_;
   std::map<std::string, std::string> values_;
@@ -94,15 +95,16 @@ class Survivors final : public Store {
 
 absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
                                                      const Settings& settings) {
-  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<Courier> courier, failed.TakeCourier());
-  Survivors survivors(*courier, failed.rank(), failed.size());
+  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<OutOfBandChannel> channel,
+                            failed.TakeOutOfBandChannel());
+  Survivors survivors(*channel, failed.rank(), failed.size());
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int> members, survivors.Agree(patience));
   const auto rank = static_cast<int>(std::ranges::find(members, failed.rank()) - members.begin());
   absl::StatusOr<std::shared_ptr<Communicator>> shrunk = Communicator::Create(
       failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())),
-      settings, [&] { courier->Deliver(members); });
+      settings, [&] { channel->Deliver(members); });
   // A rank on another host that comes late must not take us for dead, and go on alone.
-  if (shrunk.ok() && failed.topology().host_count() > 1) (*shrunk)->Keep(std::move(courier));
+  if (shrunk.ok() && failed.topology().host_count() > 1) (*shrunk)->Keep(std::move(channel));
   return shrunk;
 }
 

@@ -10,8 +10,8 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// A roll call starts this long before a deadline, so that the answers are in when it passes.
-constexpr milliseconds kRollCallTime(400);
+// A ping starts this long before a deadline, so that the answers are in when it passes.
+constexpr milliseconds kPingTime(400);
 // A GPU may be this far behind a peer that has finished, and then ended or destroyed the
 // communicator.
 constexpr milliseconds kDeviceLagAfterEnd(400);
@@ -20,17 +20,18 @@ constexpr std::chrono::seconds kStallTime(60);
 
 }  // namespace
 
-absl::Status Watchdog::Patrol(Time now, const Pending& pending, Backend& backend) {
+absl::Status Watchdog::CheckHealth(Time now, const Pending& pending, Backend& backend) {
   for (const Operation* batch = pending.batches.front(); batch != nullptr; batch = batch->next) {
     FUSECOMM_RETURN_IF_ERROR(BlameDeparted(*batch, rank_, size_, backend));
   }
   for (const OperationList* list : pending.all()) {
     const Operation* front = list->front();
-    if (front == nullptr || !front->deadline) continue;  // It was not there at the last patrol.
+    if (front == nullptr || !front->deadline)
+      continue;  // It was not there at the last health check.
     NoteWait(now, *front, backend);
     if (list != &pending.batches) FUSECOMM_RETURN_IF_ERROR(CheckDeparted(now, *front, backend));
   }
-  last_patrol_ = now;
+  last_check_ = now;
   return CheckDeadlines(now, pending, backend);
 }
 
@@ -48,15 +49,15 @@ void Watchdog::NoteWait(Time now, const Operation& waiting, const Backend& backe
     if (!transfer.done && peer != kAnySource && std::ranges::count(awaited, peer) == 0)
       awaited.push_back(peer);
   }
-  for (const int peer : awaited) journal_.Waited(peer, now - last_patrol_);
+  for (const int peer : awaited) recorder_.Waited(peer, now - last_check_);
 
   const Duration timeout = TimeoutOf(waiting);
   const Duration waited = now + timeout - waiting.deadline.value_or(now);
   if (waited < std::min<Duration>(kStallTime, timeout / 2) || warned_of_ >= waiting.serial) return;
   warned_of_ = waiting.serial;
-  journal_.Log(LogLevel::kWarning,
-               absl::StrCat(Describe(waiting), " has waited ", ToSeconds(waited), " s",
-                            awaited.empty() ? "" : " for ", NameRanks(awaited)));
+  recorder_.Log(LogLevel::kWarning,
+                absl::StrCat(Describe(waiting), " has waited ", ToSeconds(waited), " s",
+                             awaited.empty() ? "" : " for ", NameRanks(awaited)));
 }
 
 // A rank that has gone may have finished the operation first. It has not, if another rank has yet
@@ -82,15 +83,15 @@ absl::Status Watchdog::CheckDeparted(Time now, const Operation& operation, Backe
   Suspicion& suspicion = operation.on_device() ? on_device_ : on_host_;
   if (suspicion.serial != operation.serial) {
     suspicion = {operation.serial, now};
-    if (operation.call != nullptr) backend.StartRollCall();
+    if (operation.call != nullptr) backend.PingAll();
   }
   const Departure departure = backend.DepartureOf(gone);
   bool needed = operation.on_device() &&
                 now > suspicion.since + (departure == Departure::kClosed ? kDeviceLagAfterDestroy
                                                                          : kDeviceLagAfterEnd);
   for (int peer = 0; peer < size_ && operation.call != nullptr; ++peer) {
-    const Presence presence = backend.PresenceOf(peer);
-    needed |= peer != rank_ && presence.responsive && presence.started < operation.sequence;
+    const PeerStatus status = backend.StatusOf(peer);
+    needed |= peer != rank_ && status.responsive && status.started < operation.sequence;
   }
   return needed ? PeerLost(Describe(operation), ": ", DescribeDeparture(gone, departure))
                 : absl::OkStatus();
@@ -110,12 +111,12 @@ absl::Status Watchdog::CheckDeadlines(Time now, const Pending& pending, Backend&
       }
     }
   }
-  if (most_urgent == nullptr || now + kRollCallTime < earliest) {
-    roll_call_started_.reset();
-  } else if (!roll_call_started_) {
-    roll_call_started_ = now;
-    backend.StartRollCall();
-  } else if (now >= std::max(earliest, *roll_call_started_ + kRollCallTime)) {
+  if (most_urgent == nullptr || now + kPingTime < earliest) {
+    pinged_at_.reset();
+  } else if (!pinged_at_) {
+    pinged_at_ = now;
+    backend.PingAll();
+  } else if (now >= std::max(earliest, *pinged_at_ + kPingTime)) {
     // What has not begun is held up by what has.
     const Operation* stuck =
         most_urgent->call != nullptr ? pending.collectives.front() : most_urgent;

@@ -5,18 +5,18 @@
 #include <optional>
 
 #include "comm/core/backend.h"
-#include "comm/journal.h"
+#include "comm/flight_recorder.h"
 #include "comm/operation.h"
 
 namespace fusecomm {
 
 class Watchdog {
  public:
-  Watchdog(int rank, int size, Duration timeout, Journal& journal)
-      : rank_(rank), size_(size), timeout_(timeout), journal_(journal) {}
+  Watchdog(int rank, int size, Duration timeout, FlightRecorder& recorder)
+      : rank_(rank), size_(size), timeout_(timeout), recorder_(recorder) {}
 
   // The communicator's failure, if it should fail now.
-  absl::Status Patrol(Time now, const Pending& pending, Backend& backend);
+  absl::Status CheckHealth(Time now, const Pending& pending, Backend& backend);
 
  private:
   Duration TimeoutOf(const Operation& operation) const;
@@ -27,9 +27,9 @@ class Watchdog {
   const int rank_;
   const int size_;
   const Duration timeout_;
-  Journal& journal_;
-  Time last_patrol_;
-  std::optional<Time> roll_call_started_;
+  FlightRecorder& recorder_;
+  Time last_check_;
+  std::optional<Time> pinged_at_;
   uint64_t warned_of_ = 0;  // The sequence number of the last stall that was logged.
 
   // The operation that was found waiting after a rank had gone, and since when.

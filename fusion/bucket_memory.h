@@ -18,7 +18,7 @@ using BucketMemory = std::unique_ptr<std::byte, FreeInCommunicator>;
 
 // Collective.
 inline absl::StatusOr<BucketMemory> AllocateBuckets(const std::shared_ptr<Communicator>& comm,
-                                                    size_t bytes, Memory memory) {
+                                                    size_t bytes, MemoryKind memory) {
   FUSECOMM_ASSIGN_OR_RETURN(std::byte* const data, comm->Allocate(bytes, memory));
   return BucketMemory(data, {comm});
 }

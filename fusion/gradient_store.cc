@@ -26,12 +26,14 @@ absl::Status GradientStore::Allocate(const std::shared_ptr<Communicator>& comm) 
         std::max(staging_bytes, bucket.count * ElementBytes(options_.WireDTypeOf(bucket)));
   }
   if (staging_bytes > 0) {
-    FUSECOMM_ASSIGN_OR_RETURN(staging_, AllocateBuckets(comm, staging_bytes, options_.site.memory));
+    FUSECOMM_ASSIGN_OR_RETURN(staging_,
+                              AllocateBuckets(comm, staging_bytes, options_.location.memory));
   }
   if (options_.bound) return absl::OkStatus();
 
   const std::vector<size_t> offsets = plan_.ByteOffsets(&Bucket::dtype);
-  FUSECOMM_ASSIGN_OR_RETURN(buckets_, AllocateBuckets(comm, offsets.back(), options_.site.memory));
+  FUSECOMM_ASSIGN_OR_RETURN(buckets_,
+                            AllocateBuckets(comm, offsets.back(), options_.location.memory));
   for (size_t tensor = 0; tensor < homes_.size(); ++tensor) {
     const Placement& placement = plan_.PlacementOf(tensor);
     homes_[tensor] = buckets_.get() + offsets[placement.bucket] +
@@ -45,10 +47,10 @@ Elements GradientStore::HomeOf(size_t tensor) const {
           plan_.buckets()[plan_.PlacementOf(tensor).bucket].dtype};
 }
 
-GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
+GradientStore::BucketBuffer GradientStore::BufferOf(size_t bucket) {
   const Bucket& planned = plan_.buckets()[bucket];
   if (!NeedsStaging(planned))
-    return {.buffer = {homes_[planned.tensors[0]], planned.count, planned.dtype},
+    return {.elements = {homes_[planned.tensors[0]], planned.count, planned.dtype},
             .tensors = planned.tensors.size()};
 
   const DType wire = options_.WireDTypeOf(planned);
@@ -69,7 +71,7 @@ GradientStore::Parcel GradientStore::ParcelOf(size_t bucket) {
   }
   pack.entries.push_back(
       {nullptr, staging_.get() + filled * ElementBytes(wire), planned.count - filled});
-  return {.buffer = {staging_.get(), planned.count, wire},
+  return {.elements = {staging_.get(), planned.count, wire},
           .pack = &pack,
           .unpack = &unpack,
           .tensors = planned.tensors.size()};

@@ -19,14 +19,14 @@ class GradientStore {
   Elements HomeOf(size_t tensor) const;
   void Bind(size_t tensor, std::byte* data) { homes_[tensor] = data; }
 
-  struct Parcel {
-    Elements buffer;
-    // Null if the bucket is communicated where it lies. Valid until the bucket's next parcel.
+  struct BucketBuffer {
+    Elements elements;
+    // Null if the bucket is communicated where it lies. Valid until the next call for the bucket.
     const CopyList* pack = nullptr;
     const CopyList* unpack = nullptr;
     size_t tensors = 0;
   };
-  Parcel ParcelOf(size_t bucket);
+  BucketBuffer BufferOf(size_t bucket);
 
  private:
   bool NeedsStaging(const Bucket& bucket) const;

@@ -26,7 +26,7 @@ GradientSync::GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOp
       plan_(std::move(plan)),
       options_(std::move(options)),
       store_(plan_, options_),
-      ledger_(plan_, options_.micro_batches),
+      readiness_(plan_, options_.micro_batches),
       is_wanted_(plan_.buckets().size()),
       results_(plan_.buckets().size()) {}
 
@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(
 }
 
 absl::Status GradientSync::SetUp() {
-  if (options_.site.memory == Memory::kDevice) FUSECOMM_RETURN_IF_ERROR(comm_->OpenGpu());
+  if (options_.location.memory == MemoryKind::kDevice) FUSECOMM_RETURN_IF_ERROR(comm_->OpenGpu());
   if (sharded() && options_.shard_group == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(
         const Grid grid, Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
@@ -61,7 +61,7 @@ absl::Status GradientSync::SetUp() {
   }
   if (!options_.with_parameters) return absl::OkStatus();
   return parameters_.emplace(plan_, sharded() ? reader.get() : nullptr)
-      .Allocate(reader, options_.site.memory);
+      .Allocate(reader, options_.location.memory);
 }
 
 absl::Status GradientSync::Drain() {
@@ -117,7 +117,7 @@ absl::Status GradientSync::ZeroWhere(absl::FunctionRef<bool(size_t tensor)> want
     const Elements home = store_.HomeOf(tensor);
     zeros.entries.push_back({nullptr, home.data, home.count * ElementBytes(home.dtype)});
   }
-  return zeros.entries.empty() ? absl::OkStatus() : comm_->Apply(zeros, options_.site);
+  return zeros.entries.empty() ? absl::OkStatus() : comm_->Apply(zeros, options_.location);
 }
 
 absl::Status GradientSync::Zero() {
@@ -128,12 +128,12 @@ absl::Status GradientSync::Zero() {
 
 absl::Status GradientSync::SetMicroBatches(int count) {
   const Guard guard(mutex_);
-  return ledger_.SetMicroBatches(count);
+  return readiness_.SetMicroBatches(count);
 }
 
 absl::Status GradientSync::NextMicroBatch() {
   const Guard guard(mutex_);
-  return ledger_.NextMicroBatch();
+  return readiness_.NextMicroBatch();
 }
 
 absl::Status GradientSync::SetTokenCount(double tokens) {
@@ -151,14 +151,14 @@ absl::Status GradientSync::SetTokenCount(double tokens) {
 Weighting GradientSync::CurrentWeighting() const {
   if (total_tokens_) return {.average = false, .scale = options_.scale / *total_tokens_};
   return {.average = options_.average,
-          .scale = options_.scale / (options_.average ? ledger_.micro_batches() : 1)};
+          .scale = options_.scale / (options_.average ? readiness_.micro_batches() : 1)};
 }
 
 absl::Status GradientSync::MarkReady(size_t tensor) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
   Guard guard(mutex_);
   FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
-  FUSECOMM_RETURN_IF_ERROR(ledger_.Claim(tensor).status());
+  FUSECOMM_RETURN_IF_ERROR(readiness_.Claim(tensor).status());
   return Deliver(guard, tensor);
 }
 
@@ -168,7 +168,7 @@ absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the gradient", gradient, planned.count, planned.dtype));
   Guard guard(mutex_);
   FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
-  FUSECOMM_ASSIGN_OR_RETURN(const bool first, ledger_.Claim(tensor));
+  FUSECOMM_ASSIGN_OR_RETURN(const bool first, readiness_.Claim(tensor));
   const Elements home = store_.HomeOf(tensor);
   guard.unlock();
   thread_local CopyList copy;  // Reused, so that a steady step does not allocate.
@@ -178,13 +178,13 @@ absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   copy.bytes_until_read =
       plan_.buckets()[plan_.PlacementOf(tensor).bucket].count * ElementBytes(home.dtype);
   copy.entries.assign(1, {static_cast<const std::byte*>(gradient), home.data, home.count});
-  FUSECOMM_RETURN_IF_ERROR(comm_->Apply(copy, options_.site));
+  FUSECOMM_RETURN_IF_ERROR(comm_->Apply(copy, options_.location));
   guard.lock();
   return Deliver(guard, tensor);
 }
 
 absl::Status GradientSync::Deliver(Guard& guard, size_t tensor) {
-  ledger_.Deliver(tensor, Now());
+  readiness_.Deliver(tensor, Now());
   if (!options_.manual_start) WantFullBuckets();
   return StartWanted(guard);
 }
@@ -192,7 +192,7 @@ absl::Status GradientSync::Deliver(Guard& guard, size_t tensor) {
 // In plan order, so that all ranks agree whatever order their gradients came in.
 void GradientSync::WantFullBuckets() {
   for (size_t bucket = options_.manual_start ? 0 : wanted_.size();
-       bucket < is_wanted_.size() && ledger_.IsFull(bucket); ++bucket) {
+       bucket < is_wanted_.size() && readiness_.IsFull(bucket); ++bucket) {
     if (!is_wanted_[bucket]) wanted_.push_back(bucket);
     is_wanted_[bucket] = true;
   }
@@ -227,7 +227,7 @@ absl::Status GradientSync::StartWanted(Guard& guard) {
 absl::StatusOr<bool> GradientSync::IsReady(size_t bucket) const {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
   const Guard guard(mutex_);
-  return ledger_.IsFull(bucket);
+  return readiness_.IsFull(bucket);
 }
 
 absl::Status GradientSync::StartBucket(size_t bucket) {
@@ -236,9 +236,9 @@ absl::Status GradientSync::StartBucket(size_t bucket) {
     return Invalid("buckets start by themselves; ask for manual start at creation");
   Guard guard(mutex_);
   if (is_wanted_[bucket]) return Invalid("bucket ", bucket, " has started already");
-  if (!ledger_.IsFull(bucket)) {
+  if (!readiness_.IsFull(bucket)) {
     return Invalid("bucket ", bucket, " still lacks the gradient of '",
-                   plan_.tensors()[ledger_.MissingFrom(bucket)].name, "'");
+                   plan_.tensors()[readiness_.MissingFrom(bucket)].name, "'");
   }
   wanted_.push_back(bucket);
   is_wanted_[bucket] = true;
@@ -253,11 +253,11 @@ absl::StatusOr<RequestPtr> GradientSync::BucketRequest(size_t bucket) const {
 
 absl::Status GradientSync::Flush() {
   Guard guard(mutex_);
-  FUSECOMM_RETURN_IF_ERROR(ledger_.CheckLastMicroBatch());
+  FUSECOMM_RETURN_IF_ERROR(readiness_.CheckLastMicroBatch());
   FUSECOMM_RETURN_IF_ERROR(ZeroWhere([this](size_t tensor) {
-    return !ledger_.IsProduced(tensor) && !is_wanted_[plan_.PlacementOf(tensor).bucket];
+    return !readiness_.IsProduced(tensor) && !is_wanted_[plan_.PlacementOf(tensor).bucket];
   }));
-  ledger_.CloseStep();
+  readiness_.CloseStep();
   WantFullBuckets();
   done_starting_.wait(guard, [this] { return !starting_; });
   return StartWanted(guard);
@@ -270,12 +270,12 @@ absl::Status GradientSync::Finish() {
   for (size_t i = 0; i < in_flight_.size(); ++i) {
     const RequestPtr request = in_flight_[i];
     guard.unlock();
-    status.Update(Await(*request, options_.site));
+    status.Update(Await(*request, options_.location));
     guard.lock();
   }
   // Work on a device may go on, and must still be drained before the buckets are freed.
   std::erase_if(in_flight_, [](const RequestPtr& request) { return request->finished(); });
-  ledger_.OpenNextStep();
+  readiness_.OpenNextStep();
   total_tokens_.reset();
   wanted_.clear();
   std::ranges::fill(results_, nullptr);
@@ -286,8 +286,8 @@ absl::Status GradientSync::Finish() {
 
 absl::StatusOr<std::vector<int64_t>> GradientSync::LastArrivals() const {
   const Guard guard(mutex_);
-  if (ledger_.last_arrivals().empty() || !wanted_.empty()) return Invalid("finish a step first");
-  return ledger_.last_arrivals();
+  if (readiness_.last_arrivals().empty() || !wanted_.empty()) return Invalid("finish a step first");
+  return readiness_.last_arrivals();
 }
 
 // The ranks that hold the same values each take a share of them, so every value counts once.
@@ -304,7 +304,7 @@ absl::StatusOr<double> GradientSync::Norm() {
     if (share.bytes > 0)
       shares.push_back({result.data + share.offset, share.bytes / element, result.dtype});
   }
-  FUSECOMM_ASSIGN_OR_RETURN(double sum, comm_->SumOfSquares(shares, options_.site));
+  FUSECOMM_ASSIGN_OR_RETURN(double sum, comm_->SumOfSquares(shares, options_.location));
   FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, sum, "fusecomm: norm"));
   return std::sqrt(sum);
 }
@@ -313,7 +313,7 @@ absl::StatusOr<std::vector<uint8_t>> GradientSync::ProducedNowhere() {
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int64_t> arrivals, LastArrivals());
   std::vector<uint8_t> nowhere(arrivals.size());
   std::ranges::transform(arrivals, nowhere.begin(),
-                         [](int64_t at) { return at == Ledger::kNever; });
+                         [](int64_t at) { return at == ReadinessTracker::kNever; });
   FUSECOMM_RETURN_IF_ERROR(comm_->Run(Call{.collective = Collective::kAllReduce,
                                            .op = Op::kAnd,
                                            .in = nowhere.data(),
@@ -342,7 +342,7 @@ absl::StatusOr<std::byte*> GradientSync::ParameterView(size_t tensor) const {
 
 absl::Status GradientSync::GatherParameters() {
   FUSECOMM_RETURN_IF_ERROR(CheckParameters());
-  FUSECOMM_RETURN_IF_ERROR(parameters_->StartGathering(options_.site));
+  FUSECOMM_RETURN_IF_ERROR(parameters_->StartGathering(options_.location));
   const Guard guard(mutex_);
   collectives_ += parameters_->requests().size();
   return absl::OkStatus();

@@ -10,8 +10,8 @@
 
 #include "absl/base/thread_annotations.h"
 #include "fusion/gradient_store.h"
-#include "fusion/ledger.h"
 #include "fusion/parameter_store.h"
+#include "fusion/readiness.h"
 #include "fusion/reducer.h"
 #include "fusion/sync_options.h"
 
@@ -89,7 +89,7 @@ class GradientSync {
   std::optional<ParameterStore> parameters_;
 
   mutable std::mutex mutex_;
-  Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  ReadinessTracker readiness_ ABSL_GUARDED_BY(mutex_);
   std::optional<double> total_tokens_ ABSL_GUARDED_BY(mutex_);
   // The buckets to start, in order, and how many of them have been. One thread at a time starts
   // them, without the mutex, because starting may run callbacks that call back in.

@@ -4,7 +4,8 @@
 
 namespace fusecomm {
 
-absl::Status ParameterStore::Allocate(const std::shared_ptr<Communicator>& comm, Memory memory) {
+absl::Status ParameterStore::Allocate(const std::shared_ptr<Communicator>& comm,
+                                      MemoryKind memory) {
   FUSECOMM_ASSIGN_OR_RETURN(memory_, AllocateBuckets(comm, offsets_.back(), memory));
   return absl::OkStatus();
 }
@@ -15,7 +16,7 @@ std::byte* ParameterStore::ViewOf(size_t tensor) const {
          placement.offset * ElementBytes(plan_.tensors()[tensor].dtype);
 }
 
-absl::Status ParameterStore::StartGathering(const Site& site) {
+absl::Status ParameterStore::StartGathering(const BufferLocation& location) {
   if (group_ == nullptr) return absl::OkStatus();
   requests_.resize(plan_.buckets().size());
   for (size_t i = requests_.size(); i-- > 0;) {
@@ -28,7 +29,7 @@ absl::Status ParameterStore::StartGathering(const Site& site) {
               .out = whole,
               .label = label};
     SetShardCounts(plan_, bucket, call);
-    FUSECOMM_ASSIGN_OR_RETURN(requests_[i], group_->Start(call, {.site = site}));
+    FUSECOMM_ASSIGN_OR_RETURN(requests_[i], group_->Start(call, {.location = location}));
   }
   return absl::OkStatus();
 }

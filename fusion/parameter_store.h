@@ -15,12 +15,12 @@ class ParameterStore {
       : plan_(plan), group_(group), offsets_(plan.ByteOffsets(&Bucket::tensor_dtype)) {}
 
   // Collective.
-  absl::Status Allocate(const std::shared_ptr<Communicator>& comm, Memory memory);
+  absl::Status Allocate(const std::shared_ptr<Communicator>& comm, MemoryKind memory);
 
   std::byte* ViewOf(size_t tensor) const;
 
   // One all-gather a bucket, last bucket first: that is the order of the forward pass.
-  absl::Status StartGathering(const Site& site);
+  absl::Status StartGathering(const BufferLocation& location);
   // By bucket; empty if nothing has been started.
   const std::vector<RequestPtr>& requests() const { return requests_; }
 

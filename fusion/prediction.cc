@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fusion/schedule_model.h"
+#include "fusion/exposed_time.h"
 
 namespace fusecomm {
 

@@ -31,12 +31,12 @@ class FusionQueue::Batch final : public Promise {
                             call.count);
   }
 
-  absl::StatusOr<RequestPtr> Start(Communicator& comm, const Site& site) {
+  absl::StatusOr<RequestPtr> Start(Communicator& comm, const BufferLocation& location) {
     const std::string label =
         absl::StrCat(pack_.entries.size(), " queued all-reduces, hash ", absl::Hex(members_hash_));
     Call call = fused_;
     call.label = label;
-    return comm.Start(call, {.site = site,
+    return comm.Start(call, {.location = location,
                              .before = &pack_,
                              .after = &unpack_,
                              .fused_tensors = pack_.entries.size(),
@@ -44,7 +44,7 @@ class FusionQueue::Batch final : public Promise {
   }
 
  private:
-  void Prod() override {
+  void StartIfDeferred() override {
     if (const std::shared_ptr<FusionQueue> queue = queue_.lock()) queue->FlushIfOpen(this);
   }
 
@@ -56,10 +56,12 @@ class FusionQueue::Batch final : public Promise {
 };
 
 absl::StatusOr<std::shared_ptr<FusionQueue>> FusionQueue::Create(std::shared_ptr<Communicator> comm,
-                                                                 size_t bucket_bytes, Site site) {
-  FUSECOMM_ASSIGN_OR_RETURN(BucketMemory staging, AllocateBuckets(comm, bucket_bytes, site.memory));
+                                                                 size_t bucket_bytes,
+                                                                 BufferLocation location) {
+  FUSECOMM_ASSIGN_OR_RETURN(BucketMemory staging,
+                            AllocateBuckets(comm, bucket_bytes, location.memory));
   return std::shared_ptr<FusionQueue>(
-      new FusionQueue(std::move(comm), bucket_bytes, site, std::move(staging)));
+      new FusionQueue(std::move(comm), bucket_bytes, location, std::move(staging)));
 }
 
 absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
@@ -68,7 +70,7 @@ absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
   while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_))
     FUSECOMM_RETURN_IF_ERROR(Flush());
   if (all_reduce.bytes() > bucket_bytes_)
-    return comm_->Start(all_reduce, {.site = site_, .always_compare = true});
+    return comm_->Start(all_reduce, {.location = location_, .always_compare = true});
   if (open_ == nullptr) open_ = std::make_shared<Batch>(*this, all_reduce);
   open_->Add(all_reduce);
   return open_;
@@ -79,7 +81,7 @@ absl::Status FusionQueue::Flush() {
   const std::shared_ptr<Batch> batch = std::exchange(open_, nullptr);
   if (batch == nullptr) return absl::OkStatus();
   latest_ = batch;
-  const absl::StatusOr<RequestPtr> fused = batch->Start(*comm_, site_);
+  const absl::StatusOr<RequestPtr> fused = batch->Start(*comm_, location_);
   if (fused.ok()) {
     batch->Follow(*fused);
   } else {

@@ -16,7 +16,8 @@ class FusionQueue : public std::enable_shared_from_this<FusionQueue> {
  public:
   // Collective.
   static absl::StatusOr<std::shared_ptr<FusionQueue>> Create(std::shared_ptr<Communicator> comm,
-                                                             size_t bucket_bytes, Site site);
+                                                             size_t bucket_bytes,
+                                                             BufferLocation location);
 
   absl::StatusOr<RequestPtr> Submit(const Call& all_reduce);
   absl::Status Flush();
@@ -28,18 +29,18 @@ class FusionQueue : public std::enable_shared_from_this<FusionQueue> {
  private:
   class Batch;
 
-  FusionQueue(std::shared_ptr<Communicator> comm, size_t bucket_bytes, Site site,
+  FusionQueue(std::shared_ptr<Communicator> comm, size_t bucket_bytes, BufferLocation location,
               BucketMemory staging)
       : comm_(std::move(comm)),
         bucket_bytes_(bucket_bytes),
-        site_(site),
+        location_(location),
         staging_(std::move(staging)) {}
 
   void FlushIfOpen(const Batch* batch);
 
   const std::shared_ptr<Communicator> comm_;
   const size_t bucket_bytes_;
-  const Site site_;
+  const BufferLocation location_;
   const BucketMemory staging_;
 
   // Recursive, because starting a bucket may run callbacks that submit or wait.

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "fusion/schedule_model.h"
+#include "fusion/exposed_time.h"
 
 namespace fusecomm {
 namespace {
@@ -29,9 +29,9 @@ absl::Status TakeLatest(Communicator& comm, std::span<int64_t> nanoseconds) {
 class MeasuredCost {
  public:
   static absl::StatusOr<MeasuredCost> Measure(const std::shared_ptr<Communicator>& comm,
-                                              const Site& site) {
+                                              const BufferLocation& location) {
     FUSECOMM_ASSIGN_OR_RETURN(const BucketMemory memory,
-                              AllocateBuckets(comm, kSizes.back(), site.memory));
+                              AllocateBuckets(comm, kSizes.back(), location.memory));
     MeasuredCost cost;
     for (size_t i = 0; i < kSizes.size(); ++i) {
       const Call probe{.collective = Collective::kAllReduce,
@@ -43,7 +43,8 @@ class MeasuredCost {
       std::array<int64_t, 5> trials{};
       for (int64_t& trial : trials) {
         const Time start = Now();
-        FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr request, comm->Start(probe, {.site = site}));
+        FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr request,
+                                  comm->Start(probe, {.location = location}));
         FUSECOMM_RETURN_IF_ERROR(request->Wait());
         trial = std::chrono::nanoseconds(Now() - start).count();
       }
@@ -89,7 +90,7 @@ absl::Status CopyParameters(GradientSync& from, GradientSync& to) {
     copies.entries.push_back(
         {*from.ParameterView(i), *to.ParameterView(i), tensor.count * ElementBytes(tensor.dtype)});
   }
-  return from.comm()->Apply(copies, from.options().site);
+  return from.comm()->Apply(copies, from.options().location);
 }
 
 }  // namespace
@@ -111,7 +112,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
 
   if (tune) {
     FUSECOMM_ASSIGN_OR_RETURN(const MeasuredCost cost,
-                              MeasuredCost::Measure(sync.comm(), options.site));
+                              MeasuredCost::Measure(sync.comm(), options.location));
     std::vector<size_t> bytes;
     std::vector<double> seconds;
     for (const size_t tensor : order) {

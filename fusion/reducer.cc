@@ -12,20 +12,20 @@ class ReplicatedReducer final : public Reducer {
       : comm_(comm), options_(options), store_(store) {}
 
   absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) override {
-    const GradientStore::Parcel parcel = store_.ParcelOf(bucket);
+    const GradientStore::BucketBuffer source = store_.BufferOf(bucket);
     FUSECOMM_ASSIGN_OR_RETURN(RequestPtr reduced,
                               comm_.Start(Call{.collective = Collective::kAllReduce,
-                                               .dtype = parcel.buffer.dtype,
+                                               .dtype = source.elements.dtype,
                                                .op = weighting.average ? Op::kAvg : Op::kSum,
-                                               .in = parcel.buffer.data,
-                                               .out = parcel.buffer.data,
-                                               .count = parcel.buffer.count,
+                                               .in = source.elements.data,
+                                               .out = source.elements.data,
+                                               .count = source.elements.count,
                                                .scale = weighting.scale,
                                                .label = LabelOf(bucket)},
-                                          {.site = options_.site,
-                                           .before = parcel.pack,
-                                           .after = parcel.unpack,
-                                           .fused_tensors = parcel.tensors}));
+                                          {.location = options_.location,
+                                           .before = source.pack,
+                                           .after = source.unpack,
+                                           .fused_tensors = source.tensors}));
     return Started{.result = std::move(reduced), .first_bucket = bucket, .buckets = 1};
   }
 
@@ -68,8 +68,8 @@ class ShardedReducer final : public Reducer {
       run.offset = take(run.count, run.dtype);
       run.wire_offset = run.wire == run.dtype ? run.offset : take(run.count, run.wire);
     }
-    FUSECOMM_ASSIGN_OR_RETURN(memory_,
-                              AllocateBuckets(options_.replica_group, bytes, options_.site.memory));
+    FUSECOMM_ASSIGN_OR_RETURN(
+        memory_, AllocateBuckets(options_.replica_group, bytes, options_.location.memory));
     for (Run& run : runs_) {
       run.widen = {
           .from = run.wire,
@@ -83,7 +83,7 @@ class ShardedReducer final : public Reducer {
     Communicator& shard_group = *options_.shard_group;
     Communicator& replica_group = *options_.replica_group;
     const Bucket& planned = plan_.buckets()[bucket];
-    const GradientStore::Parcel parcel = store_.ParcelOf(bucket);
+    const GradientStore::BucketBuffer source = store_.BufferOf(bucket);
     Run& run = runs_[shards_[bucket].run];
     std::byte* const wire = memory_.get() + run.wire_offset;
     const bool has_second_step = replica_group.size() > 1 || run.wire != run.dtype;
@@ -91,7 +91,7 @@ class ShardedReducer final : public Reducer {
     const std::string label = LabelOf(bucket);
     Call scatter{.collective = Collective::kReduceScatter,
                  .dtype = run.wire,
-                 .in = parcel.buffer.data,
+                 .in = source.elements.data,
                  .out = wire + shards_[bucket].offset * ElementBytes(run.wire),
                  .label = label};
     SetShardCounts(plan_, planned, scatter);
@@ -108,9 +108,9 @@ class ShardedReducer final : public Reducer {
                     (weighting.average ? (scale_first ? replica_group : shard_group).size() : 1);
 
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr scattered,
-                              shard_group.Start(scatter, {.site = options_.site,
-                                                          .before = parcel.pack,
-                                                          .fused_tensors = parcel.tensors}));
+                              shard_group.Start(scatter, {.location = options_.location,
+                                                          .before = source.pack,
+                                                          .fused_tensors = source.tensors}));
     if (!has_second_step) return Started{.result = scattered, .first_bucket = bucket, .buckets = 1};
     if (++run.scattered < run.buckets) return Started{.first_step = scattered};
 
@@ -119,7 +119,7 @@ class ShardedReducer final : public Reducer {
     across.label = run_label;
     FUSECOMM_ASSIGN_OR_RETURN(
         const RequestPtr reduced,
-        replica_group.Start(across, {.site = options_.site,
+        replica_group.Start(across, {.location = options_.location,
                                      .prerequisite = scattered,
                                      .after = run.wire == run.dtype ? nullptr : &run.widen}));
     return Started{scattered, reduced, run.first_bucket, run.buckets};

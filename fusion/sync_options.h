@@ -13,7 +13,7 @@ namespace fusecomm {
 
 struct SyncOptions {
   PlanPolicy plan;
-  Site site;
+  BufferLocation location;
   bool average = true;  // Over ranks and micro-batches. Otherwise a sum.
   double scale = 1;
   bool bound = false;         // Gradients stay in the caller's memory, instead of in the buckets.

@@ -32,7 +32,7 @@ class BufferPool {
     size_t bytes_ = 0;
   };
 
-  BufferPool(Communicator& comm, Memory memory) : comm_(comm), memory_(memory) {}
+  BufferPool(Communicator& comm, MemoryKind memory) : comm_(comm), memory_(memory) {}
 
   absl::StatusOr<Buffer> Take(size_t bytes) {
     if (bytes > kMaxBufferBytes)
@@ -40,8 +40,8 @@ class BufferPool {
     auto fitting = spares_.lower_bound(bytes);
     if (fitting == spares_.end()) {
       // Or ever larger shapes would pile up buffers. On a GPU, freeing would wait for posted recvs.
-      if (!spares_.empty() && memory_ == Memory::kHost) spares_.erase(spares_.begin());
-      const size_t capacity = memory_ == Memory::kHost
+      if (!spares_.empty() && memory_ == MemoryKind::kHost) spares_.erase(spares_.begin());
+      const size_t capacity = memory_ == MemoryKind::kHost
                                   ? bytes
                                   : RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
       FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh,
@@ -53,7 +53,7 @@ class BufferPool {
 
  private:
   Communicator& comm_;
-  Memory memory_;
+  MemoryKind memory_;
   Spares spares_;
 };
 

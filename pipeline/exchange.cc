@@ -19,7 +19,7 @@ bool IsForward(Direction direction) { return direction <= Direction::kRecvForwar
 
 absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm,
                                           ExchangeOptions options) {
-  const bool on_device = options.site.memory == Memory::kDevice;
+  const bool on_device = options.location.memory == MemoryKind::kDevice;
   const std::string label =
       absl::StrCat("fusecomm: exchange, overlap ", options.mode.overlap ? "on" : "off", ", batch ",
                    options.mode.batch ? "on" : "off", on_device ? ", on GPUs" : "");
@@ -27,24 +27,25 @@ absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm,
   if (on_device) FUSECOMM_RETURN_IF_ERROR(comm->OpenGpu());
   Exchange exchange(std::move(comm), std::move(options));
   if (on_device && !exchange.options_.mode.batch && exchange.comm_->size() > 1)
-    FUSECOMM_RETURN_IF_ERROR(exchange.OpenLanes());
+    FUSECOMM_RETURN_IF_ERROR(exchange.OpenChannels());
   return exchange;
 }
 
-// In one order on all ranks. A first message connects each lane now, while that may block the host.
-absl::Status Exchange::OpenLanes() {
+// In one order on all ranks. A first message connects each channel now, while that may block the
+// host.
+absl::Status Exchange::OpenChannels() {
   FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> token,
-                            comm_->AllocateAlone(1, Memory::kDevice));
+                            comm_->AllocateAlone(1, MemoryKind::kDevice));
   for (int earlier = 0; earlier < comm_->size() - (options_.wraps ? 0 : 1); ++earlier) {
     const int later = (earlier + 1) % comm_->size();
     if (comm_->rank() != earlier && comm_->rank() != later) continue;
     for (const bool forward : {true, false}) {
       const std::array members = {forward ? earlier : later, forward ? later : earlier};
       const bool sends = comm_->rank() == members[0];
-      std::shared_ptr<Communicator>& lane = lanes_[(forward ? 0 : 2) + (sends ? 0 : 1)];
-      FUSECOMM_ASSIGN_OR_RETURN(lane, CreateGroup(*comm_, members, comm_->GroupSettings()));
+      std::shared_ptr<Communicator>& channel = channels_[(forward ? 0 : 2) + (sends ? 0 : 1)];
+      FUSECOMM_ASSIGN_OR_RETURN(channel, CreateGroup(*comm_, members, comm_->GroupSettings()));
       const Message first{.is_send = sends, .peer = sends ? 1 : 0, .data = token.get(), .count = 1};
-      FUSECOMM_RETURN_IF_ERROR(lane->Run({&first, 1}, {.site = options_.site}));
+      FUSECOMM_RETURN_IF_ERROR(channel->Run({&first, 1}, {.location = options_.location}));
     }
   }
   return absl::OkStatus();
@@ -58,8 +59,9 @@ Message Exchange::MessageOf(const Transfer& transfer) const {
                   .count = transfer.bytes,
                   .receipt = transfer.receipt};
   message.peer = (comm_->rank() + (sends == forward ? 1 : comm_->size() - 1)) % comm_->size();
-  if (lanes_[static_cast<size_t>(transfer.direction)] != nullptr) message.peer = sends ? 1 : 0;
-  if (options_.site.memory == Memory::kHost) message.tag = forward ? kForwardTag : kBackwardTag;
+  if (channels_[static_cast<size_t>(transfer.direction)] != nullptr) message.peer = sends ? 1 : 0;
+  if (options_.location.memory == MemoryKind::kHost)
+    message.tag = forward ? kForwardTag : kBackwardTag;
   return message;
 }
 
@@ -69,7 +71,7 @@ absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<Reque
         ValidateBuffer("the buffer", transfer.data, transfer.bytes, DType::kUint8));
   }
   const auto start = [this](Communicator& comm, std::span<const Message> messages) {
-    absl::StatusOr<RequestPtr> request = comm.Start(messages, {.site = options_.site});
+    absl::StatusOr<RequestPtr> request = comm.Start(messages, {.location = options_.location});
     return request.ok() && options_.link ? options_.link(*request) : request;
   };
   if (options_.mode.batch) {
@@ -84,21 +86,22 @@ absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<Reque
     std::ranges::fill(requests, all);
   }
   for (size_t i = 0; i < transfers.size() && !options_.mode.batch; ++i) {
-    const std::shared_ptr<Communicator>& lane = lanes_[static_cast<size_t>(transfers[i].direction)];
-    FUSECOMM_ASSIGN_OR_RETURN(
-        requests[i], start(lane != nullptr ? *lane : *comm_, std::array{MessageOf(transfers[i])}));
+    const std::shared_ptr<Communicator>& channel =
+        channels_[static_cast<size_t>(transfers[i].direction)];
+    FUSECOMM_ASSIGN_OR_RETURN(requests[i], start(channel != nullptr ? *channel : *comm_,
+                                                 std::array{MessageOf(transfers[i])}));
   }
   absl::Status status;
   for (size_t i = 0; i < requests.size() && !options_.mode.overlap; ++i)
-    status.Update(Await(*requests[i], options_.site));
+    status.Update(Await(*requests[i], options_.location));
   return status;
 }
 
 void Exchange::Abort(std::string_view reason) {
   comm_->Abort(reason);
-  for (const std::shared_ptr<Communicator>& lane : lanes_) {
-    if (lane != nullptr)
-      lane->Abort(absl::StrCat("in the pipeline, that is rank ", comm_->rank(), ": ", reason));
+  for (const std::shared_ptr<Communicator>& channel : channels_) {
+    if (channel != nullptr)
+      channel->Abort(absl::StrCat("in the pipeline, that is rank ", comm_->rank(), ": ", reason));
   }
 }
 
@@ -114,7 +117,7 @@ absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool eval
                            .label = "fusecomm: loss"});
   }
   if (last == 0 || (comm.rank() != 0 && comm.rank() != last))
-    return Promise::Kept(comm.runtime()->engine());
+    return Promise::Resolved(comm.runtime()->engine());
   return comm.Start(std::array{comm.rank() == 0 ? Message::Recv(loss, sizeof(*loss), last, kLossTag)
                                                 : Message::Send(loss, sizeof(*loss), 0, kLossTag)});
 }

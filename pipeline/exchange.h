@@ -22,7 +22,7 @@ struct Transfer {
 
 struct ExchangeOptions {
   Mode mode;
-  Site site;
+  BufferLocation location;
   bool wraps = true;  // The last rank sends forward to the first.
   // Stands between each request and those who wait for it, to emulate a slower link.
   std::function<RequestPtr(const RequestPtr&)> link;
@@ -35,25 +35,25 @@ class Exchange {
                                          ExchangeOptions options);
 
   Communicator& comm() const { return *comm_; }
-  const Site& site() const { return options_.site; }
+  const BufferLocation& location() const { return options_.location; }
 
   // Posts all before it waits for any, which it does only without overlap. Each transfer gets a
   // request; in a batch, the same one.
   absl::Status Post(std::span<const Transfer> transfers, std::span<RequestPtr> requests);
-  // Fails the communicator and the lanes.
+  // Fails the communicator and the channels.
   void Abort(std::string_view reason);
 
  private:
   Exchange(std::shared_ptr<Communicator> comm, ExchangeOptions options)
       : comm_(std::move(comm)), options_(std::move(options)) {}
-  absl::Status OpenLanes();
+  absl::Status OpenChannels();
   Message MessageOf(const Transfer& transfer) const;
 
   std::shared_ptr<Communicator> comm_;
   ExchangeOptions options_;
   // NCCL has no tags and runs a communicator's calls in turn, so that a recv posted ahead would
   // block later sends. There each Direction has a communicator, whose rank 0 sends.
-  std::array<std::shared_ptr<Communicator>, 4> lanes_;
+  std::array<std::shared_ptr<Communicator>, 4> channels_;
 };
 
 // Takes `*loss` from the last rank. In training only the first gets it, and the others get a

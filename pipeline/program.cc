@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-// All ranks' steps are laid on one clock, each on the earliest tick after its input's. Both halves
-// of a transfer are posted right after the tick that produces it, together with the rank's other
-// halves of that tick. So all ranks post in one global order, opposing transfers meet, and nothing
-// needs a buffer. Overlap only moves recvs earlier and waits later.
+// All ranks' steps are laid on one clock, each on the earliest tick after its input's. The send and
+// the recv of a transfer are posted right after the tick that produces it, together with the rank's
+// other ops of that tick. So all ranks post in one global order, opposing transfers meet, and
+// nothing needs a buffer. Overlap only moves recvs earlier and waits later.
 
 namespace fusecomm::pipeline {
 namespace {
@@ -72,18 +72,18 @@ class Ticks {
 
 void AddPostings(const Schedule& schedule, const Ticks& ticks, Mode mode, RankProgram& rank) {
   const int ahead = mode.overlap && !mode.batch ? kTicksAhead : 0;
-  std::map<int, std::vector<Half>> by_tick;
+  std::map<int, std::vector<P2pOp>> by_tick;
   for (const Step& step : rank.steps) {
     if (const std::optional<Step> source = schedule.SourceOf(step))
       by_tick[ticks.Of(*source) - ahead].push_back({*source, false});
     if (schedule.TargetOf(step)) by_tick[ticks.Of(step)].push_back({step, true});
   }
   size_t before = 0;
-  for (auto& [tick, halves] : by_tick) {
+  for (auto& [tick, ops] : by_tick) {
     while (before < rank.steps.size() && ticks.Of(rank.steps[before]) <= tick) ++before;
     // Forward first on both sides: with two stages and no tags, only the order tells them apart.
-    std::ranges::stable_partition(halves, [](const Half& half) { return half.producer.forward; });
-    rank.postings.push_back({before, std::move(halves)});
+    std::ranges::stable_partition(ops, [](const P2pOp& op) { return op.producer.forward; });
+    rank.postings.push_back({before, std::move(ops)});
   }
 }
 

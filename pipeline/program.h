@@ -14,15 +14,15 @@ struct Mode {
 };
 
 // The send or the recv of the output of `producer`.
-struct Half {
+struct P2pOp {
   Step producer;
   bool is_send;
 };
 
-// Halves that are posted together, just before the rank's step number `before`.
+// Sends and recvs that are posted together, just before the rank's step number `before`.
 struct Posting {
   size_t before;
-  std::vector<Half> halves;
+  std::vector<P2pOp> ops;
 };
 
 struct RankProgram {

@@ -28,8 +28,8 @@ class Runner::Pass {
       if (runner_.ends_ != nullptr) runner_.ends_->Abort(status.message());
     }
     // No buffer may go before its transfer has let go of it.
-    for (const auto& [index, parcel] : parcels_) status.Update(WaitAll({&parcel.request, 1}));
-    for (const Parcel& parcel : sending_) status.Update(parcel.request->Wait());
+    for (const auto& [index, output] : outputs_) status.Update(WaitAll({&output.request, 1}));
+    for (const StepOutput& output : sending_) status.Update(output.request->Wait());
     status.Update(WaitAll({&loss_request_, 1}));
     FUSECOMM_RETURN_IF_ERROR(status);
     return evaluation_ || comm_.rank() == 0 || is_last() ? loss_ : NAN;
@@ -37,7 +37,7 @@ class Runner::Pass {
 
  private:
   // A step's output, on its way or waiting to be used.
-  struct Parcel {
+  struct StepOutput {
     BufferPool::Buffer buffer;
     RequestPtr request;
     Receipt receipt{};
@@ -58,7 +58,7 @@ class Runner::Pass {
     auto posting = own.postings.begin();
     for (size_t i = 0; i <= own.steps.size(); ++i) {
       for (; posting != own.postings.end() && posting->before == i; ++posting)
-        FUSECOMM_RETURN_IF_ERROR(Post(posting->halves));
+        FUSECOMM_RETURN_IF_ERROR(Post(posting->ops));
       if (i < own.steps.size()) FUSECOMM_RETURN_IF_ERROR(Compute(own.steps[i]));
     }
     for (size_t chunk = 0; chunk < work_.syncs.size(); ++chunk) {
@@ -73,45 +73,46 @@ class Runner::Pass {
   }
 
   // A gradient is as large as the activation that it belongs to.
-  absl::StatusOr<Parcel*> NewParcel(const Step& producer) {
+  absl::StatusOr<StepOutput*> NewOutput(const Step& producer) {
     const size_t bytes =
         work_.output_bytes(producer.micro_batch, producer.part - (producer.forward ? 0 : 1));
-    sending_.remove_if(
-        [](const Parcel& sent) { return sent.request->finished() && sent.request->status().ok(); });
-    Parcel& parcel = parcels_[schedule_.IndexOf(producer)];
-    FUSECOMM_ASSIGN_OR_RETURN(parcel.buffer, runner_.pool_.Take(bytes));
-    parcel.receipt.bytes = bytes;
-    return &parcel;
+    sending_.remove_if([](const StepOutput& sent) {
+      return sent.request->finished() && sent.request->status().ok();
+    });
+    StepOutput& output = outputs_[schedule_.IndexOf(producer)];
+    FUSECOMM_ASSIGN_OR_RETURN(output.buffer, runner_.pool_.Take(bytes));
+    output.receipt.bytes = bytes;
+    return &output;
   }
 
-  absl::Status Post(const std::vector<Half>& halves) {
+  absl::Status Post(const std::vector<P2pOp>& ops) {
     std::vector<Transfer> transfers;
-    for (const auto& [producer, is_send] : halves) {
-      if (!is_send) FUSECOMM_RETURN_IF_ERROR(NewParcel(producer).status());
-      Parcel& parcel = parcels_[schedule_.IndexOf(producer)];
-      const std::span<std::byte> bytes = parcel.buffer.bytes();
+    for (const auto& [producer, is_send] : ops) {
+      if (!is_send) FUSECOMM_RETURN_IF_ERROR(NewOutput(producer).status());
+      StepOutput& output = outputs_[schedule_.IndexOf(producer)];
+      const std::span<std::byte> bytes = output.buffer.bytes();
       transfers.push_back({static_cast<Direction>((producer.forward ? 0 : 2) + (is_send ? 0 : 1)),
-                           bytes.data(), bytes.size(), is_send ? nullptr : &parcel.receipt});
+                           bytes.data(), bytes.size(), is_send ? nullptr : &output.receipt});
     }
-    std::vector<RequestPtr> requests(halves.size());
+    std::vector<RequestPtr> requests(ops.size());
     const absl::Status status = runner_.exchange_.Post(transfers, requests);
-    for (size_t i = 0; i < halves.size(); ++i) {
-      const size_t index = schedule_.IndexOf(halves[i].producer);
-      parcels_[index].request = requests[i];
-      if (halves[i].is_send && requests[i] != nullptr)
-        sending_.push_back(std::move(parcels_.extract(index).mapped()));
+    for (size_t i = 0; i < ops.size(); ++i) {
+      const size_t index = schedule_.IndexOf(ops[i].producer);
+      outputs_[index].request = requests[i];
+      if (ops[i].is_send && requests[i] != nullptr)
+        sending_.push_back(std::move(outputs_.extract(index).mapped()));
     }
     return status;
   }
 
   absl::StatusOr<std::span<const std::byte>> AwaitInput(const Step& source) {
-    const Parcel& parcel = parcels_[schedule_.IndexOf(source)];
-    if (parcel.request != nullptr)
-      FUSECOMM_RETURN_IF_ERROR(Await(*parcel.request, runner_.exchange_.site()));
-    if (parcel.receipt.bytes == parcel.buffer.bytes().size()) return parcel.buffer.bytes();
+    const StepOutput& output = outputs_[schedule_.IndexOf(source)];
+    if (output.request != nullptr)
+      FUSECOMM_RETURN_IF_ERROR(Await(*output.request, runner_.exchange_.location()));
+    if (output.receipt.bytes == output.buffer.bytes().size()) return output.buffer.bytes();
     return Mismatch("ranks disagree on the size of micro-batch ", source.micro_batch, ": rank ",
-                    schedule_.RankOf(source), " has ", parcel.receipt.bytes, " bytes; rank ",
-                    comm_.rank(), " has ", parcel.buffer.bytes().size());
+                    schedule_.RankOf(source), " has ", output.receipt.bytes, " bytes; rank ",
+                    comm_.rank(), " has ", output.buffer.bytes().size());
   }
 
   absl::Status Compute(const Step& step) {
@@ -123,9 +124,9 @@ class Runner::Pass {
       FUSECOMM_ASSIGN_OR_RETURN(turn.input, AwaitInput(*source));
     }
     if (forward_source)
-      turn.forward_input = parcels_[schedule_.IndexOf(*forward_source)].buffer.bytes();
+      turn.forward_input = outputs_[schedule_.IndexOf(*forward_source)].buffer.bytes();
     if (schedule_.TargetOf(step)) {
-      FUSECOMM_ASSIGN_OR_RETURN(const Parcel* const output, NewParcel(step));
+      FUSECOMM_ASSIGN_OR_RETURN(const StepOutput* const output, NewOutput(step));
       turn.output = output->buffer.bytes();
     }
 
@@ -139,7 +140,7 @@ class Runner::Pass {
     }
 
     for (const std::optional<Step>& used : {source, forward_source}) {
-      if (used && (evaluation_ || !step.forward)) parcels_.erase(schedule_.IndexOf(*used));
+      if (used && (evaluation_ || !step.forward)) outputs_.erase(schedule_.IndexOf(*used));
     }
     if (step.forward) return step.part == schedule_.parts() - 1 ? AddLoss(turn) : absl::OkStatus();
     GradientSync* const sync = SyncOf(schedule_.ChunkOf(step));
@@ -160,7 +161,7 @@ class Runner::Pass {
 
   absl::Status SumTied() const {
     const Elements& tied = work_.tied;
-    const Site& site = runner_.exchange_.site();
+    const BufferLocation& location = runner_.exchange_.location();
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr sum,
                               runner_.ends_->Start(Call{.collective = Collective::kAllReduce,
                                                         .dtype = tied.dtype,
@@ -168,8 +169,8 @@ class Runner::Pass {
                                                         .out = tied.data,
                                                         .count = tied.count,
                                                         .label = "tied weights"},
-                                                   {.site = site}));
-    return WithContext("between the first and the last stage", Await(*sum, site));
+                                                   {.location = location}));
+    return WithContext("between the first and the last stage", Await(*sum, location));
   }
 
   Runner& runner_;
@@ -178,8 +179,8 @@ class Runner::Pass {
   const bool evaluation_;
   const Program& program_;
   const Schedule& schedule_;
-  std::map<size_t, Parcel> parcels_;  // By the index of the producer.
-  std::list<Parcel> sending_;
+  std::map<size_t, StepOutput> outputs_;  // By the index of the producer.
+  std::list<StepOutput> sending_;
   double loss_ = 0;
   RequestPtr loss_request_;
 };

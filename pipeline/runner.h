@@ -45,7 +45,7 @@ class Runner {
       : training_(std::move(training)),
         evaluation_(std::move(evaluation)),
         exchange_(std::move(exchange)),
-        pool_(exchange_.comm(), exchange_.site().memory) {}
+        pool_(exchange_.comm(), exchange_.location().memory) {}
 
   Program training_;
   Program evaluation_;

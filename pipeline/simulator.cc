@@ -31,9 +31,7 @@ class Simulation {
     }
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       const RankProgram& program = program_.ranks[rank];
-      const auto ended = [this](const Posting& posting) {
-        return EndOf(posting.halves).has_value();
-      };
+      const auto ended = [this](const Posting& posting) { return EndOf(posting.ops).has_value(); };
       if (timeline_.steps[rank].size() < program.steps.size() ||
           !std::ranges::all_of(program.postings, ended)) {
         return Invalid("the transfers of ", schedule_.Describe(), " would deadlock: rank ", rank,
@@ -45,45 +43,45 @@ class Simulation {
   }
 
  private:
-  using Halves = std::span<const Half>;  // Of one request.
+  using P2pOps = std::span<const P2pOp>;  // Of one request.
 
   struct Transfer {
-    int started_halves = 0;
-    Halves recv_request;
+    int started_ops = 0;
+    P2pOps recv_request;
   };
-  // A communicator: one for batches, and otherwise one for each of the four kinds of half.
-  struct Lane {
-    std::deque<std::pair<Halves, double>> queued;
-    Halves running;
+  // A communicator: one for batches, and otherwise one for each of the four directions.
+  struct Channel {
+    std::deque<std::pair<P2pOps, double>> queued;
+    P2pOps running;
   };
   struct Rank {
     double now = 0;
     size_t posted = 0;
-    Halves awaited;
-    std::array<Lane, 4> lanes;
+    P2pOps awaited;
+    std::array<Channel, 4> channels;
   };
 
-  std::optional<double> EndOf(Halves halves) const {
+  std::optional<double> EndOf(P2pOps ops) const {
     double end = 0;
-    for (const Half& half : halves) {
-      const size_t index = schedule_.IndexOf(half.producer);
-      if (transfers_[index].started_halves < 2) return std::nullopt;
+    for (const P2pOp& op : ops) {
+      const size_t index = schedule_.IndexOf(op.producer);
+      if (transfers_[index].started_ops < 2) return std::nullopt;
       end = std::max(end, timeline_.transfers[index].end);
     }
     return end;
   }
 
-  bool Await(Rank& rank, Halves halves) const {
-    const std::optional<double> end = EndOf(halves);
+  bool Await(Rank& rank, P2pOps ops) const {
+    const std::optional<double> end = EndOf(ops);
     rank.now = std::max(rank.now, end.value_or(0));
     return end.has_value();
   }
 
-  void Start(Halves request, double when) {
-    for (const Half& half : request) {
-      const size_t index = schedule_.IndexOf(half.producer);
-      ++transfers_[index].started_halves;
-      if (!half.is_send) transfers_[index].recv_request = request;
+  void Start(P2pOps request, double when) {
+    for (const P2pOp& op : request) {
+      const size_t index = schedule_.IndexOf(op.producer);
+      ++transfers_[index].started_ops;
+      if (!op.is_send) transfers_[index].recv_request = request;
       Interval& interval = timeline_.transfers[index];
       interval.start = std::max(interval.start, when);
       interval.end = interval.start + costs_.transfer;
@@ -91,31 +89,31 @@ class Simulation {
   }
 
   bool StartQueued(Rank& rank) {
-    for (Lane& lane : rank.lanes) {
+    for (Channel& channel : rank.channels) {
       const std::optional<double> free_from =
-          lane.queued.empty() ? std::nullopt : EndOf(lane.running);
+          channel.queued.empty() ? std::nullopt : EndOf(channel.running);
       if (!free_from) continue;
-      lane.running = lane.queued.front().first;
-      Start(lane.running, std::max(*free_from, lane.queued.front().second));
-      lane.queued.pop_front();
+      channel.running = channel.queued.front().first;
+      Start(channel.running, std::max(*free_from, channel.queued.front().second));
+      channel.queued.pop_front();
       return true;
     }
     return false;
   }
 
-  void Post(Rank& rank, Halves halves) {
+  void Post(Rank& rank, P2pOps ops) {
     const bool batch = program_.mode.batch;
-    const size_t length = batch ? halves.size() : 1;
-    for (size_t i = 0; i < halves.size(); i += length) {
+    const size_t length = batch ? ops.size() : 1;
+    for (size_t i = 0; i < ops.size(); i += length) {
       if (one_at_a_time_) {
-        const size_t lane =
-            batch ? 0 : (halves[i].is_send ? 2 : 0) + (halves[i].producer.forward ? 1 : 0);
-        rank.lanes[lane].queued.emplace_back(halves.subspan(i, length), rank.now);
+        const size_t channel =
+            batch ? 0 : (ops[i].is_send ? 2 : 0) + (ops[i].producer.forward ? 1 : 0);
+        rank.channels[channel].queued.emplace_back(ops.subspan(i, length), rank.now);
       } else {
-        Start(halves.subspan(i, length), rank.now);
+        Start(ops.subspan(i, length), rank.now);
       }
     }
-    if (!program_.mode.overlap) rank.awaited = halves;
+    if (!program_.mode.overlap) rank.awaited = ops;
   }
 
   // Takes the rank's next action, if it can.
@@ -126,14 +124,14 @@ class Simulation {
     if (!Await(rank, rank.awaited)) return false;
     if (rank.posted < program.postings.size() &&
         program.postings[rank.posted].before == computed.size()) {
-      Post(rank, program.postings[rank.posted++].halves);
+      Post(rank, program.postings[rank.posted++].ops);
       return true;
     }
     if (computed.size() == program.steps.size()) return false;
 
     const Step& step = program.steps[computed.size()];
     if (const std::optional<Step> source = schedule_.SourceOf(step); source && ranks_.size() > 1) {
-      const Halves request = transfers_[schedule_.IndexOf(*source)].recv_request;
+      const P2pOps request = transfers_[schedule_.IndexOf(*source)].recv_request;
       if (request.empty() || !Await(rank, request)) return false;
     }
     computed.push_back({rank.now, rank.now + (step.forward ? costs_.forward : costs_.backward)});
@@ -160,7 +158,7 @@ absl::Status CheckMatching(const Program& program) {
   std::map<std::tuple<int, int, bool>, Connection> connections;
   for (const RankProgram& rank : program.ranks) {
     for (const Posting& posting : rank.postings) {
-      for (const auto& [producer, is_send] : posting.halves) {
+      for (const auto& [producer, is_send] : posting.ops) {
         if (is_send && std::ranges::count(std::span(rank.steps)
                                               .first(posting.before)
                                               .last(std::min<size_t>(posting.before, 2)),

@@ -7,7 +7,7 @@
 
 namespace fusecomm::pipeline {
 
-// In any one unit. A transfer takes its time from when both halves are posted.
+// In any one unit. A transfer takes its time from when the send and the recv are posted.
 struct Costs {
   double forward = 1;
   double backward = 2;

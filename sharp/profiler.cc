@@ -56,12 +56,13 @@ ProfilerOffer::~ProfilerOffer() {
   if (--plugin.offers == 0 && std::exchange(plugin.variable_is_ours, false)) unsetenv(kVariable);
 }
 
-Witness::Witness() : name_(absl::StrCat("fusecomm-", absl::Hex(RandomIdentity()))) {
-  if (ThePlugin().watch != nullptr) ThePlugin().watch(name(), &tally_);
+ProfilerSubscription::ProfilerSubscription()
+    : name_(absl::StrCat("fusecomm-", absl::Hex(RandomIdentity()))) {
+  if (ThePlugin().watch != nullptr) ThePlugin().watch(name(), &counts_);
 }
 
-Witness::~Witness() {
-  if (ThePlugin().watch != nullptr) ThePlugin().watch(nullptr, &tally_);
+ProfilerSubscription::~ProfilerSubscription() {
+  if (ThePlugin().watch != nullptr) ThePlugin().watch(nullptr, &counts_);
 }
 
 std::string WhyNoEvidence() {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <string>
 
-#include "sharp/tally.h"
+#include "sharp/algorithm_counts.h"
 
 namespace fusecomm::sharp {
 
@@ -19,21 +19,21 @@ class ProfilerOffer {
 };
 
 // Counts for the NCCL communicator that is given name(). It must outlive that.
-class Witness {
+class ProfilerSubscription {
  public:
-  Witness();
-  Witness(const Witness&) = delete;
-  ~Witness();
+  ProfilerSubscription();
+  ProfilerSubscription(const ProfilerSubscription&) = delete;
+  ~ProfilerSubscription();
 
   const char* name() const { return name_.c_str(); }
-  const Tally& tally() const { return tally_; }
+  const AlgorithmCounts& counts() const { return counts_; }
 
  private:
   std::string name_;
-  Tally tally_{};
+  AlgorithmCounts counts_{};
 };
 
-// Why a Witness may have heard nothing.
+// Why a ProfilerSubscription may have heard nothing.
 std::string WhyNoEvidence();
 
 }  // namespace fusecomm::sharp

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "sharp/tally.h"
+#include "sharp/algorithm_counts.h"
 
 namespace fusecomm::sharp {
 namespace {
@@ -31,7 +31,7 @@ struct Event {
 
 struct Watched {
   std::mutex mutex;
-  std::map<Tally*, std::string> names;
+  std::map<AlgorithmCounts*, std::string> names;
 };
 
 Watched& AllWatched() {
@@ -44,10 +44,10 @@ int Introduce(void** context, int* mask, const char* name, int nodes) {
   *mask = kCollectiveEvent;
   *context = nullptr;
   const std::scoped_lock lock(AllWatched().mutex);
-  for (const auto& [tally, its_name] : AllWatched().names) {
+  for (const auto& [counts, its_name] : AllWatched().names) {
     if (name == nullptr || its_name != name) continue;
-    tally->nodes = nodes;
-    *context = tally;
+    counts->nodes = nodes;
+    *context = counts;
   }
   return 0;
 }
@@ -67,13 +67,13 @@ int StartEvent(void* context, void** handle, const Event* event) {
   if (context == nullptr || event->type != kCollectiveEvent) return 0;
   const std::string_view function = event->function;
   if (function != "AllReduce" && function != "ReduceScatter" && function != "AllGather") return 0;
-  Tally& tally = *static_cast<Tally*>(context);
+  AlgorithmCounts& counts = *static_cast<AlgorithmCounts*>(context);
   const std::string_view algorithm = event->algorithm;
   // Between nodes NVLS goes through the InfiniBand switch too, and NVLS_TREE does not.
   const bool in_switch =
-      algorithm.starts_with("COLLNET") || (algorithm == "NVLS" && tally.nodes > 1);
-  ++(in_switch ? tally.in_switch : tally.elsewhere);
-  if (algorithm.starts_with("NVLS")) ++tally.nvls;
+      algorithm.starts_with("COLLNET") || (algorithm == "NVLS" && counts.nodes > 1);
+  ++(in_switch ? counts.in_switch : counts.elsewhere);
+  if (algorithm.starts_with("NVLS")) ++counts.nvls;
   return 0;
 }
 
@@ -103,14 +103,14 @@ extern "C" {
 [[gnu::visibility("default")]] extern const auto ncclProfiler_v5 =
     fusecomm::sharp::Plugin{"fusecomm", fusecomm::sharp::InitV5};
 
-[[gnu::visibility("default")]] void fusecomm_profiler_watch(const char* name,
-                                                            fusecomm::sharp::Tally* tally) {
+[[gnu::visibility("default")]] void fusecomm_profiler_watch(
+    const char* name, fusecomm::sharp::AlgorithmCounts* counts) {
   auto& watched = fusecomm::sharp::AllWatched();
   const std::scoped_lock lock(watched.mutex);
   if (name == nullptr) {
-    watched.names.erase(tally);
+    watched.names.erase(counts);
   } else {
-    watched.names[tally] = name;
+    watched.names[counts] = name;
   }
 }
 }

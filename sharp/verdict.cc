@@ -42,8 +42,8 @@ bool HasCollNetPlugin() {
 
 }  // namespace
 
-std::optional<std::string> FindObstacle(const Circumstances& circumstances) {
-  if (circumstances.nccl_version < kFirstVersionWithOption) {
+std::optional<std::string> FindObstacle(const GroupInfo& group) {
+  if (group.nccl_version < kFirstVersionWithOption) {
     return "NCCL cannot be asked for SHARP group by group before release 2.27";
   }
   if (const std::optional<std::string> variable = OverridingVariable())
@@ -52,33 +52,31 @@ std::optional<std::string> FindObstacle(const Circumstances& circumstances) {
   if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""),
                         &least_nodes))
     least_nodes = 2;
-  if (circumstances.ranks == 1 || circumstances.nodes < least_nodes) {
-    return absl::StrCat("too few nodes: the group has ", circumstances.nodes,
-                        ", and NCCL uses SHARP from ", least_nodes);
+  if (group.ranks == 1 || group.nodes < least_nodes) {
+    return absl::StrCat("too few nodes: the group has ", group.nodes, ", and NCCL uses SHARP from ",
+                        least_nodes);
   }
   if (!HasCollNetPlugin()) {
     return "no plugin: put libnccl-net.so of nccl-rdma-sharp-plugins (it comes with HPC-X) on "
            "LD_LIBRARY_PATH";
   }
-  if (circumstances.most_on_a_node > kMostRanksOnANode) {
-    return absl::StrCat("a node has ", circumstances.most_on_a_node,
+  if (group.most_on_a_node > kMostRanksOnANode) {
+    return absl::StrCat("a node has ", group.most_on_a_node,
                         " ranks, and NCCL uses SHARP with up to ", kMostRanksOnANode);
   }
   return std::nullopt;
 }
 
-Verdict Judge(const Tally& tally, Circumstances circumstances) {
-  if (tally.in_switch > 0) return {State::kActive};
-  if (tally.nodes > 0) circumstances.nodes = tally.nodes;
-  if (tally.elsewhere == 0 && circumstances.ranks > 1) {
-    const std::optional<std::string> obstacle = FindObstacle(circumstances);
+Verdict VerdictFrom(const AlgorithmCounts& counts, GroupInfo group) {
+  if (counts.in_switch > 0) return {State::kActive};
+  if (counts.nodes > 0) group.nodes = counts.nodes;
+  if (counts.elsewhere == 0 && group.ranks > 1) {
+    const std::optional<std::string> obstacle = FindObstacle(group);
     return {State::kUnknown, absl::StrCat("no evidence: ", WhyNoEvidence(),
                                           obstacle ? "; besides, " + *obstacle : "")};
   }
-  return {
-      State::kInactive,
-      FindObstacle(circumstances)
-          .value_or(
+  return {State::kInactive,
+          FindObstacle(group).value_or(
               "NCCL ran the probe without it: the switch has refused the group, or NCCL expects "
               "another algorithm to be faster (NCCL_DEBUG=WARN shows a refusal)")};
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "sharp/tally.h"
+#include "sharp/algorithm_counts.h"
 
 namespace fusecomm::sharp {
 
@@ -23,7 +23,7 @@ struct Verdict {
   std::string reason;  // Empty if it is active.
 };
 
-struct Circumstances {
+struct GroupInfo {
   int nccl_version = 0;
   int ranks = 0;
   int nodes = 0;
@@ -31,9 +31,9 @@ struct Circumstances {
 };
 
 // What on this machine would keep SHARP from a group like this, if anything is known to.
-std::optional<std::string> FindObstacle(const Circumstances& circumstances);
+std::optional<std::string> FindObstacle(const GroupInfo& group);
 
 // From what NCCL reported while the probe ran.
-Verdict Judge(const Tally& tally, Circumstances circumstances);
+Verdict VerdictFrom(const AlgorithmCounts& counts, GroupInfo group);
 
 }  // namespace fusecomm::sharp

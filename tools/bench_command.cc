@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "comm/core/call.h"
 #include "tools/command.h"
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 #include "tools/ranks/bench_run.h"
 #include "tools/ranks/buffers.h"
 #include "tools/sharp_report.h"
@@ -47,7 +47,7 @@ Flag::Setter OneOrAll(std::vector<Value>& values, Value last,
 class BenchCommand final : public Command {
  public:
   void Declare(Flags& flags) override {
-    flags.Text("collective", "NAME", collective_, ExerciseNames()).required = true;
+    flags.Text("collective", "NAME", collective_, CollectiveNames()).required = true;
     job_.Declare(flags);
     flags.Bytes("-b,--minbytes", min_bytes_, "The first size (default: 32M)");
     flags.Bytes("-e,--maxbytes", setting_.max_bytes, "The last size (default: 32M)");
@@ -82,9 +82,9 @@ class BenchCommand final : public Command {
   }
 
   Outcome Run() override {
-    setting_.make = FindExercise(collective_);
+    setting_.make = FindCollectiveCase(collective_);
     if (setting_.make == nullptr)
-      return Invalid("there is no collective '", collective_, "'; use one of ", ExerciseNames());
+      return Invalid("there is no collective '", collective_, "'; use one of ", CollectiveNames());
     setting_.memory = job_.memory;
     setting_.bucket_memory = bucket_memory_ != 0;
     FUSECOMM_RETURN_IF_ERROR(ListSizes());
@@ -101,7 +101,7 @@ class BenchCommand final : public Command {
     if (min_bytes_ > setting_.max_bytes)
       return Invalid("-b (", min_bytes_, " bytes) is larger than -e (", setting_.max_bytes,
                      " bytes)");
-    if (setting_.make == FindExercise("barrier")) min_bytes_ = setting_.max_bytes = 0;
+    if (setting_.make == FindCollectiveCase("barrier")) min_bytes_ = setting_.max_bytes = 0;
     for (size_t bytes = min_bytes_; sizes_.size() < kMostSizes;) {
       sizes_.push_back(bytes);
       const __uint128_t next = step_factor_ > 1
@@ -134,40 +134,40 @@ class BenchCommand final : public Command {
   }
 
   Outcome RunRank() {
-    const Team team = job_.Join();
-    FUSECOMM_RETURN_IF_ERROR(CheckFor(team.size(), team.info().local_size));
-    const std::string backend = team.backend();
-    const bool prints_table = team.is_first() && !json_;
+    const BenchmarkGroup group = job_.Join();
+    FUSECOMM_RETURN_IF_ERROR(CheckFor(group.size(), group.info().local_size));
+    const std::string backend = group.backend();
+    const bool prints_table = group.is_first() && !json_;
     for (int cycle = 0; cycle < cycles_; ++cycle) {
       for (const auto& dtype_and_op : cases_) {
         std::tie(setting_.dtype, setting_.op) = dtype_and_op;
-        BenchRun run(team, setting_);
-        if (prints_table && rows_.empty()) PrintHeader(team, backend);
+        BenchRun run(group, setting_);
+        if (prints_table && rows_.empty()) PrintHeader(group, backend);
         for (const size_t bytes : sizes_) {
-          team.ShowProgress(absl::StrCat(collective_, ": ", bytes, " bytes"));
+          group.ShowProgress(absl::StrCat(collective_, ": ", bytes, " bytes"));
           const BenchRow row = run.Measure(bytes);
-          team.ShowProgress("");
+          group.ShowProgress("");
           Record(row, prints_table);
         }
       }
     }
-    const double connections =
-        team.Combine(static_cast<double>(cpp::Get(fusecomm_comm_get_info, team.comm()).connections),
-                     FUSECOMM_MAX);
-    if (!team.is_first()) return 0;
+    const double connections = group.Combine(
+        static_cast<double>(cpp::Get(fusecomm_comm_get_info, group.comm()).connections),
+        FUSECOMM_MAX);
+    if (!group.is_first()) return 0;
     const Json report = {{"collective", collective_},
                          {"backend", backend},
-                         {"ranks", team.size()},
-                         {"hosts", team.info().hosts},
-                         {"startup_ms", team.startup_ms()},
+                         {"ranks", group.size()},
+                         {"hosts", group.info().hosts},
+                         {"startup_ms", group.startup_ms()},
                          {"most_connections", static_cast<int>(connections)},
-                         {"sharp", SharpJson(team.comm())},
+                         {"sharp", SharpJson(group.comm())},
                          {"rows", rows_}};
     if (!json_file_.empty()) std::ofstream(json_file_) << report << "\n";
     if (json_) {
       PrintJson(report);
     } else {
-      absl::PrintF("%s", SharpLine(team.comm(), "# "));
+      absl::PrintF("%s", SharpLine(group.comm(), "# "));
       absl::PrintF(
           "# Out of bounds values : %d %s\n# Avg bus bandwidth    : %g\n#\n# Collective test "
           "concluded: %s\n",
@@ -176,12 +176,12 @@ class BenchCommand final : public Command {
     return wrong_ == 0 ? 0 : kExitFailure;
   }
 
-  void PrintHeader(const Team& team, const std::string& backend) const {
+  void PrintHeader(const BenchmarkGroup& group, const std::string& backend) const {
     absl::PrintF(
         "# fusecomm %s: %s, %d ranks on %d %s over %s, %s memory; %d warm-up and %d timed "
         "calls\n#\n",
-        fusecomm_version(), collective_, team.size(), team.info().hosts,
-        team.info().hosts == 1 ? "host" : "hosts", backend,
+        fusecomm_version(), collective_, group.size(), group.info().hosts,
+        group.info().hosts == 1 ? "host" : "hosts", backend,
         job_.memory == FUSECOMM_DEVICE ? "device"
         : setting_.bucket_memory       ? "bucket"
                                        : "user",
@@ -196,10 +196,10 @@ class BenchCommand final : public Command {
   }
 
   void Record(const BenchRow& row, bool print) {
-    const std::string_view op = row.exercise.reduces ? Name(setting_.op) : "none";
-    const int root = row.exercise.has_root ? setting_.root : -1;
+    const std::string_view op = row.test_case.reduces ? Name(setting_.op) : "none";
+    const int root = row.test_case.has_root ? setting_.root : -1;
     Json entry = {{"bytes", row.bytes},
-                  {"count", row.exercise.count},
+                  {"count", row.test_case.count},
                   {"type", Name(setting_.dtype)},
                   {"redop", op},
                   {"root", root}};
@@ -216,7 +216,7 @@ class BenchCommand final : public Command {
     if (row.out_of_place.wrong) entry["wrong"] = wrong_ - wrong_before;  // In place too.
     rows_.push_back(std::move(entry));
     if (!print) return;
-    absl::PrintF("%12d  %12d  %8s  %6s  %6d%s%s\n", row.bytes, row.exercise.count,
+    absl::PrintF("%12d  %12d  %8s  %6s  %6d%s%s\n", row.bytes, row.test_case.count,
                  Name(setting_.dtype), op, root, Columns(row.out_of_place), Columns(row.in_place));
     std::fflush(stdout);
   }

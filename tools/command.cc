@@ -76,13 +76,13 @@ Outcome JobFlags::Run(const std::function<Outcome()>& body) const {
   if (ranks > 0)
     return RunRanks(ranks, /*bind=*/true, /*pass_bad_usage=*/true,
                     [&] { return ExitStatusOf(body); });
-  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> seat, SeatFromEnvironment());
-  if (!seat)
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> rank_info, RankInfoFromEnvironment());
+  if (!rank_info)
     return Invalid("give --ranks N, or start this with fusecomm run, torchrun, mpirun or srun");
   return body();
 }
 
-Team JobFlags::Join() const {
+BenchmarkGroup JobFlags::Join() const {
   return {{.struct_size = sizeof(fusecomm_comm_options),
            .timeout_seconds = timeout_seconds,
            .sharp = sharp < 0 ? FUSECOMM_SHARP_DATA_PARALLEL : FUSECOMM_SHARP_OFF + sharp,

@@ -10,7 +10,7 @@
 #include "fusecomm.hpp"
 #include "fusion/plan.h"
 #include "tools/flags.h"
-#include "tools/ranks/team.h"
+#include "tools/ranks/benchmark_group.h"
 
 namespace fusecomm::tools {
 
@@ -61,7 +61,7 @@ struct JobFlags {
   // Runs `body` in each of --ranks new processes, or here as one rank of a launcher's job.
   Outcome Run(const std::function<Outcome()>& body) const;
   // Collective. The group counts as data-parallel.
-  Team Join() const;
+  BenchmarkGroup Join() const;
 
   int ranks = 0;
   fusecomm_memory memory = FUSECOMM_HOST;

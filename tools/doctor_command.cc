@@ -13,32 +13,32 @@
 namespace fusecomm::tools {
 namespace {
 
-Json ToJson(const Finding& finding) {
-  Json entry = {{"available", finding.status.ok()}};
-  if (!finding.status.ok()) entry["reason"] = finding.status.message();
-  if (!finding.version.empty())
-    entry.update({{"version", finding.version}, {"library", finding.library}});
-  if (!finding.transports.empty()) entry["transports"] = finding.transports;
+Json ToJson(const BackendDiagnosis& diagnosis) {
+  Json entry = {{"available", diagnosis.status.ok()}};
+  if (!diagnosis.status.ok()) entry["reason"] = diagnosis.status.message();
+  if (!diagnosis.version.empty())
+    entry.update({{"version", diagnosis.version}, {"library", diagnosis.library}});
+  if (!diagnosis.transports.empty()) entry["transports"] = diagnosis.transports;
   return entry;
 }
 
-void Print(const Finding& finding) {
+void Print(const BackendDiagnosis& diagnosis) {
   absl::PrintF(
-      "%-14s %s\n", finding.backend,
-      finding.status.ok() ? "available" : absl::StrCat("missing: ", finding.status.message()));
-  if (!finding.version.empty())
-    absl::PrintF("%-14s version %s, from %s\n", "", finding.version, finding.library);
-  if (!finding.transports.empty())
-    absl::PrintF("%-14s transports: %s\n", "", absl::StrJoin(finding.transports, " "));
+      "%-14s %s\n", diagnosis.backend,
+      diagnosis.status.ok() ? "available" : absl::StrCat("missing: ", diagnosis.status.message()));
+  if (!diagnosis.version.empty())
+    absl::PrintF("%-14s version %s, from %s\n", "", diagnosis.version, diagnosis.library);
+  if (!diagnosis.transports.empty())
+    absl::PrintF("%-14s transports: %s\n", "", absl::StrJoin(diagnosis.transports, " "));
 }
 
 std::vector<std::string> Warnings() {
-  const absl::StatusOr<std::optional<Seat>> seat = SeatFromEnvironment();
+  const absl::StatusOr<std::optional<RankInfo>> rank_info = RankInfoFromEnvironment();
   std::vector<std::string> warnings;
-  for (const absl::Status& status : {seat.status(), Settings::FromEnvironment().status()}) {
+  for (const absl::Status& status : {rank_info.status(), Settings::FromEnvironment().status()}) {
     if (!status.ok()) warnings.emplace_back(status.message());
   }
-  const Seat own = seat.value_or(std::nullopt).value_or(Seat());
+  const RankInfo own = rank_info.value_or(std::nullopt).value_or(RankInfo());
   const std::string rendezvous =
       EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(own.rendezvous);
   const bool loopback = rendezvous.starts_with("127.") || rendezvous.starts_with("localhost:") ||
@@ -57,7 +57,7 @@ class DoctorCommand final : public Command {
   void Declare(Flags& flags) override { DeclareJson(flags, json_); }
 
   Outcome Run() override {
-    const std::vector<Finding> findings = DiagnoseBackends();
+    const std::vector<BackendDiagnosis> diagnoses = DiagnoseBackends();
     const std::string_view vector_target = kernels::AvailableTargets().front().name;
     const size_t room = AvailableMemoryBytes();
     const size_t cores = AllowedCores().size();
@@ -72,7 +72,8 @@ class DoctorCommand final : public Command {
                      {"cores", cores},
                      {"vector_target", vector_target},
                      {"shared_memory_bytes", room}};
-      for (const Finding& finding : findings) report["backends"][finding.backend] = ToJson(finding);
+      for (const BackendDiagnosis& diagnosis : diagnoses)
+        report["backends"][diagnosis.backend] = ToJson(diagnosis);
       report["sharp"] = {{"requested", requested}, {"available", !obstacle}, {"reason", sharp}};
       report["warnings"] = Warnings();
       PrintJson(report);
@@ -82,7 +83,7 @@ class DoctorCommand final : public Command {
                  cores, vector_target);
     absl::PrintF("%-14s room for %s; the size of /dev/shm does not matter\n", "shared memory",
                  FormatBytes(room));
-    std::ranges::for_each(findings, Print);
+    std::ranges::for_each(diagnoses, Print);
     absl::PrintF("%-14s %s%s\n%-14s FUSECOMM_SHARP: %s\n", "sharp", obstacle ? "missing: " : "",
                  sharp, "", requested);
     for (const std::string& warning : Warnings()) absl::PrintF("%-14s %s\n", "warning", warning);

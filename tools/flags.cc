@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 
 namespace fusecomm::tools {
 

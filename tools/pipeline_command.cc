@@ -69,23 +69,23 @@ class PipelineCommand final : public Command {
       return Invalid("--message-size must be from 1K to 1G");
     if (shape_.stages > kMaxLaunchedRanks)
       return Invalid("--run takes up to ", kMaxLaunchedRanks, " stages");
-    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<Seat> seat, SeatFromEnvironment());
-    const JobFlags job{.ranks = seat ? 0 : shape_.stages, .sharp = 0};
+    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> rank_info, RankInfoFromEnvironment());
+    const JobFlags job{.ranks = rank_info ? 0 : shape_.stages, .sharp = 0};
     return job.Run([&] { return RunRank(job); });
   }
 
  private:
   Outcome RunRank(const JobFlags& job) {
-    const Team team = job.Join();
-    link_ms_ = MeasureLinkMs(team, setting_.message_bytes);
+    const BenchmarkGroup group = job.Join();
+    link_ms_ = MeasureLinkMs(group, setting_.message_bytes);
     for (Row& row : rows_) {
-      team.ShowProgress(absl::StrFormat("overlap %s, batch %s", OnOrOff(row.program.mode.overlap),
-                                        OnOrOff(row.program.mode.batch)));
-      FUSECOMM_ASSIGN_OR_RETURN(row.measured, RunPipeline(team, row.program, setting_));
+      group.ShowProgress(absl::StrFormat("overlap %s, batch %s", OnOrOff(row.program.mode.overlap),
+                                         OnOrOff(row.program.mode.batch)));
+      FUSECOMM_ASSIGN_OR_RETURN(row.measured, RunPipeline(group, row.program, setting_));
       verified_ &= row.measured->verified;
     }
-    team.ShowProgress("");
-    return team.is_first() ? Report() : 0;
+    group.ShowProgress("");
+    return group.is_first() ? Report() : 0;
   }
 
   Outcome Report() {

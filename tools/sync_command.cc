@@ -5,7 +5,7 @@
 #include "comm/core/text.h"
 #include "fusion/sync_options.h"
 #include "tools/command.h"
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 #include "tools/ranks/buffers.h"
 #include "tools/ranks/launch.h"
 #include "tools/ranks/sync_run.h"
@@ -111,39 +111,40 @@ class SyncCommand final : public Command {
   }
 
   Outcome RunRank() const {
-    const Team team = job_.Join();
-    RequireMemory(team.info().local_size);
+    const BenchmarkGroup group = job_.Join();
+    RequireMemory(group.info().local_size);
     std::vector<Variant> variants = Variants();
     size_t wrong = 0;
     for (Variant& variant : variants) {
-      variant.result = RunSync(team, tensors_, variant.setting);
+      variant.result = RunSync(group, tensors_, variant.setting);
       wrong += variant.result.wrong;
     }
-    team.ShowProgress("");
-    if (!team.is_first()) return 0;
+    group.ShowProgress("");
+    if (!group.is_first()) return 0;
     if (json_) {
-      PrintJson(ToJson(team, variants, wrong));
+      PrintJson(ToJson(group, variants, wrong));
     } else {
-      PrintTable(team, variants, wrong);
+      PrintTable(group, variants, wrong);
     }
     return wrong == 0 ? 0 : kExitFailure;
   }
 
   // As nccl-tests computes it for an all-reduce of all the gradients.
-  double BusBandwidth(const Team& team, const SyncResult& result) const {
-    return static_cast<double>(bytes_) / result.step_ms.median / 1e6 * 2 * (team.size() - 1) /
-           team.size();
+  double BusBandwidth(const BenchmarkGroup& group, const SyncResult& result) const {
+    return static_cast<double>(bytes_) / result.step_ms.median / 1e6 * 2 * (group.size() - 1) /
+           group.size();
   }
 
-  Json ToJson(const Team& team, const std::vector<Variant>& variants, size_t wrong) const {
+  Json ToJson(const BenchmarkGroup& group, const std::vector<Variant>& variants,
+              size_t wrong) const {
     Json report = {{"model", model_.name()},
                    {"tensors", tensors_.size()},
                    {"bytes", bytes_},
-                   {"ranks", team.size()},
-                   {"hosts", team.info().hosts},
+                   {"ranks", group.size()},
+                   {"hosts", group.info().hosts},
                    {"sharding", policy_.shards},
-                   {"backend", team.backend()},
-                   {"sharp", SharpJson(team.comm())},
+                   {"backend", group.backend()},
+                   {"sharp", SharpJson(group.comm())},
                    {"verified", wrong == 0},
                    {"wrong", wrong}};
     for (const auto& [key, setting, result] : variants) {
@@ -154,7 +155,7 @@ class SyncCommand final : public Command {
           {"exposed_ms", result.exposed_ms.median},
           {"exposed_ms_min", result.exposed_ms.least},
           {"exposed_ms_max", result.exposed_ms.most},
-          {"busbw_gbs", BusBandwidth(team, result)},
+          {"busbw_gbs", BusBandwidth(group, result)},
           {"bucket_size", setting.tune ? Json("auto") : Json(setting.options.bucket_bytes)},
           {"buckets", result.buckets},
           {"largest_bucket_bytes", result.largest_bucket_bytes}};
@@ -172,14 +173,15 @@ class SyncCommand final : public Command {
     return result.collectives - (sharded() ? 2 * result.buckets : 0);
   }
 
-  void PrintTable(const Team& team, const std::vector<Variant>& variants, size_t wrong) const {
+  void PrintTable(const BenchmarkGroup& group, const std::vector<Variant>& variants,
+                  size_t wrong) const {
     absl::PrintF("%s: %s tensors, %s of gradients a rank\n", model_.name(),
                  WithCommas(tensors_.size()), FormatBytes(bytes_));
-    absl::PrintF("%d ranks%s on %d %s over %s; %s\n\n", team.size(),
+    absl::PrintF("%d ranks%s on %d %s over %s; %s\n\n", group.size(),
                  sharded() ? absl::StrFormat(" (%d replicas x %d shards)",
-                                             team.size() / policy_.shards, policy_.shards)
+                                             group.size() / policy_.shards, policy_.shards)
                            : "",
-                 team.info().hosts, team.info().hosts == 1 ? "host" : "hosts", team.backend(),
+                 group.info().hosts, group.info().hosts == 1 ? "host" : "hosts", group.backend(),
                  tune_ ? "buckets sized automatically"
                        : "buckets of at most " + FormatBytes(policy_.bucket_bytes));
     const bool overlapped = backward_ms_ > 0;
@@ -189,7 +191,7 @@ class SyncCommand final : public Command {
       absl::PrintF(
           "%-24s %11d%s %10.2f %10.2f  (%.2f to %.2f ms)\n", setting.name, result.collectives,
           sharded() ? absl::StrFormat(" %11d", AllReduces(result)) : "", result.step_ms.median,
-          overlapped ? result.exposed_ms.median : BusBandwidth(team, result),
+          overlapped ? result.exposed_ms.median : BusBandwidth(group, result),
           result.exposed_ms.least, result.exposed_ms.most);
     }
     const SyncResult& fused = variants[0].result;
@@ -199,7 +201,7 @@ class SyncCommand final : public Command {
                            static_cast<double>(unfused.collectives),
                  unfused.step_ms.median / fused.step_ms.median, steps_,
                  overlapped ? "; the backward pass is emulated by sleeping" : "");
-    absl::PrintF("%s", SharpLine(team.comm()));
+    absl::PrintF("%s", SharpLine(group.comm()));
     if (wrong == 0) {
       absl::PrintF(
           "Verified: every element of every step, on every rank, matches the reference.\n");

@@ -17,19 +17,20 @@ class DeathWatch {
   // `prefix` sets this start-up's keys apart.
   static absl::StatusOr<DeathWatch> Join(Store& store, const std::string& prefix, int rank);
 
-  // Fails that start-up, and this call, if the holder of `card` is on this host and still in it.
-  static absl::Status RefuseTwin(Store& store, const std::string& prefix, int rank,
-                                 std::string_view card);
+  // Fails that start-up, and this call, if the holder of `identity` is on this host and still in
+  // it.
+  static absl::Status RefuseDuplicate(Store& store, const std::string& prefix, int rank,
+                                      std::string_view identity);
 
   // What another rank needs to watch this one, for ways of telling that lose nothing.
-  const std::string& card() const { return card_; }
-  void Meet(int rank, std::string_view card);
+  const std::string& identity() const { return identity_; }
+  void AddPeer(int rank, std::string_view identity);
 
   // Learns of neighbours that have arrived since.
   absl::Status Refresh();
 
   // PeerLost if a neighbour has left, for whatever reason. Does not use the store.
-  absl::Status CheckNeighbours() const;
+  absl::Status CheckLocalPeers() const;
 
   // Tells every rank why start-up is over, unless another has. Returns the reason that counts.
   absl::Status Announce(const absl::Status& failure);
@@ -40,11 +41,11 @@ class DeathWatch {
 
   Store& store_;
   uint64_t host_;
-  std::string card_;
-  std::string roster_key_;
+  std::string identity_;
+  std::string tokens_key_;
   std::string failure_key_;
-  Descriptor beacon_;
-  std::map<int, uint64_t> roster_;  // The token in each local rank's address.
+  Descriptor liveness_socket_;
+  std::map<int, uint64_t> local_tokens_;  // The token in each local rank's address.
 };
 
 }  // namespace fusecomm

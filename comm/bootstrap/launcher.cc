@@ -62,25 +62,26 @@ absl::StatusOr<std::string> BesideTorchStore() {
   return absl::StrCat(Text("MASTER_ADDR"), ":", port < 65535 ? port + 1 : port - 1);
 }
 
-absl::StatusOr<Seat> SeatFrom(const Launcher& launcher) {
-  Seat seat{.all_local = Text(launcher.local_size) == Text(launcher.size),
-            .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
-            .job = launcher.job(),
-            .secret = Text("FUSECOMM_SECRET")};
-  FUSECOMM_ASSIGN_OR_RETURN(seat.rank, Number(launcher.rank));
-  FUSECOMM_ASSIGN_OR_RETURN(seat.size, Number(launcher.size));
-  if (!absl::SimpleAtoi(Text(launcher.local_rank), &seat.local_rank)) seat.local_rank = -1;
-  if (seat.rendezvous.empty() && (!seat.all_local || seat.job.empty())) {
-    FUSECOMM_ASSIGN_OR_RETURN(seat.rendezvous, BesideTorchStore());
+absl::StatusOr<RankInfo> SeatFrom(const Launcher& launcher) {
+  RankInfo rank_info{.all_local = Text(launcher.local_size) == Text(launcher.size),
+                     .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
+                     .job = launcher.job(),
+                     .secret = Text("FUSECOMM_SECRET")};
+  FUSECOMM_ASSIGN_OR_RETURN(rank_info.rank, Number(launcher.rank));
+  FUSECOMM_ASSIGN_OR_RETURN(rank_info.size, Number(launcher.size));
+  if (!absl::SimpleAtoi(Text(launcher.local_rank), &rank_info.local_rank))
+    rank_info.local_rank = -1;
+  if (rank_info.rendezvous.empty() && (!rank_info.all_local || rank_info.job.empty())) {
+    FUSECOMM_ASSIGN_OR_RETURN(rank_info.rendezvous, BesideTorchStore());
   }
-  FUSECOMM_RETURN_IF_ERROR(
-      WithContext(absl::StrCat("from ", launcher.rank, " and ", launcher.size), Validate(seat)));
-  return seat;
+  FUSECOMM_RETURN_IF_ERROR(WithContext(absl::StrCat("from ", launcher.rank, " and ", launcher.size),
+                                       Validate(rank_info)));
+  return rank_info;
 }
 
 }  // namespace
 
-absl::StatusOr<std::optional<Seat>> SeatFromEnvironment() {
+absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment() {
   for (const Launcher& launcher : kLaunchers) {
     const bool has_rank = !Text(launcher.rank).empty();
     const bool has_size = !Text(launcher.size).empty();
@@ -93,12 +94,12 @@ absl::StatusOr<std::optional<Seat>> SeatFromEnvironment() {
   return std::nullopt;
 }
 
-absl::Status Validate(const Seat& seat) {
-  if (seat.size < 1 || seat.size > kMaxWorldSize) {
-    return Invalid("the world size is ", seat.size, "; it must be from 1 to ", kMaxWorldSize);
+absl::Status Validate(const RankInfo& rank_info) {
+  if (rank_info.size < 1 || rank_info.size > kMaxWorldSize) {
+    return Invalid("the world size is ", rank_info.size, "; it must be from 1 to ", kMaxWorldSize);
   }
-  if (seat.rank < 0 || seat.rank >= seat.size) {
-    return Invalid("the rank is ", seat.rank, "; it must be from 0 to ", seat.size - 1);
+  if (rank_info.rank < 0 || rank_info.rank >= rank_info.size) {
+    return Invalid("the rank is ", rank_info.rank, "; it must be from 0 to ", rank_info.size - 1);
   }
   return absl::OkStatus();
 }

@@ -8,7 +8,7 @@
 
 namespace fusecomm {
 
-struct Seat {
+struct RankInfo {
   int rank = 0;
   int size = 1;
   int local_rank = -1;     // Negative if the launcher does not say.
@@ -20,8 +20,8 @@ struct Seat {
 
 // Tries FUSECOMM_*, torchrun, Open MPI, MPICH and Slurm, in that order. Slurm is last because the
 // others run inside it. Without any of them, nothing.
-absl::StatusOr<std::optional<Seat>> SeatFromEnvironment();
+absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment();
 
-absl::Status Validate(const Seat& seat);
+absl::Status Validate(const RankInfo& rank_info);
 
 }  // namespace fusecomm

@@ -6,7 +6,7 @@
 
 #include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
-#include "comm/bootstrap/venue.h"
+#include "comm/bootstrap/rendezvous_address.h"
 #include "comm/core/backend.h"
 #include "comm/core/text.h"
 #include "comm/core/wire.h"
@@ -31,12 +31,12 @@ absl::Status Gone(int rank) {
 
 class Hub final : public Bootstrap {
  public:
-  Hub(const Seat& seat, SocketAddress address)
-      : Bootstrap(0, seat.size),
-        job_hash_(MixHash(0, seat.job)),
-        secret_(seat.secret),
+  Hub(const RankInfo& rank_info, SocketAddress address)
+      : Bootstrap(0, rank_info.size),
+        job_hash_(MixHash(0, rank_info.job)),
+        secret_(rank_info.secret),
         address_(std::move(address)),
-        members_(seat.size) {}
+        members_(rank_info.size) {}
 
  private:
   using Entry = std::optional<std::string>;
@@ -189,10 +189,10 @@ class Hub final : public Bootstrap {
 
 class Spoke final : public Bootstrap {
  public:
-  Spoke(const Seat& seat, std::vector<SocketAddress> addresses)
-      : Bootstrap(seat.rank, seat.size),
-        job_hash_(MixHash(0, seat.job)),
-        secret_(seat.secret),
+  Spoke(const RankInfo& rank_info, std::vector<SocketAddress> addresses)
+      : Bootstrap(rank_info.rank, rank_info.size),
+        job_hash_(MixHash(0, rank_info.job)),
+        secret_(rank_info.secret),
         addresses_(std::move(addresses)) {}
 
  private:
@@ -254,12 +254,12 @@ class Spoke final : public Bootstrap {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(const Seat& seat) {
-  FUSECOMM_RETURN_IF_ERROR(Validate(seat));
-  if (seat.size == 1) return std::make_unique<Hub>(seat, SocketAddress());
-  FUSECOMM_ASSIGN_OR_RETURN(Venue venue, VenueOf(seat));
-  if (seat.rank == 0) return std::make_unique<Hub>(seat, std::move(venue.listen));
-  return std::make_unique<Spoke>(seat, std::move(venue.connect));
+absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(const RankInfo& rank_info) {
+  FUSECOMM_RETURN_IF_ERROR(Validate(rank_info));
+  if (rank_info.size == 1) return std::make_unique<Hub>(rank_info, SocketAddress());
+  FUSECOMM_ASSIGN_OR_RETURN(RendezvousAddress address, RendezvousAddressOf(rank_info));
+  if (rank_info.rank == 0) return std::make_unique<Hub>(rank_info, std::move(address.listen));
+  return std::make_unique<Spoke>(rank_info, std::move(address.connect));
 }
 
 }  // namespace fusecomm

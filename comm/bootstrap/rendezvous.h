@@ -9,6 +9,6 @@
 namespace fusecomm {
 
 // Connects on first use. Rank 0 stops listening once all have joined, so the address can be reused.
-absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(const Seat& seat);
+absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(const RankInfo& rank_info);
 
 }  // namespace fusecomm

@@ -35,17 +35,18 @@ class StoreBootstrap final : public Bootstrap {
     if (earlier) {
       WireReader reader(*earlier);
       attempt_ = reader.Number();
-      FUSECOMM_RETURN_IF_ERROR(DeathWatch::RefuseTwin(store_, Prefix(), rank(), reader.Text()));
+      FUSECOMM_RETURN_IF_ERROR(
+          DeathWatch::RefuseDuplicate(store_, Prefix(), rank(), reader.Text()));
     }
     ++attempt_;
     FUSECOMM_ASSIGN_OR_RETURN(DeathWatch watch, DeathWatch::Join(store_, Prefix(), rank()));
     watch_.emplace(std::move(watch));
-    return store_.Set(key, WireWriter().Number(attempt_).Text(watch_->card()).bytes());
+    return store_.Set(key, WireWriter().Number(attempt_).Text(watch_->identity()).bytes());
   }
 
   absl::StatusOr<std::vector<std::string>> Exchange(std::string_view own, Time deadline) {
     WireWriter entry;
-    entry.Number(kProtocolVersion).Number(size()).Text(watch_->card()).Text(own);
+    entry.Number(kProtocolVersion).Number(size()).Text(watch_->identity()).Text(own);
     FUSECOMM_RETURN_IF_ERROR(store_.Set(Key(rank()), entry.bytes()));
     if (rank() == 0) {
       FUSECOMM_ASSIGN_OR_RETURN(const std::string entries, Collect(deadline));
@@ -54,7 +55,7 @@ class StoreBootstrap final : public Bootstrap {
     FUSECOMM_ASSIGN_OR_RETURN(const std::string table, Await(Key("table"), deadline));
     std::vector<std::string> all;
     for (WireReader reader(table); !reader.done();) {
-      watch_->Meet(static_cast<int>(all.size()), reader.Text());
+      watch_->AddPeer(static_cast<int>(all.size()), reader.Text());
       all.emplace_back(reader.Text());
     }
     FUSECOMM_RETURN_IF_ERROR(CheckPeer(0, kProtocolVersion, all.size()));
@@ -68,8 +69,8 @@ class StoreBootstrap final : public Bootstrap {
       WireReader reader(entry);
       const uint64_t version = reader.Number();
       FUSECOMM_RETURN_IF_ERROR(CheckPeer(peer, version, reader.Number()));
-      const std::string_view card = reader.Text();
-      entries.Text(card).Text(reader.Text());
+      const std::string_view identity = reader.Text();
+      entries.Text(identity).Text(reader.Text());
     }
     return entries.bytes();
   }
@@ -102,7 +103,7 @@ class StoreBootstrap final : public Bootstrap {
     next_look_ = Now() + between_looks_;
     FUSECOMM_RETURN_IF_ERROR(watch_->Announced());
     FUSECOMM_RETURN_IF_ERROR(watch_->Refresh());
-    return watch_->CheckNeighbours();
+    return watch_->CheckLocalPeers();
   }
 
   std::string Prefix() const { return absl::StrCat("fusecomm/", attempt_, "/"); }

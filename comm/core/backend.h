@@ -13,8 +13,8 @@
 
 namespace fusecomm {
 
-// A rank's answer to a roll call.
-struct Presence {
+// A rank's answer to a ping.
+struct PeerStatus {
   bool responsive = false;
   uint64_t started = 0;  // Collectives that it has started, as far as is known.
   uint64_t finished = 0;
@@ -56,13 +56,13 @@ class Backend {
 
   // The slow checks, many times a second. Fails the running collective, if there is one, when a
   // rank that it needs has gone. This rank has started `started` collectives.
-  virtual void Patrol(uint64_t started, const Call* running, uint64_t sequence) = 0;
+  virtual void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) = 0;
   // Everything that a departed peer sent has been delivered.
   virtual Departure DepartureOf(int peer) const = 0;
 
-  // Asks every rank for a sign of life; the answers come in over the following patrols.
-  virtual void StartRollCall() = 0;
-  virtual Presence PresenceOf(int peer) const = 0;
+  // Asks every rank for a sign of life; the answers come in over the following health checks.
+  virtual void PingAll() = 0;
+  virtual PeerStatus StatusOf(int peer) const = 0;
 
   // Tells the peers why this rank leaves (OK: it is done), and lets go of all callers' buffers.
   // Until the task is done, Progress() and sleeping go on; afterwards they do nothing.

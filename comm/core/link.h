@@ -1,4 +1,4 @@
-// How send/recv messages travel. A link only carries them; the mailbox matches them.
+// How send/recv messages travel. A link only carries them; the tag matcher matches them.
 #pragma once
 
 #include <cstddef>

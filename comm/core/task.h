@@ -13,7 +13,7 @@
 namespace fusecomm {
 
 // Where a chain of tasks goes on, and when it may.
-struct Strand {
+struct Continuation {
   std::coroutine_handle<> next;
   bool (*holds)(const void* condition) = nullptr;
   const void* condition = nullptr;
@@ -37,7 +37,7 @@ class [[nodiscard]] Task {
     static void operator delete(void* frame, size_t bytes);
 
     Task get_return_object() {
-      own_strand.next = Handle::from_promise(*this);
+      own_continuation.next = Handle::from_promise(*this);
       return Task(Handle::from_promise(*this));
     }
     static std::suspend_always initial_suspend() noexcept { return {}; }
@@ -45,8 +45,8 @@ class [[nodiscard]] Task {
     void return_void() {}
     static void unhandled_exception() { throw; }
 
-    Strand own_strand;
-    Strand* strand = &own_strand;
+    Continuation own_continuation;
+    Continuation* continuation = &own_continuation;
     std::coroutine_handle<> caller = std::noop_coroutine();
   };
 
@@ -65,21 +65,21 @@ class [[nodiscard]] Task {
 
   bool CanStep() const {
     if (done()) return false;
-    const Strand& strand = handle_.promise().own_strand;
-    return strand.holds == nullptr || strand.holds(strand.condition);
+    const Continuation& continuation = handle_.promise().own_continuation;
+    return continuation.holds == nullptr || continuation.holds(continuation.condition);
   }
 
   // Runs to the next wait or pause. Returns whether it could run at all.
   bool Step() {
     if (!CanStep()) return false;
-    handle_.promise().own_strand.next.resume();
+    handle_.promise().own_continuation.next.resume();
     return true;
   }
 
   bool await_ready() const { return done(); }
   Handle await_suspend(Handle caller) {
     handle_.promise().caller = caller;
-    handle_.promise().strand = caller.promise().strand;
+    handle_.promise().continuation = caller.promise().continuation;
     return handle_;
   }
   void await_resume() const {}
@@ -97,7 +97,7 @@ class [[nodiscard]] Until {
 
   bool await_ready() const { return condition_(); }
   void await_suspend(Task::Handle waiter) const {
-    *waiter.promise().strand = {
+    *waiter.promise().continuation = {
         .next = waiter,
         .holds =
             [](const void* condition) { return (*static_cast<const Condition*>(condition))(); },
@@ -111,7 +111,9 @@ class [[nodiscard]] Until {
 
 // Lets other work and other threads in between two stretches of a long copy.
 struct [[nodiscard]] Pause : std::suspend_always {
-  static void await_suspend(Task::Handle pauser) { *pauser.promise().strand = {.next = pauser}; }
+  static void await_suspend(Task::Handle pauser) {
+    *pauser.promise().continuation = {.next = pauser};
+  }
 };
 // NOLINTEND(readability-identifier-naming)
 

@@ -20,21 +20,21 @@ class Topology {
       if (is_new) hosts_.emplace_back();
       std::vector<int>& ranks = hosts_[entry->second];
       ranks.push_back(size());
-      seats_.push_back({entry->second, static_cast<int>(ranks.size()) - 1});
+      positions_.push_back({entry->second, static_cast<int>(ranks.size()) - 1});
     }
     fewest_ = static_cast<int>(std::ranges::min(hosts_, {}, &std::vector<int>::size).size());
     most_ = static_cast<int>(std::ranges::max(hosts_, {}, &std::vector<int>::size).size());
   }
 
-  int size() const { return static_cast<int>(seats_.size()); }
+  int size() const { return static_cast<int>(positions_.size()); }
   int host_count() const { return static_cast<int>(hosts_.size()); }
   int fewest_on_a_host() const { return fewest_; }
   int most_on_a_host() const { return most_; }
   // Every rank is alone on its host.
   bool flat() const { return most_ == 1; }
 
-  int HostOf(int rank) const { return seats_[rank].host; }
-  int LocalRankOf(int rank) const { return seats_[rank].local_rank; }
+  int HostOf(int rank) const { return positions_[rank].host; }
+  int LocalRankOf(int rank) const { return positions_[rank].local_rank; }
   const std::vector<int>& RanksOn(int host) const { return hosts_[host]; }
 
   // The rank on `host` that carries `rank`'s data between hosts. On its own host, that is itself.
@@ -43,12 +43,12 @@ class Topology {
   }
 
  private:
-  struct Seat {
+  struct Position {
     int host;
     int local_rank;
   };
 
-  std::vector<Seat> seats_;
+  std::vector<Position> positions_;
   std::vector<std::vector<int>> hosts_;
   int fewest_ = 0;
   int most_ = 0;

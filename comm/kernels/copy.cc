@@ -4,7 +4,7 @@
 #include <array>
 
 #include "comm/core/numbers.h"
-#include "comm/kernels/claim.h"
+#include "comm/kernels/prefetch.h"
 #include "comm/os/machine.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -26,10 +26,11 @@ void CopyLines(std::byte* target, const std::byte* source, size_t bytes) {
   size_t line = std::min(bytes, -reinterpret_cast<uintptr_t>(target) % kCacheLineBytes);
   Copy(target, source, line);
   for (; line + kCacheLineBytes <= bytes; line += kCacheLineBytes) {
-    if (const size_t ahead = line + kClaimAheadBytes;
+    if (const size_t ahead = line + kPrefetchAheadBytes;
         kMethod != CopyMethod::kStreaming && ahead < bytes) {
-      Claim(target + ahead);
-      kMethod == CopyMethod::kClaimingBoth ? Claim(source + ahead) : hwy::Prefetch(source + ahead);
+      PrefetchForWrite(target + ahead);
+      kMethod == CopyMethod::kPrefetchingBoth ? PrefetchForWrite(source + ahead)
+                                              : hwy::Prefetch(source + ahead);
     }
     for (size_t at = line; at < line + kCacheLineBytes; at += step) {
       const auto value = LoadAnywhere(d, source + at);
@@ -44,8 +45,8 @@ void CopyLines(std::byte* target, const std::byte* source, size_t bytes) {
 void CopyOnTarget(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
   // In the order of CopyMethod.
   static constexpr std::array kByMethod = {CopyLines<CopyMethod::kStreaming>,
-                                           CopyLines<CopyMethod::kClaimingTarget>,
-                                           CopyLines<CopyMethod::kClaimingBoth>};
+                                           CopyLines<CopyMethod::kPrefetchingTarget>,
+                                           CopyLines<CopyMethod::kPrefetchingBoth>};
   kByMethod[static_cast<size_t>(method)](target, source, bytes);
 }
 
@@ -65,21 +66,21 @@ void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_
 void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
   // Within a core's own cache, memcpy is faster.
   static const size_t kLargestNear = LastLevelCacheBytes() / 16;
-  if (whole_bytes <= kLargestNear || !ClaimsPay()) return Copy(target, source, bytes);
-  CopyBy(CopyMethod::kClaimingTarget, target, source, bytes);
+  if (whole_bytes <= kLargestNear || !WritePrefetchPays()) return Copy(target, source, bytes);
+  CopyBy(CopyMethod::kPrefetchingTarget, target, source, bytes);
 }
 
 void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
   static const size_t kLargestCached = LastLevelCacheBytes() / 4;
-  // Where claims pay, they also beat streaming.
-  if (whole_bytes <= kLargestCached || ClaimsPay())
+  // Where write prefetching pays, it also beats streaming.
+  if (whole_bytes <= kLargestCached || WritePrefetchPays())
     return CopyIn(target, source, bytes, whole_bytes);
   CopyBy(CopyMethod::kStreaming, target, source, bytes);
 }
 
-void CopyAndClaim(std::byte* target, const std::byte* source, size_t bytes) {
-  if (!ClaimsPay()) return Copy(target, source, bytes);
-  CopyBy(CopyMethod::kClaimingBoth, target, source, bytes);
+void CopyAndPrefetch(std::byte* target, const std::byte* source, size_t bytes) {
+  if (!WritePrefetchPays()) return Copy(target, source, bytes);
+  CopyBy(CopyMethod::kPrefetchingBoth, target, source, bytes);
 }
 
 }  // namespace fusecomm::kernels

@@ -16,13 +16,13 @@ void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t wh
 void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes);
 
 // For a `source` that another core has written, and that this one will write next.
-void CopyAndClaim(std::byte* target, const std::byte* source, size_t bytes);
+void CopyAndPrefetch(std::byte* target, const std::byte* source, size_t bytes);
 
 // The ways from which those choose.
 enum class CopyMethod {
   kStreaming,  // Stores go around the cache, which saves reading the old contents from memory.
-  kClaimingTarget,
-  kClaimingBoth,
+  kPrefetchingTarget,
+  kPrefetchingBoth,
 };
 void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes);
 

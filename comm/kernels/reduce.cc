@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "comm/kernels/claim.h"
+#include "comm/kernels/prefetch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "comm/kernels/reduce.cc"
@@ -62,10 +62,10 @@ template <typename T, Op kOp, class D>
 HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Targets targets,
                             size_t at, size_t end) {
   const size_t step = hn::Lanes(d) * sizeof(T);
-  const size_t claims_end = EndOfClaims(end);
+  const size_t prefetch_end = EndOfPrefetch(end);
   for (; at + step <= end; at += step) {
-    if (at < claims_end) {
-      for (const std::byte* target : targets) Claim(target + at + kClaimAheadBytes);
+    if (at < prefetch_end) {
+      for (const std::byte* target : targets) PrefetchForWrite(target + at + kPrefetchAheadBytes);
     }
     auto value = Tree<T, kOp>(d, sources.data(), sources.size(), at);
     if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) {
@@ -114,12 +114,12 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
   std::byte* const first = targets.front();
   std::byte* const second = targets.back();
   const auto multiplier = hn::Set(d, static_cast<Wide<T>>(reduction.multiplier));
-  const size_t claims_end = EndOfClaims(end);
+  const size_t prefetch_end = EndOfPrefetch(end);
   size_t at = 0;
   for (; at + step <= end; at += step) {
-    if (at < claims_end) {
-      Claim(first + at + kClaimAheadBytes);
-      Claim(second + at + kClaimAheadBytes);
+    if (at < prefetch_end) {
+      PrefetchForWrite(first + at + kPrefetchAheadBytes);
+      PrefetchForWrite(second + at + kPrefetchAheadBytes);
     }
     const auto result = CombinePair<T, kOp>(d, left + at, right + at, multiplier);
     StoreAnywhere(result, first + at);

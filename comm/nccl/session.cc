@@ -23,7 +23,7 @@ Session::~Session() {
 
 absl::Status Session::Join(const UniqueId& id, bool collnet) {
   FUSECOMM_ASSIGN_OR_RETURN(stream_, gpu_.CreateUrgentStream());
-  Config config{.comm_name = witness_.name(), .collnet_enable = collnet ? 1 : 0};
+  Config config{.comm_name = subscription_.name(), .collnet_enable = collnet ? 1 : 0};
   return api_.Check("start", api_.ncclCommInitRankConfig(&comm_, size_, id, rank_, &config));
 }
 

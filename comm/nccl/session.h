@@ -36,7 +36,7 @@ class Session {
   int size() const { return size_; }
   Comm comm() const { return comm_; }
   cuda::Stream stream() const { return stream_; }
-  const sharp::Tally& tally() const { return witness_.tally(); }
+  const sharp::AlgorithmCounts& counts() const { return subscription_.counts(); }
 
   // Starts joining; IsIdle() tells when that is done.
   absl::Status Join(const UniqueId& id, bool collnet);
@@ -73,7 +73,7 @@ class Session {
   const int size_;
   const std::function<absl::Status()> meanwhile_;
   std::recursive_mutex mutex_;
-  sharp::Witness witness_;
+  sharp::ProfilerSubscription subscription_;
   Comm comm_ = nullptr;
   cuda::Stream stream_ = nullptr;
   std::map<void*, Allocation> allocations_;

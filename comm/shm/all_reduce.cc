@@ -22,11 +22,11 @@ Places PlacesOf(const Group& group, int peer) {
 }  // namespace
 
 Task AllReduce::Run(const Call& call, uint64_t sequence) {
-  // In one meeting every rank reads everything, which pays only while that is little.
-  constexpr size_t kMostReadInAMeeting = 64 * kKiB;
+  // In one shot every rank reads everything, which pays only while that is little.
+  constexpr size_t kMostReadInOneShot = 64 * kKiB;
   const bool small =
-      call.bytes() <= kSlotBytes && call.bytes() * group_.size() <= kMostReadInAMeeting;
-  return small ? InOneMeeting(call, sequence) : InShares(call, sequence);
+      call.bytes() <= kSlotBytes && call.bytes() * group_.size() <= kMostReadInOneShot;
+  return small ? OneShot(call, sequence) : TwoShot(call, sequence);
 }
 
 void AllReduce::ReducePayloads(const kernels::Reduction& reduction, const std::byte* own,
@@ -37,19 +37,19 @@ void AllReduce::ReducePayloads(const kernels::Reduction& reduction, const std::b
   kernels::Reduce(reduction, sources_, {&out, 1}, count);
 }
 
-Task AllReduce::InOneMeeting(const Call& call, uint64_t sequence) {
+Task AllReduce::OneShot(const Call& call, uint64_t sequence) {
   kernels::Copy(group_.NextPayload(call.bytes()), call.in_bytes(), call.bytes());
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
   ReducePayloads(ReductionOf(call), call.in_bytes(), call.out_bytes(), call.count);
 }
 
 // Each rank owns a share of the elements, sums it, and hands the sum to all.
-Task AllReduce::InShares(const Call& call, uint64_t sequence) {
+Task AllReduce::TwoShot(const Call& call, uint64_t sequence) {
   const Arena::Location in = arena_.Locate(call.in, call.bytes());
   const Arena::Location out = arena_.Locate(call.out, call.bytes());
   const Places own{in.place, out.place};
   std::memcpy(group_.NextPayload(sizeof(own)), &own, sizeof(own));
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
 
   bool all_mapped = own.in.allocation != 0 && own.out.allocation != 0;
   for (int peer = 0; peer < group_.size() && all_mapped; ++peer) {
@@ -124,8 +124,8 @@ Task AllReduce::ThroughStages(const Call& call) {
       for (int owner = 0; owner < size; ++owner) {
         if (owner == me) continue;
         const Piece summed = piece(owner, i - 2);
-        kernels::CopyAndClaim(call.out_bytes() + summed.offset, cell(me, owner, i - 2),
-                              summed.bytes);
+        kernels::CopyAndPrefetch(call.out_bytes() + summed.offset, cell(me, owner, i - 2),
+                                 summed.bytes);
       }
       co_await Pause();
     }

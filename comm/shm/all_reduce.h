@@ -16,7 +16,7 @@ class AllReduce {
 
   Task Run(const Call& call, uint64_t sequence);
 
-  // Reduces the payloads of the last meeting, with `own` for this rank's, into `out`.
+  // Reduces the payloads of the last barrier, with `own` for this rank's, into `out`.
   void ReducePayloads(const kernels::Reduction& reduction, const std::byte* own, std::byte* out,
                       size_t count);
 
@@ -25,8 +25,8 @@ class AllReduce {
     return kernels::Reduction::Of(call.dtype, call.op, call.scale, group_.size());
   }
 
-  Task InOneMeeting(const Call& call, uint64_t sequence);
-  Task InShares(const Call& call, uint64_t sequence);
+  Task OneShot(const Call& call, uint64_t sequence);
+  Task TwoShot(const Call& call, uint64_t sequence);
   Task InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts);
   Task ThroughStages(const Call& call);
 

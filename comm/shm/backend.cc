@@ -13,33 +13,33 @@ class SharedMemoryBackend final : public Backend {
   Task Run(const Call& call, uint64_t sequence) override {
     return host_.collectives.Run(call, sequence);
   }
-  void Finished(uint64_t sequence) override { host_.neighbours.NoteFinished(sequence); }
+  void Finished(uint64_t sequence) override { host_.local_peers.NoteFinished(sequence); }
 
   bool Awaits(int peer) const override { return host_.group.Awaits(peer); }
   Link& LinkTo(int /*peer*/) override { return host_.pipes; }
   void Watch(int /*peer*/) override {}
 
   bool Progress(bool messages) override { return messages && host_.pipes.Progress(); }
-  void Settle() override { host_.neighbours.Settle(); }
+  void Settle() override { host_.local_peers.Settle(); }
 
-  void Patrol(uint64_t started, const Call* running, uint64_t sequence) override {
-    host_.Patrol(started, running, sequence);
+  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) override {
+    host_.CheckHealth(started, running, sequence);
   }
-  Departure DepartureOf(int peer) const override { return host_.neighbours.DepartureOf(peer); }
+  Departure DepartureOf(int peer) const override { return host_.local_peers.DepartureOf(peer); }
 
-  void StartRollCall() override { host_.neighbours.StartRollCall(); }
-  Presence PresenceOf(int peer) const override { return host_.neighbours.PresenceOf(peer); }
+  void PingAll() override { host_.local_peers.PingAll(); }
+  PeerStatus StatusOf(int peer) const override { return host_.local_peers.StatusOf(peer); }
 
   Task Leave(absl::Status reason) override {
-    host_.neighbours.Leave(reason);
+    host_.local_peers.Leave(reason);
     return {};
   }
 
   bool PrepareToSleep(std::vector<pollfd>& descriptors) override {
-    host_.neighbours.PrepareToSleep(descriptors);
+    host_.local_peers.PrepareToSleep(descriptors);
     return true;
   }
-  void Awaken() override { host_.neighbours.Awaken(); }
+  void Awaken() override { host_.local_peers.Awaken(); }
 
  private:
   Host& host_;

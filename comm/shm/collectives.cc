@@ -20,8 +20,8 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   if (call.collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
   const Traffic traffic = TrafficOf(call);
   return exchange_.CellCount(layout_) * layout_.longest <= kSlotBytes
-             ? InOneMeeting(call, sequence, traffic)
-             : AfterMeeting(call, sequence, traffic);
+             ? OneShot(call, sequence, traffic)
+             : AfterBarrier(call, sequence, traffic);
 }
 
 Traffic Collectives::TrafficOf(const Call& call) {
@@ -34,24 +34,24 @@ Traffic Collectives::TrafficOf(const Call& call) {
 }
 
 Task Collectives::Barrier(const Call& call, uint64_t sequence) {
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
 }
 
-Task Collectives::InOneMeeting(const Call& call, uint64_t sequence, Traffic traffic) {
+Task Collectives::OneShot(const Call& call, uint64_t sequence, Traffic traffic) {
   const size_t bytes = exchange_.CellCount(layout_) * layout_.longest;
   exchange_.Pack(traffic, 0, layout_.longest, group_.NextPayload(bytes));
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
   exchange_.Unpack(traffic, 0, layout_.longest,
                    [&](int sender) { return group_.Payload(sender, bytes); });
 }
 
-Task Collectives::AfterMeeting(const Call& call, uint64_t sequence, Traffic traffic) {
+Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic) {
   // A rank that sends nothing shows through `out` that it has the allocation mapped.
   const size_t sent = EndOf(layout_.sends);
   const Arena::Location own =
       sent > 0 ? arena_.Locate(call.in, sent) : arena_.Locate(call.out, EndOf(layout_.recvs));
   std::memcpy(group_.NextPayload(sizeof(Place)), &own.place, sizeof(Place));
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
 
   // Where this rank's piece lies in any sender's `in`.
   const size_t offset = call.collective == Collective::kScatter ? group_.rank() * layout_.longest
@@ -80,7 +80,7 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
   std::memcpy(payload + row_bytes, call.recv_counts.data(), row_bytes);
   if (layout_.longest <= cell_bytes)
     exchange_.Pack(traffic, 0, cell_bytes, payload + 2 * row_bytes);
-  co_await group_.Meet(call, sequence);
+  co_await group_.Barrier(call, sequence);
 
   const auto rows_of = [&](int peer) {
     return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes));

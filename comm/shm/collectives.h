@@ -29,8 +29,8 @@ class Collectives {
   Traffic TrafficOf(const Call& call);
 
   Task Barrier(const Call& call, uint64_t sequence);
-  Task InOneMeeting(const Call& call, uint64_t sequence, Traffic traffic);
-  Task AfterMeeting(const Call& call, uint64_t sequence, Traffic traffic);
+  Task OneShot(const Call& call, uint64_t sequence, Traffic traffic);
+  Task AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic);
   Task UnevenAllToAll(const Call& call, uint64_t sequence);
 
   Group& group_;

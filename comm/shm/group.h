@@ -1,8 +1,8 @@
 // The two ways in which local ranks synchronise.
 //
-// A meeting opens every collective: each rank fills its slot with the call's key and a small
+// A barrier opens every collective: each rank fills its slot with the call's key and a small
 // payload, and waits for all the others. Two slots alternate. That is enough, because nobody
-// arrives at the next meeting before it is done with this one's payloads.
+// arrives at the next barrier before it is done with this one's payloads.
 //
 // Rounds carry what is too large for a slot. All ranks count them alike; each has a ring of stages,
 // and raises its `staged` and `reduced` flags to the number of the round.
@@ -17,39 +17,39 @@
 
 #include "comm/core/health.h"
 #include "comm/core/task.h"
-#include "comm/shm/neighbours.h"
+#include "comm/shm/local_peers.h"
 #include "comm/shm/segment.h"
 
 namespace fusecomm::shm {
 
 class Group {
  public:
-  Group(const Segment& segment, Neighbours& neighbours, Health& health)
-      : segment_(segment), neighbours_(neighbours), health_(health) {}
+  Group(const Segment& segment, LocalPeers& local_peers, Health& health)
+      : segment_(segment), local_peers_(local_peers), health_(health) {}
 
   int rank() const { return segment_.rank(); }
   int size() const { return segment_.size(); }
   const Segment& segment() const { return segment_; }
 
-  // Where this rank's payload for the next meeting goes. `bytes` is at most kSlotBytes.
+  // Where this rank's payload for the next barrier goes. `bytes` is at most kSlotBytes.
   std::byte* NextPayload(size_t bytes) const {
-    return PayloadIn(SlotOf(rank(), meeting_ + 1), bytes);
+    return PayloadIn(SlotOf(rank(), epoch_ + 1), bytes);
   }
 
   // Await this. It ends once every rank has come with the same call; a difference fails `health`.
-  auto Meet(const Call& call, uint64_t sequence) {
+  auto Barrier(const Call& call, uint64_t sequence) {
     Arrive(call, sequence);
     return Until([this] { return AllAgree(); });
   }
 
-  // Whether `peer` has yet to come to the last meeting.
+  // Whether `peer` has yet to come to the last barrier.
   bool Awaits(int peer) const {
-    return SlotOf(peer, meeting_).meeting.load(std::memory_order_relaxed) < meeting_;
+    return SlotOf(peer, epoch_).epoch.load(std::memory_order_relaxed) < epoch_;
   }
 
-  // What `peer` brought to the last meeting.
+  // What `peer` brought to the last barrier.
   const std::byte* Payload(int peer, size_t bytes) const {
-    return PayloadIn(SlotOf(peer, meeting_), bytes);
+    return PayloadIn(SlotOf(peer, epoch_), bytes);
   }
 
   // The number of the first of `count` new rounds.
@@ -63,7 +63,7 @@ class Group {
 
   void Raise(Flag RankState::* flag, uint64_t round) {
     (segment_.StateOf(rank()).*flag).Raise(round);
-    neighbours_.NoteNews();
+    local_peers_.NoteNews();
   }
 
   // Await this.
@@ -83,8 +83,8 @@ class Group {
   }
 
  private:
-  Slot& SlotOf(int peer, uint64_t meeting) const {
-    return segment_.StateOf(Shifted(peer, slot_shifts_[meeting % 2])).slots[meeting % 2];
+  Slot& SlotOf(int peer, uint64_t epoch) const {
+    return segment_.StateOf(Shifted(peer, slot_shifts_[epoch % 2])).slots[epoch % 2];
   }
   int Shifted(int peer, int shift) const {
     return peer + shift < size() ? peer + shift : peer + shift - size();
@@ -98,10 +98,10 @@ class Group {
   void FailOnMismatch();
 
   const Segment& segment_;
-  Neighbours& neighbours_;
+  LocalPeers& local_peers_;
   Health& health_;
-  uint64_t meeting_ = 0;
-  std::array<int, 2> slot_shifts_{};  // Of the last meeting and the next.
+  uint64_t epoch_ = 0;
+  std::array<int, 2> slot_shifts_{};  // Of the last barrier and the next.
   uint64_t sequence_ = 0;
   CallKey key_{};
   int agreeing_ = 0;  // Ranks below this have arrived with the same key.

@@ -8,32 +8,33 @@
 #include "comm/shm/arena.h"
 #include "comm/shm/collectives.h"
 #include "comm/shm/group.h"
-#include "comm/shm/neighbours.h"
+#include "comm/shm/local_peers.h"
 #include "comm/shm/pipes.h"
 #include "comm/shm/segment.h"
 
 namespace fusecomm::shm {
 
 struct Host {
-  Host(Segment opened, std::vector<int> ranks, std::vector<std::shared_ptr<const Contact>> contacts,
-       LinkListener& listener, Health& health)
+  Host(Segment opened, std::vector<int> ranks,
+       std::vector<std::shared_ptr<const ProcessHandles>> processes, LinkListener& listener,
+       Health& health)
       : segment(std::move(opened)),
         arena(segment),
-        neighbours(segment, std::move(ranks), std::move(contacts), health),
-        group(segment, neighbours, health),
+        local_peers(segment, std::move(ranks), std::move(processes), health),
+        group(segment, local_peers, health),
         collectives(group, arena, health),
-        pipes(segment, neighbours, listener, health) {}
+        pipes(segment, local_peers, listener, health) {}
 
   // Afterwards, what a peer sent before it departed has been delivered.
-  void Patrol(uint64_t started, const Call* running, uint64_t sequence) {
-    neighbours.Patrol(started, running, sequence);
+  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) {
+    local_peers.CheckHealth(started, running, sequence);
     for (size_t frame = 0; frame < kPipeFrames && pipes.Progress(); ++frame) {
     }
   }
 
   Segment segment;
   Arena arena;
-  Neighbours neighbours;
+  LocalPeers local_peers;
   Group group;
   Collectives collectives;
   Pipes pipes;

@@ -12,23 +12,24 @@ static_assert(kEagerMessageBytes <= kFragmentBytes);
 
 }  // namespace
 
-Pipes::Pipes(const Segment& segment, Neighbours& neighbours, LinkListener& listener, Health& health)
+Pipes::Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener,
+             Health& health)
     : segment_(segment),
-      neighbours_(neighbours),
+      local_peers_(local_peers),
       listener_(listener),
       health_(health),
       writers_(segment.size()),
       readers_(segment.size()) {}
 
 void Pipes::Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) {
-  const std::vector<int>& ranks = neighbours_.ranks();
+  const std::vector<int>& ranks = local_peers_.ranks();
   const int receiver = static_cast<int>(std::ranges::lower_bound(ranks, peer) - ranks.begin());
   Writer& writer = writers_[receiver];
   Outgoing message{envelope, payload, token};
   if (envelope.kind == Envelope::Kind::kBody) {
     writer.bodies.push_back(message);
-  } else if (!writer.notes.empty() || !Write(receiver, message)) {
-    writer.notes.push_back(message);
+  } else if (!writer.short_messages.empty() || !Write(receiver, message)) {
+    writer.short_messages.push_back(message);
   }
 }
 
@@ -36,7 +37,7 @@ bool Pipes::Progress() {
   bool worked = false;
   for (int peer = 0; peer < segment_.size(); ++peer) {
     Writer& writer = writers_[peer];
-    worked |= WriteFront(peer, writer.notes) || WriteFront(peer, writer.bodies);
+    worked |= WriteFront(peer, writer.short_messages) || WriteFront(peer, writer.bodies);
     worked |= Read(peer);
   }
   return worked;
@@ -68,7 +69,7 @@ bool Pipes::MapRing(int sender, int receiver, Mapping& ring, bool reserve) {
   const absl::Status status = mapped.ok() && reserve
                                   ? segment_.file().Reserve(offset, kPipeRingBytes, mapped->data())
                                   : mapped.status();
-  health_.Fail(WithContext(absl::StrCat("rank ", neighbours_.ranks()[segment_.rank()]), status));
+  health_.Fail(WithContext(absl::StrCat("rank ", local_peers_.ranks()[segment_.rank()]), status));
   if (status.ok()) ring = *std::move(mapped);
   return status.ok();
 }
@@ -96,7 +97,7 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   writer.frame_starts[writer.posted % kPipeFrames] = start;
   writer.ring_head = start + ring_bytes;
   frame.number.store(++writer.posted, std::memory_order_release);
-  neighbours_.NoteNews();
+  local_peers_.NoteNews();
 
   message.written += bytes;
   if (message.written == total && message.token != nullptr) listener_.Sent(message.token);
@@ -114,7 +115,7 @@ bool Pipes::Read(int sender) {
   const std::byte* payload =
       in_ring ? reader.ring.data() + frame.ring_offset : frame.small_payload.data();
   const Envelope& envelope = frame.envelope;
-  const int peer = neighbours_.ranks()[sender];
+  const int peer = local_peers_.ranks()[sender];
   if (envelope.kind == Envelope::Kind::kBody) {
     kernels::CopyOut(listener_.BodyTarget(peer, envelope.id) + reader.body_read, payload,
                      frame.bytes, envelope.bytes);
@@ -127,7 +128,7 @@ bool Pipes::Read(int sender) {
     listener_.Delivered(peer, envelope, payload);
   }
   pipe.taken.Raise(++reader.taken);
-  neighbours_.NoteNews();
+  local_peers_.NoteNews();
   return true;
 }
 

@@ -8,14 +8,14 @@
 
 #include "comm/core/health.h"
 #include "comm/core/link.h"
-#include "comm/shm/neighbours.h"
+#include "comm/shm/local_peers.h"
 #include "comm/shm/segment.h"
 
 namespace fusecomm::shm {
 
 class Pipes final : public Link {
  public:
-  Pipes(const Segment& segment, Neighbours& neighbours, LinkListener& listener, Health& health);
+  Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener, Health& health);
 
   // `peer` is the communicator's number of a local rank.
   void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) override;
@@ -31,8 +31,8 @@ class Pipes final : public Link {
     size_t written = 0;
   };
   struct Writer {
-    std::deque<Outgoing> notes;
-    std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no note.
+    std::deque<Outgoing> short_messages;
+    std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
     Mapping ring;
     uint64_t posted = 0;
     uint64_t known_taken = 0;
@@ -54,7 +54,7 @@ class Pipes final : public Link {
   bool MapRing(int sender, int receiver, Mapping& ring, bool reserve);
 
   const Segment& segment_;
-  Neighbours& neighbours_;
+  LocalPeers& local_peers_;
   LinkListener& listener_;
   Health& health_;
   std::vector<Writer> writers_;

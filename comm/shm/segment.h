@@ -1,6 +1,6 @@
-// The layout of shared memory: one block for each local rank, then the pipes' rings, the notice
-// boards and the arena. Every flag has a single writer, the block's owner, unless its comment says
-// otherwise.
+// The layout of shared memory: one block for each local rank, then the pipes' rings, the
+// out-of-band buffers and the arena. Every flag has a single writer, the block's owner, unless its
+// comment says otherwise.
 #pragma once
 
 #include <array>
@@ -20,7 +20,7 @@ inline constexpr size_t kStageCount = 4;
 inline constexpr size_t kPipeFrames = 64;
 inline constexpr size_t kPipeRingBytes = 512 * kKiB;
 
-inline constexpr size_t kNoticeBoardBytes = 256 * kKiB;
+inline constexpr size_t kOutOfBandBytes = 256 * kKiB;
 // Processors prefetch cache lines in pairs, so neighbours would still disturb each other.
 inline constexpr size_t kFlagSpacing = 2 * kCacheLineBytes;
 
@@ -32,9 +32,9 @@ struct alignas(kFlagSpacing) Flag {
   std::atomic<uint64_t> value;
 };
 
-// What a rank brings to a meeting. The first cache line is all that a tiny call needs.
+// What a rank brings to a barrier. The first cache line is all that a tiny call needs.
 struct alignas(kFlagSpacing) Slot {
-  std::atomic<uint64_t> meeting;  // Released last; acquired before anything else here is read.
+  std::atomic<uint64_t> epoch;  // Released last; acquired before anything else here is read.
   CallKey key;
   std::array<std::byte, 32> small_payload;
   std::array<std::byte, kSlotBytes> payload;
@@ -47,12 +47,12 @@ struct RankState {
   Flag staged;                // Rounds whose stage this rank has filled.
   Flag reduced;               // Rounds in which it has written its sums into its peers' stages.
   Flag released;              // Calls in which it is done with its peers' bucket memory.
-  Flag nap;                   // Odd while it sleeps.
+  Flag sleeps;                // Odd while it sleeps.
   Flag finished;              // Collectives that it has completed.
-  Flag started;               // Collectives that it has started, as of its last patrol.
-  Flag heartbeat;             // Its patrols.
+  Flag started;               // Collectives that it has started, as of its last health check.
+  Flag heartbeat;             // Its health checks.
   Flag closed;                // 1 once it has left.
-  Flag notice_bytes;          // Written to its notice board, after a failure.
+  Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
   Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   int32_t failure_code;
   std::array<char, 1020> failure_message;
@@ -96,8 +96,8 @@ class Segment {
   size_t RingOffset(int sender, int receiver) const {
     return block_bytes_ * size_ + (static_cast<size_t>(sender) * size_ + receiver) * kPipeRingBytes;
   }
-  size_t NoticeBoardsOffset() const { return RingOffset(size_, 0); }
-  size_t ArenaOffset() const { return NoticeBoardsOffset() + size_ * kNoticeBoardBytes; }
+  size_t OutOfBandOffset() const { return RingOffset(size_, 0); }
+  size_t ArenaOffset() const { return OutOfBandOffset() + size_ * kOutOfBandBytes; }
 
  private:
   explicit Segment(SharedFile file) : file_(std::move(file)) {}

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "comm/core/layout.h"
-#include "comm/ucx/conveyor.h"
-#include "comm/ucx/fabric.h"
+#include "comm/ucx/chunk_pipeline.h"
+#include "comm/ucx/hierarchy.h"
 
 namespace fusecomm::ucx {
 
 // What one of these algorithms has to itself while it runs.
 struct Workspace {
-  Fabric& fabric;
-  Conveyor conveyor;
+  Hierarchy& hierarchy;
+  ChunkPipeline pipeline;
   Layout layout;        // Of the call, over all ranks.
   Layout local_layout;  // Of one step inside the host.
   std::vector<const std::byte*> sources;
@@ -18,7 +18,7 @@ struct Workspace {
   // Runs `local_layout`.
   Task InsideHost(const std::byte* in, std::byte* out,
                   std::optional<kernels::Reduction> reduction = std::nullopt) {
-    return fabric.local.collectives.exchange().Stream({&local_layout, in, out, reduction});
+    return hierarchy.local.collectives.exchange().Stream({&local_layout, in, out, reduction});
   }
 };
 

@@ -11,8 +11,8 @@ struct AllGatherSteps {
     return workspace.layout.recvs[owner].Slice(chunk * kMessageBytes, kMessageBytes);
   }
 
-  Task Before(size_t chunk, Belt& /*belt*/) const {
-    const Piece own = WindowOf(workspace.fabric.rank, chunk);
+  Task Before(size_t chunk, ChunkSlot& /*slot*/) const {
+    const Piece own = WindowOf(workspace.hierarchy.rank, chunk);
     if (own.bytes > 0) {
       kernels::Copy(call.out_bytes() + own.offset, call.in_bytes() + chunk * kMessageBytes,
                     own.bytes);
@@ -20,38 +20,38 @@ struct AllGatherSteps {
     return {};
   }
 
-  Task Across(size_t chunk, Belt& belt) const {
-    Fabric& fabric = workspace.fabric;
-    const Topology& topology = fabric.topology;
-    const Piece own = WindowOf(fabric.rank, chunk);
+  Task Across(size_t chunk, ChunkSlot& slot) const {
+    Hierarchy& hierarchy = workspace.hierarchy;
+    const Topology& topology = hierarchy.topology;
+    const Piece own = WindowOf(hierarchy.rank, chunk);
     for (int step = 1; step < topology.host_count(); ++step) {
-      const int host = (fabric.host() + step) % topology.host_count();
+      const int host = (hierarchy.host() + step) % topology.host_count();
       for (const int owner : topology.RanksOn(host)) {
-        if (topology.CarrierOn(fabric.host(), owner) != fabric.rank) continue;
+        if (topology.CarrierOn(hierarchy.host(), owner) != hierarchy.rank) continue;
         const Piece window = WindowOf(owner, chunk);
-        fabric.worker.Recv(owner, belt.first_channel, call.out_bytes() + window.offset,
-                           window.bytes, belt.first);
+        hierarchy.worker.Recv(owner, slot.first_channel, call.out_bytes() + window.offset,
+                              window.bytes, slot.first);
       }
-      fabric.worker.Send(topology.CarrierOn(host, fabric.rank), belt.first_channel,
-                         call.out_bytes() + own.offset, own.bytes, belt.first);
+      hierarchy.worker.Send(topology.CarrierOn(host, hierarchy.rank), slot.first_channel,
+                            call.out_bytes() + own.offset, own.bytes, slot.first);
     }
-    co_await belt.first.Done();
+    co_await slot.first.Done();
   }
 
-  Task After(size_t chunk, Belt& /*belt*/) const {
-    const Fabric& fabric = workspace.fabric;
-    const size_t carriers = fabric.local_size();
+  Task After(size_t chunk, ChunkSlot& /*slot*/) const {
+    const Hierarchy& hierarchy = workspace.hierarchy;
+    const size_t carriers = hierarchy.local_size();
     if (carriers == 1) co_return;
     Layout& layout = workspace.local_layout;
-    for (int host = 0; host < fabric.topology.host_count(); ++host) {
-      const std::vector<int>& owners = fabric.topology.RanksOn(host);
+    for (int host = 0; host < hierarchy.topology.host_count(); ++host) {
+      const std::vector<int>& owners = hierarchy.topology.RanksOn(host);
       for (size_t first = 0; first < owners.size(); first += carriers) {
-        layout.Reset(fabric.local_size(), /*is_personal=*/false, 0);
+        layout.Reset(hierarchy.local_size(), /*is_personal=*/false, 0);
         for (size_t i = 0; i < carriers && first + i < owners.size(); ++i) {
           layout.recvs[i] = WindowOf(owners[first + i], chunk);
           layout.longest = std::max(layout.longest, layout.recvs[i].bytes);
         }
-        std::ranges::fill(layout.sends, layout.recvs[fabric.local_rank()]);
+        std::ranges::fill(layout.sends, layout.recvs[hierarchy.local_rank()]);
         co_await workspace.InsideHost(call.out_bytes(), call.out_bytes());
       }
     }
@@ -69,8 +69,8 @@ struct BroadcastSteps {
     return Piece{0, call.bytes()}.Slice(chunk * kMessageBytes, kMessageBytes);
   }
 
-  Task Before(size_t chunk, Belt& /*belt*/) const {
-    if (workspace.fabric.rank == call.root) {
+  Task Before(size_t chunk, ChunkSlot& /*slot*/) const {
+    if (workspace.hierarchy.rank == call.root) {
       const Piece window = WindowOf(chunk);
       kernels::Copy(call.out_bytes() + window.offset, call.in_bytes() + window.offset,
                     window.bytes);
@@ -78,40 +78,40 @@ struct BroadcastSteps {
     return {};
   }
 
-  Task Across(size_t chunk, Belt& belt) const {
-    Fabric& fabric = workspace.fabric;
-    const Topology& topology = fabric.topology;
-    if (topology.CarrierOn(fabric.host(), call.root) != fabric.rank) co_return;
+  Task Across(size_t chunk, ChunkSlot& slot) const {
+    Hierarchy& hierarchy = workspace.hierarchy;
+    const Topology& topology = hierarchy.topology;
+    if (topology.CarrierOn(hierarchy.host(), call.root) != hierarchy.rank) co_return;
     const int hosts = topology.host_count();
     const int fan_out = chunks() >= static_cast<size_t>(hosts) ? 1 : 2;
     const int root_host = topology.HostOf(call.root);
-    const int position = (fabric.host() - root_host + hosts) % hosts;
+    const int position = (hierarchy.host() - root_host + hosts) % hosts;
     const auto carrier = [&](int at) {
       return topology.CarrierOn((root_host + at) % hosts, call.root);
     };
     const Piece window = WindowOf(chunk);
     std::byte* const data = call.out_bytes() + window.offset;
     if (position > 0) {
-      fabric.worker.Recv(carrier((position - 1) / fan_out), belt.first_channel, data, window.bytes,
-                         belt.first);
-      co_await belt.first.Done();
+      hierarchy.worker.Recv(carrier((position - 1) / fan_out), slot.first_channel, data,
+                            window.bytes, slot.first);
+      co_await slot.first.Done();
     }
     for (int child = position * fan_out + 1; child <= (position + 1) * fan_out && child < hosts;
          ++child) {
-      fabric.worker.Send(carrier(child), belt.first_channel, data, window.bytes, belt.first);
+      hierarchy.worker.Send(carrier(child), slot.first_channel, data, window.bytes, slot.first);
     }
-    co_await belt.first.Done();
+    co_await slot.first.Done();
   }
 
-  Task After(size_t chunk, Belt& /*belt*/) const {
-    const Fabric& fabric = workspace.fabric;
-    if (fabric.local_size() == 1) return {};
-    const int carrier = fabric.topology.CarrierOn(fabric.host(), call.root);
+  Task After(size_t chunk, ChunkSlot& /*slot*/) const {
+    const Hierarchy& hierarchy = workspace.hierarchy;
+    if (hierarchy.local_size() == 1) return {};
+    const int carrier = hierarchy.topology.CarrierOn(hierarchy.host(), call.root);
     const Piece window = WindowOf(chunk);
     Layout& layout = workspace.local_layout;
-    layout.Reset(fabric.local_size(), /*is_personal=*/false, window.bytes);
-    layout.recvs[fabric.topology.LocalRankOf(carrier)] = window;
-    if (carrier == fabric.rank) std::ranges::fill(layout.sends, window);
+    layout.Reset(hierarchy.local_size(), /*is_personal=*/false, window.bytes);
+    layout.recvs[hierarchy.topology.LocalRankOf(carrier)] = window;
+    if (carrier == hierarchy.rank) std::ranges::fill(layout.sends, window);
     return workspace.InsideHost(call.out_bytes(), call.out_bytes());
   }
 
@@ -122,31 +122,31 @@ struct BroadcastSteps {
 }  // namespace
 
 Task BulkAllGather(Workspace& workspace, const Call& call) {
-  return workspace.conveyor.Run(AllGatherSteps{workspace, call},
+  return workspace.pipeline.Run(AllGatherSteps{workspace, call},
                                 CeilDiv(workspace.layout.longest, kMessageBytes));
 }
 
 Task BulkBroadcast(Workspace& workspace, const Call& call) {
   const BroadcastSteps steps{workspace, call};
-  return workspace.conveyor.Run(steps, steps.chunks());
+  return workspace.pipeline.Run(steps, steps.chunks());
 }
 
 Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
                 Outstanding& outstanding) {
-  Fabric& fabric = workspace.fabric;
+  Hierarchy& hierarchy = workspace.hierarchy;
   const Layout& layout = workspace.layout;
   Layout& local = workspace.local_layout;
-  local.Reset(fabric.local_size(), layout.personal, layout.longest);
-  for (int step = 0; step < fabric.size(); ++step) {
-    const int peer = (fabric.rank + step) % fabric.size();
+  local.Reset(hierarchy.local_size(), layout.personal, layout.longest);
+  for (int step = 0; step < hierarchy.size(); ++step) {
+    const int peer = (hierarchy.rank + step) % hierarchy.size();
     const Piece send = layout.sends[peer];
     const Piece recv = layout.recvs[peer];
-    if (fabric.IsLocal(peer)) {
-      local.sends[fabric.topology.LocalRankOf(peer)] = send;
-      local.recvs[fabric.topology.LocalRankOf(peer)] = recv;
+    if (hierarchy.IsLocal(peer)) {
+      local.sends[hierarchy.topology.LocalRankOf(peer)] = send;
+      local.recvs[hierarchy.topology.LocalRankOf(peer)] = recv;
     } else {
-      fabric.worker.Recv(peer, kFirstBulkChannel, out + recv.offset, recv.bytes, outstanding);
-      fabric.worker.Send(peer, kFirstBulkChannel, in + send.offset, send.bytes, outstanding);
+      hierarchy.worker.Recv(peer, kFirstBulkChannel, out + recv.offset, recv.bytes, outstanding);
+      hierarchy.worker.Send(peer, kFirstBulkChannel, in + send.offset, send.bytes, outstanding);
     }
   }
   co_await workspace.InsideHost(in, out);

@@ -9,16 +9,16 @@ namespace fusecomm::ucx {
 
 Task Collectives::Run(const Call& call, uint64_t sequence) {
   const Collective collective = call.collective;
-  if (!MovesData(collective)) return agreement_.Reach(call, sequence);
+  if (!MovesData(collective)) return signatures_.Run(call, sequence);
   if (collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
   if (collective == Collective::kAllReduce) {
-    if (call.bytes() > agreement_.capacity()) return Large(call, sequence);
-    return agreement_.Reach(call, sequence, fabric_.LevelsOf(call), call.in_bytes(),
-                            call.out_bytes(), call.count);
+    if (call.bytes() > signatures_.capacity()) return Large(call, sequence);
+    return signatures_.Run(call, sequence, hierarchy_.LevelsOf(call), call.in_bytes(),
+                           call.out_bytes(), call.count);
   }
 
   Layout& layout = workspace_.layout;
-  layout.Assign(call, fabric_.rank, fabric_.size());
+  layout.Assign(call, hierarchy_.rank, hierarchy_.size());
   if (Reduces(collective)) {
     const Piece last =
         collective == Collective::kReduce ? layout.sends[call.root] : layout.sends.back();
@@ -28,8 +28,8 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   }
   const bool one_sender =
       collective == Collective::kBroadcast || collective == Collective::kScatter;
-  const size_t rows = one_sender ? 1 : fabric_.size();
-  const size_t columns = layout.personal ? fabric_.size() : 1;
+  const size_t rows = one_sender ? 1 : hierarchy_.size();
+  const size_t columns = layout.personal ? hierarchy_.size() : 1;
   return layout.longest <= shm::kSlotBytes / rows / columns
              ? SmallMove(call, sequence, rows, columns)
              : Large(call, sequence);
@@ -37,9 +37,9 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
 
 // All-reduces everything, and keeps this rank's part.
 Task Collectives::SmallReduceParts(const Call& call, uint64_t sequence, size_t bytes) {
-  co_await agreement_.Reach(call, sequence, fabric_.LevelsOf(call), call.in_bytes(), table_.data(),
-                            bytes / ElementBytes(call.dtype));
-  const Piece own = workspace_.layout.sends[fabric_.rank];
+  co_await signatures_.Run(call, sequence, hierarchy_.LevelsOf(call), call.in_bytes(),
+                           table_.data(), bytes / ElementBytes(call.dtype));
+  const Piece own = workspace_.layout.sends[hierarchy_.rank];
   kernels::Copy(call.out_bytes(), table_.data() + own.offset, own.bytes);
 }
 
@@ -52,22 +52,22 @@ Task Collectives::SmallMove(const Call& call, uint64_t sequence, size_t rows, si
   };
   const size_t bytes = rows * columns * layout.longest;
   std::fill_n(table_.begin(), bytes, std::byte{0});
-  for (int receiver = 0; receiver < fabric_.size(); ++receiver) {
+  for (int receiver = 0; receiver < hierarchy_.size(); ++receiver) {
     const Piece piece = layout.sends[receiver];
-    kernels::Copy(cell(fabric_.rank, receiver), call.in_bytes() + piece.offset, piece.bytes);
+    kernels::Copy(cell(hierarchy_.rank, receiver), call.in_bytes() + piece.offset, piece.bytes);
     if (piece.bytes > 0 && !layout.personal) break;
   }
   constexpr kernels::Reduction kOr{DType::kUint8, Op::kOr};
   constexpr Levels kMerge{kOr, kOr};
-  co_await agreement_.Reach(call, sequence, kMerge, table_.data(), table_.data(), bytes);
-  for (int sender = 0; sender < fabric_.size(); ++sender) {
+  co_await signatures_.Run(call, sequence, kMerge, table_.data(), table_.data(), bytes);
+  for (int sender = 0; sender < hierarchy_.size(); ++sender) {
     const Piece piece = layout.recvs[sender];
-    kernels::Copy(call.out_bytes() + piece.offset, cell(sender, fabric_.rank), piece.bytes);
+    kernels::Copy(call.out_bytes() + piece.offset, cell(sender, hierarchy_.rank), piece.bytes);
   }
 }
 
 Task Collectives::Large(const Call& call, uint64_t sequence) {
-  co_await agreement_.Reach(call, sequence);
+  co_await signatures_.Run(call, sequence);
   co_await StartBulk(call);
 }
 
@@ -87,28 +87,28 @@ Task Collectives::StartBulk(const Call& call) {
   }
 }
 
-// Ranks first tell each other their counts. A second agreement shows that all of them matched, and
+// Ranks first tell each other their counts. A second exchange shows that all of them matched, and
 // finds the longest piece.
 Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
-  co_await agreement_.Reach(call, sequence);
+  co_await signatures_.Run(call, sequence);
   Layout& layout = workspace_.layout;
   const Call counts{.collective = Collective::kAllToAll, .dtype = DType::kUint64, .count = 1};
-  layout.Assign(counts, fabric_.rank, fabric_.size());
-  announced_counts_.resize(fabric_.size());
+  layout.Assign(counts, hierarchy_.rank, hierarchy_.size());
+  announced_counts_.resize(hierarchy_.size());
   co_await BulkDirect(workspace_, std::as_bytes(call.counts).data(),
                       std::as_writable_bytes(std::span(announced_counts_)).data(), outstanding_);
-  for (int sender = 0; sender < fabric_.size(); ++sender) {
+  for (int sender = 0; sender < hierarchy_.size(); ++sender) {
     if (announced_counts_[sender] != call.recv_counts[sender]) {
-      co_await fabric_.health.Halt(DescribePairMismatch(sequence, sender, announced_counts_[sender],
-                                                        fabric_.rank, call.recv_counts[sender]));
+      co_await hierarchy_.health.Halt(DescribePairMismatch(
+          sequence, sender, announced_counts_[sender], hierarchy_.rank, call.recv_counts[sender]));
     }
   }
 
-  layout.Assign(call, fabric_.rank, fabric_.size());
+  layout.Assign(call, hierarchy_.rank, hierarchy_.size());
   constexpr kernels::Reduction kMax{DType::kInt64, Op::kMax};
   constexpr Levels kLongest{kMax, kMax};
   auto* const longest = reinterpret_cast<std::byte*>(&layout.longest);
-  co_await agreement_.Reach(call, sequence, kLongest, longest, longest, 1);
+  co_await signatures_.Run(call, sequence, kLongest, longest, longest, 1);
   co_await StartBulk(call);
 }
 

@@ -1,17 +1,20 @@
-// Every collective across hosts: small ones inside the agreement, large ones after it.
+// Every collective across hosts: small ones inside the signature exchange, large ones after it.
 #pragma once
 
 #include <vector>
 
-#include "comm/ucx/agreement.h"
 #include "comm/ucx/bulk.h"
+#include "comm/ucx/signature_exchange.h"
 
 namespace fusecomm::ucx {
 
 class Collectives {
  public:
-  explicit Collectives(Fabric& fabric)
-      : fabric_(fabric), agreement_(fabric), workspace_{fabric}, table_(agreement_.capacity()) {}
+  explicit Collectives(Hierarchy& hierarchy)
+      : hierarchy_(hierarchy),
+        signatures_(hierarchy),
+        workspace_{hierarchy},
+        table_(signatures_.capacity()) {}
 
   Task Run(const Call& call, uint64_t sequence);
 
@@ -22,8 +25,8 @@ class Collectives {
   Task StartBulk(const Call& call);
   Task UnevenAllToAll(const Call& call, uint64_t sequence);
 
-  Fabric& fabric_;
-  Agreement agreement_;
+  Hierarchy& hierarchy_;
+  SignatureExchange signatures_;
   Workspace workspace_;
   std::vector<std::byte> table_;
   std::vector<size_t> announced_counts_;

@@ -66,8 +66,8 @@ void Worker::Connect(int peer) {
 }
 
 Worker::Purpose Worker::PurposeOf(Channel channel) {
-  return channel != kNoteChannel && channel < BodyChannel(0) ? Purpose::kCollective
-                                                             : Purpose::kMessage;
+  return channel != kControlChannel && channel < BodyChannel(0) ? Purpose::kCollective
+                                                                : Purpose::kMessage;
 }
 
 Worker::Transfer& Worker::Begin(int peer, Purpose purpose, Outstanding* outstanding) {
@@ -169,29 +169,30 @@ void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> he
   StartSend(transfer, channel, transfer.copy.data(), transfer.copy.size());
 }
 
-std::optional<Worker::Note> Worker::NextNote() {
+std::optional<Worker::ControlMessage> Worker::NextControlMessage() {
   ucp_tag_recv_info_t info;
-  while (ucp_tag_message_h message =
-             api_.ucp_tag_probe_nb(worker_, TagOf(kNoteChannel, 0), ~kSenderMask, 1, &info)) {
-    IncomingNote& note = notes_.emplace_back(static_cast<int>(info.sender_tag & kSenderMask));
-    note.bytes.resize(info.length);
-    Transfer& transfer = Begin(note.sender, Purpose::kMessage, &note.outstanding);
+  while (ucp_tag_message_h probed =
+             api_.ucp_tag_probe_nb(worker_, TagOf(kControlChannel, 0), ~kSenderMask, 1, &info)) {
+    IncomingMessage& message =
+        incoming_.emplace_back(static_cast<int>(info.sender_tag & kSenderMask));
+    message.bytes.resize(info.length);
+    Transfer& transfer = Begin(message.sender, Purpose::kMessage, &message.outstanding);
     const ucp_request_param_t params = RecvCallbackFor(transfer);
     Started(transfer,
-            api_.ucp_tag_msg_recv_nbx(worker_, note.bytes.data(), info.length, message, &params));
+            api_.ucp_tag_msg_recv_nbx(worker_, message.bytes.data(), info.length, probed, &params));
   }
-  // An unfinished note holds up the later ones of its sender alone.
+  // An unfinished message holds up the later ones of its sender alone.
   std::vector<int> held_up;
-  for (auto note = notes_.begin(); note != notes_.end(); ++note) {
-    if (std::ranges::find(held_up, note->sender) != held_up.end()) continue;
-    if (note->outstanding.count > 0) {
-      held_up.push_back(note->sender);
+  for (auto message = incoming_.begin(); message != incoming_.end(); ++message) {
+    if (std::ranges::find(held_up, message->sender) != held_up.end()) continue;
+    if (message->outstanding.count > 0) {
+      held_up.push_back(message->sender);
       continue;
     }
-    const int sender = note->sender;
-    last_note_ = std::move(note->bytes);
-    notes_.erase(note);
-    return Note{sender, last_note_};
+    const int sender = message->sender;
+    last_message_ = std::move(message->bytes);
+    incoming_.erase(message);
+    return ControlMessage{sender, last_message_};
   }
   return std::nullopt;
 }

@@ -21,8 +21,8 @@ namespace fusecomm::ucx {
 
 // Messages of one channel from one sender are matched in order.
 using Channel = uint64_t;
-inline constexpr Channel kNoteChannel = 0;
-inline constexpr Channel kAgreementChannel = 1;
+inline constexpr Channel kControlChannel = 0;
+inline constexpr Channel kSignatureChannel = 1;
 inline constexpr Channel kFirstBulkChannel = 2;
 constexpr Channel BodyChannel(uint32_t id) { return (Channel{1} << 32) | id; }
 
@@ -62,12 +62,12 @@ class Worker {
   void SendJoined(int peer, Channel channel, std::span<const std::byte> head,
                   std::span<const std::byte> rest, Outstanding* outstanding);
 
-  // What is sent on kNoteChannel needs no recv.
-  struct Note {
+  // What is sent on kControlChannel needs no recv.
+  struct ControlMessage {
     int sender;
     std::span<const std::byte> bytes;  // Until the next call.
   };
-  std::optional<Note> NextNote();
+  std::optional<ControlMessage> NextControlMessage();
 
   bool Progress() { return api_.ucp_worker_progress(worker_) != 0; }
   // Returns false if there is news already; otherwise event_fd() will signal it.
@@ -127,14 +127,14 @@ class Worker {
   std::list<Transfer> in_flight_;
   std::list<Transfer> spare_;
 
-  // Notes in the order of their arrival; a long one may still be on its way.
-  struct IncomingNote {
+  // In the order of their arrival; a long one may still be on its way.
+  struct IncomingMessage {
     int sender;
     Outstanding outstanding;
     std::vector<std::byte> bytes;
   };
-  std::list<IncomingNote> notes_;
-  std::vector<std::byte> last_note_;
+  std::list<IncomingMessage> incoming_;
+  std::vector<std::byte> last_message_;
 };
 
 }  // namespace fusecomm::ucx

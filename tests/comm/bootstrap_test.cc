@@ -3,7 +3,7 @@
 
 #include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
-#include "comm/bootstrap/venue.h"
+#include "comm/bootstrap/rendezvous_address.h"
 #include "comm/core/wire.h"
 #include "tests/support/ranks.h"
 
@@ -12,21 +12,21 @@ namespace {
 
 using Variables = std::map<std::string, std::string>;
 
-absl::StatusOr<std::optional<Seat>> SeatWith(const Variables& variables) {
+absl::StatusOr<std::optional<RankInfo>> SeatWith(const Variables& variables) {
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
-  absl::StatusOr<std::optional<Seat>> seat = SeatFromEnvironment();
+  absl::StatusOr<std::optional<RankInfo>> rank_info = RankInfoFromEnvironment();
   for (const auto& [name, value] : variables) unsetenv(name.c_str());
-  return seat;
+  return rank_info;
 }
 
-Venue VenueWith(const Variables& variables, int rank, int size) {
-  const Seat seat = SeatWith(variables).value().value_or(Seat());
-  CHECK(seat.rank == rank);
-  CHECK(seat.size == size);
-  return VenueOf(seat).value();
+RendezvousAddress VenueWith(const Variables& variables, int rank, int size) {
+  const RankInfo rank_info = SeatWith(variables).value().value_or(RankInfo());
+  CHECK(rank_info.rank == rank);
+  CHECK(rank_info.size == size);
+  return RendezvousAddressOf(rank_info).value();
 }
 
-TEST_CASE("each launcher's variables give the seat") {
+TEST_CASE("each launcher's variables give the rank and the size") {
   CHECK(!SeatWith({})->has_value());
   CHECK(!SeatWith({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})->has_value());  // A batch script.
   const Variables slurm = {
@@ -73,7 +73,8 @@ fusecomm_status TryToCreate(fusecomm_comm_options options = {}) {
 }
 
 FramedSocket ConnectToHub() {
-  const SocketAddress hub = VenueOf(SeatFromEnvironment().value().value_or(Seat()))->connect[0];
+  const SocketAddress hub =
+      RendezvousAddressOf(RankInfoFromEnvironment().value().value_or(RankInfo()))->connect[0];
   for (;; SleepMs(1)) {
     if (absl::StatusOr<Descriptor> socket = Connect(hub, Time::max()); socket.ok())
       return FramedSocket(*std::move(socket));
@@ -166,7 +167,7 @@ TEST_CASE("a busy port is a clear error") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 1) return;
     const absl::StatusOr<Descriptor> squatter =
-        Listen(VenueOf(SeatFromEnvironment().value().value_or(Seat()))->listen);
+        Listen(RendezvousAddressOf(RankInfoFromEnvironment().value().value_or(RankInfo()))->listen);
     EXPECT_ERROR(TryToCreate(), FUSECOMM_SYSTEM_ERROR,
                  "cannot listen on 127.0.0.1:", "FUSECOMM_RENDEZVOUS");
   });

@@ -155,7 +155,7 @@ TEST_CASE("sums of squares") {
 
 TEST_CASE("every way of copying works at any alignment") {
   using enum kernels::CopyMethod;
-  const kernels::CopyMethod method = GENERATE(kStreaming, kClaimingTarget, kClaimingBoth);
+  const kernels::CopyMethod method = GENERATE(kStreaming, kPrefetchingTarget, kPrefetchingBoth);
   const Bytes source = RandomElements(DType::kUint8, 3000, 2);
   OnEveryTarget([&] {
     for (size_t offset = 0; offset < 70; ++offset) {

@@ -103,13 +103,13 @@ fusecomm_status Live() {
 }
 
 TEST_CASE("a kill at a random moment never hangs the others, and they name the rank") {
-  struct Tally {
+  struct AlgorithmCounts {
     std::atomic<Time> killed;
     std::atomic<int> noticed, at_deadline, unaffected;
     std::atomic<double> slowest_seconds;
   };
-  auto* const tally = static_cast<Tally*>(
-      mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto* const counts = static_cast<AlgorithmCounts*>(mmap(
+      nullptr, sizeof(AlgorithmCounts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   std::mt19937_64 random(9);
   const std::vector<World> worlds = EveryBackend(3);
   std::vector<Duration> lifetimes;
@@ -129,30 +129,31 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
       if (self.rank == world.may_die) {
         std::thread([&] {
           std::this_thread::sleep_for(delay);
-          tally->killed = Now();
+          counts->killed = Now();
           raise(SIGKILL);
         }).detach();
         Live();
         SleepMs(100'000);
       }
       const fusecomm_status status = Live();
-      ++(status == FUSECOMM_OK        ? tally->unaffected
-         : status == FUSECOMM_TIMEOUT ? tally->at_deadline
-                                      : tally->noticed);
+      ++(status == FUSECOMM_OK        ? counts->unaffected
+         : status == FUSECOMM_TIMEOUT ? counts->at_deadline
+                                      : counts->noticed);
       if (status == FUSECOMM_OK) return;
       // A rank that is killed before it has reached anyone has never joined.
       EXPECT_ERROR(status, status == FUSECOMM_TIMEOUT ? status : FUSECOMM_PEER_LOST,
                    "rank " + std::to_string(world.may_die),
                    status == FUSECOMM_TIMEOUT ? "start-up" : "");
       if (status == FUSECOMM_PEER_LOST)
-        tally->slowest_seconds =
-            std::max(tally->slowest_seconds.load(), ToSeconds(Now() - tally->killed.load()));
+        counts->slowest_seconds =
+            std::max(counts->slowest_seconds.load(), ToSeconds(Now() - counts->killed.load()));
     });
   }
-  std::cout << kills << " kills; survivors that noticed: " << tally->noticed << " (all done within "
-            << tally->slowest_seconds << " s), that timed out in start-up: " << tally->at_deadline
-            << ", that had finished: " << tally->unaffected << "\n";
-  CHECK(tally->noticed > 0);
+  std::cout << kills << " kills; survivors that noticed: " << counts->noticed
+            << " (all done within " << counts->slowest_seconds
+            << " s), that timed out in start-up: " << counts->at_deadline
+            << ", that had finished: " << counts->unaffected << "\n";
+  CHECK(counts->noticed > 0);
 }
 
 }  // namespace

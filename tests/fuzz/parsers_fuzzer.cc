@@ -5,7 +5,7 @@
 #include "comm/bootstrap/hello.h"
 #include "tools/input/safetensors.h"
 #include "tools/input/tensor_table.h"
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 
 namespace fusecomm {
 namespace {

@@ -64,15 +64,15 @@ TEST_CASE("the checker finds a deadlock and a mix-up") {
     for (RankProgram& rank : program.ranks) {
       std::vector<Posting> apart;
       for (Posting& posting : rank.postings) {
-        std::ranges::stable_partition(posting.halves, &Half::is_send);
-        for (const Half& half : posting.halves) apart.push_back({posting.before, {half}});
+        std::ranges::stable_partition(posting.ops, &P2pOp::is_send);
+        for (const P2pOp& op : posting.ops) apart.push_back({posting.before, {op}});
       }
       rank.postings = apart;
     }
     CHECK(Check(program).message().find("would deadlock") != std::string::npos);
   }
   SECTION("a recv expects another micro-batch") {
-    ++program.ranks[1].postings[0].halves[0].producer.micro_batch;
+    ++program.ranks[1].postings[0].ops[0].producer.micro_batch;
     CHECK(Check(program).message().find("another order") != std::string::npos);
   }
 }

@@ -16,7 +16,7 @@ constexpr std::byte kGuard{0xa5};
 }  // namespace
 
 const std::vector<std::string>& AllCollectives() {
-  static const std::vector<std::string> kNames = absl::StrSplit(tools::ExerciseNames(), ", ");
+  static const std::vector<std::string> kNames = absl::StrSplit(tools::CollectiveNames(), ", ");
   return kNames;
 }
 
@@ -63,7 +63,7 @@ Trial::Trial(const Subject& subject, const TrialSpec& spec)
       spec_(spec),
       options_{.struct_size = sizeof(options_), .memory = subject.memory, .scale = spec.scale} {
   const int rank = fusecomm_comm_rank(subject.comm);
-  exercise_ = tools::FindExercise(spec.collective)(
+  case_ = tools::FindCollectiveCase(spec.collective)(
       {subject.comm, rank, fusecomm_comm_size(subject.comm), spec.root,
        static_cast<fusecomm_dtype>(spec.dtype), static_cast<fusecomm_op>(spec.op), &options_},
       spec.count);
@@ -81,12 +81,12 @@ Trial::Trial(const Subject& subject, const TrialSpec& spec)
   if (subject.memory == FUSECOMM_DEVICE) misalignment -= misalignment % element;
   in_ = memory_.get() + kGuardBytes + misalignment;
   out_ = in_ + half;
-  if (spec.in_place && exercise_.in_place) {
-    out_ = in_ + exercise_.in_place->second * element;
-    in_ += exercise_.in_place->first * element;
+  if (spec.in_place && case_.in_place) {
+    out_ = in_ + case_.in_place->second * element;
+    in_ += case_.in_place->first * element;
   }
   before_.assign(2 * half, kGuard);
-  std::ranges::copy(InputOf(rank, 0, exercise_.in_count), before_.begin() + (in_ - memory_.get()));
+  std::ranges::copy(InputOf(rank, 0, case_.in_count), before_.begin() + (in_ - memory_.get()));
   tools::WriteMemory(subject.memory, memory_.get(), before_.data(), before_.size());
 }
 
@@ -101,7 +101,7 @@ Bytes Trial::InputOf(int rank, size_t offset, size_t count) const {
 void Trial::Verify() const {
   const std::byte* const copy = tools::ReadMemory(subject_.memory, memory_.get(), before_.size());
   Bytes after(copy, copy + before_.size());
-  for (const tools::Exercise::Stretch& stretch : exercise_.expected) {
+  for (const tools::CollectiveCase::Stretch& stretch : case_.expected) {
     std::vector<Bytes> inputs;
     for (int rank = 0; rank < static_cast<int>(subject_.hosts.size()); ++rank) {
       if (stretch.source.value_or(rank) == rank)

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "tests/support/reference.h"
-#include "tools/ranks/exercises.h"
+#include "tools/ranks/collective_cases.h"
 
 namespace fusecomm::test {
 
@@ -46,7 +46,7 @@ class Trial {
   // Collective if the spec has bucket memory.
   Trial(const Subject& subject, const TrialSpec& spec);
 
-  fusecomm_status Start(fusecomm_request** request) { return exercise_.call(in_, out_, request); }
+  fusecomm_status Start(fusecomm_request** request) { return case_.call(in_, out_, request); }
   // Also checks that no byte beside the output has changed.
   void Verify() const;
 
@@ -58,7 +58,7 @@ class Trial {
   const Subject& subject_;
   TrialSpec spec_;
   fusecomm_call_options options_;
-  tools::Exercise exercise_;
+  tools::CollectiveCase case_;
   std::shared_ptr<std::byte> bucket_;
   std::shared_ptr<std::byte> memory_;
   Bytes before_;

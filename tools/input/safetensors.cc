@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 
 namespace fusecomm::tools {
 namespace {

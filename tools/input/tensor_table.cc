@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "tools/input/text_rows.h"
-#include "tools/input/words.h"
+#include "tools/input/values.h"
 
 namespace fusecomm::tools {
 namespace {

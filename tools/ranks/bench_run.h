@@ -5,14 +5,14 @@
 #include <optional>
 
 #include "comm/core/dtype.h"
-#include "tools/ranks/exercises.h"
+#include "tools/ranks/benchmark_group.h"
+#include "tools/ranks/collective_cases.h"
 #include "tools/ranks/pattern.h"
-#include "tools/ranks/team.h"
 
 namespace fusecomm::tools {
 
 struct BenchSetting {
-  ExerciseMaker make = nullptr;
+  CaseMaker make = nullptr;
   DType dtype = DType::kFloat32;
   Op op = Op::kSum;
   int root = 0;
@@ -37,7 +37,7 @@ struct BenchTiming {
 };
 
 struct BenchRow {
-  Exercise exercise;
+  CollectiveCase test_case;
   size_t bytes;
   BenchTiming out_of_place;
   std::optional<BenchTiming> in_place;
@@ -45,16 +45,17 @@ struct BenchRow {
 
 class BenchRun {
  public:
-  BenchRun(const Team& team, const BenchSetting& setting);
+  BenchRun(const BenchmarkGroup& group, const BenchSetting& setting);
 
   BenchRow Measure(size_t bytes);
 
  private:
-  BenchTiming Measure(const Exercise& exercise, std::byte* in, std::byte* out);
-  void Repeat(const Exercise& exercise, const std::byte* in, std::byte* out, int times) const;
-  size_t CountWrong(const Exercise& exercise, const std::byte* out, size_t phase);
+  BenchTiming Measure(const CollectiveCase& test_case, std::byte* in, std::byte* out);
+  void Repeat(const CollectiveCase& test_case, const std::byte* in, std::byte* out,
+              int times) const;
+  size_t CountWrong(const CollectiveCase& test_case, const std::byte* out, size_t phase);
 
-  const Team& team_;
+  const BenchmarkGroup& group_;
   BenchSetting setting_;
   fusecomm_call_options options_;
   std::shared_ptr<std::byte> buffers_;

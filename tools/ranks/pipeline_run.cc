@@ -117,29 +117,30 @@ class ToyModel {
 }  // namespace
 
 // Between the first two stages.
-double MeasureLinkMs(const Team& team, size_t message_bytes) {
+double MeasureLinkMs(const BenchmarkGroup& group, size_t message_bytes) {
   std::vector<std::byte> message(message_bytes);
   std::vector<double> samples(9);
-  for (size_t i = 0; i < samples.size() && team.rank() < 2 && team.size() > 1; ++i) {
+  for (size_t i = 0; i < samples.size() && group.rank() < 2 && group.size() > 1; ++i) {
     const Time start = Now();
     for (int sender = 0; sender < 2; ++sender) {
-      const fusecomm_message half{team.rank() == sender ? 1 : 0,
-                                  1 - team.rank(),
+      const fusecomm_message half{group.rank() == sender ? 1 : 0,
+                                  1 - group.rank(),
                                   0,
                                   message.data(),
                                   message_bytes,
                                   FUSECOMM_UINT8};
-      cpp::Check(fusecomm_send_recv(team.comm(), &half, 1, nullptr, nullptr));
+      cpp::Check(fusecomm_send_recv(group.comm(), &half, 1, nullptr, nullptr));
     }
     samples[i] = ToSeconds(Now() - start) * 1e3 / 2;
   }
-  return team.Combine(Spread::Of(samples).median, FUSECOMM_MAX);
+  return group.Combine(Spread::Of(samples).median, FUSECOMM_MAX);
 }
 
-absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program,
+absl::StatusOr<PipelineResult> RunPipeline(const BenchmarkGroup& group,
+                                           const pipeline::Program& program,
                                            const PipelineSetting& setting) {
   prctl(PR_SET_TIMERSLACK, 1);
-  const std::shared_ptr<Communicator>& comm = team.comm()->comm;
+  const std::shared_ptr<Communicator>& comm = group.comm()->comm;
   const pipeline::Schedule& schedule = program.schedule;
   SlowLink link(comm->runtime()->engine(), FromSeconds(setting.ms.transfer / 1e3));
   pipeline::ExchangeOptions options{.mode = program.mode};
@@ -157,7 +158,7 @@ absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Pro
   for (int step = 0; step <= setting.steps; ++step) {
     ToyModel model(schedule.parts(), setting.message_bytes);
     std::vector<pipeline::Interval> computed;
-    team.Barrier();
+    group.Barrier();
     const Time start = Now();
     const auto elapsed_ms = [start] { return ToSeconds(Now() - start) * 1e3; };
     const auto compute = [&](Turn& turn) {
@@ -174,15 +175,15 @@ absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Pro
         runner.Run({[&](int, int) { return setting.message_bytes; }, compute}, /*evaluation=*/false)
             .status());
     const double own_ms = elapsed_ms();
-    for (int part = team.rank(); part < schedule.parts(); part += team.size())
+    for (int part = group.rank(); part < schedule.parts(); part += group.size())
       right &= model.gradients()[part] == reference[part];
     if (step == 0) continue;
-    step_ms.push_back(team.Combine(own_ms, FUSECOMM_MAX));
+    step_ms.push_back(group.Combine(own_ms, FUSECOMM_MAX));
     idle_ms.push_back(
-        team.Combine(pipeline::SteadyIdle(schedule, team.rank(), computed), FUSECOMM_AVG));
+        group.Combine(pipeline::SteadyIdle(schedule, group.rank(), computed), FUSECOMM_AVG));
   }
   return PipelineResult{Spread::Of(step_ms).median, Spread::Of(idle_ms).median,
-                        team.Combine(right ? 1 : 0, FUSECOMM_MIN) == 1};
+                        group.Combine(right ? 1 : 0, FUSECOMM_MIN) == 1};
 }
 
 }  // namespace fusecomm::tools

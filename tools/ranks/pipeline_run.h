@@ -3,7 +3,7 @@
 #pragma once
 
 #include "pipeline/simulator.h"
-#include "tools/ranks/team.h"
+#include "tools/ranks/benchmark_group.h"
 
 namespace fusecomm::tools {
 
@@ -20,8 +20,9 @@ struct PipelineResult {
 };
 
 // All collective.
-double MeasureLinkMs(const Team& team, size_t message_bytes);
-absl::StatusOr<PipelineResult> RunPipeline(const Team& team, const pipeline::Program& program,
+double MeasureLinkMs(const BenchmarkGroup& group, size_t message_bytes);
+absl::StatusOr<PipelineResult> RunPipeline(const BenchmarkGroup& group,
+                                           const pipeline::Program& program,
                                            const PipelineSetting& setting);
 
 }  // namespace fusecomm::tools

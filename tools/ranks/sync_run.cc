@@ -12,8 +12,8 @@ namespace {
 
 class Trainer {
  public:
-  Trainer(const Team& team, std::span<const Tensor> tensors, const SyncSetting& setting)
-      : team_(team), tensors_(tensors), setting_(setting), memory_(setting.options.memory) {
+  Trainer(const BenchmarkGroup& group, std::span<const Tensor> tensors, const SyncSetting& setting)
+      : group_(group), tensors_(tensors), setting_(setting), memory_(setting.options.memory) {
     std::vector<fusecomm_tensor> list;
     for (const Tensor& tensor : tensors) {
       list.push_back(
@@ -21,14 +21,14 @@ class Trainer {
       elements_ += tensor.count;
     }
     sync_ =
-        cpp::Create(fusecomm_sync_create, team.comm(), list.data(), list.size(), &setting.options);
+        cpp::Create(fusecomm_sync_create, group.comm(), list.data(), list.size(), &setting.options);
     for (const Tensor& tensor : tensors) {
       if (patterns_.contains(tensor.dtype)) continue;
       const DType wire =
           tensor.dtype == DType::kFloat32 ? DType{setting.options.wire_dtype} : tensor.dtype;
       patterns_.emplace(tensor.dtype,
-                        Patterns{Pattern::OfRank(tensor.dtype, Op::kAvg, team.rank()),
-                                 Pattern::OfReduction(tensor.dtype, Op::kAvg, team.size(), wire)});
+                        Patterns{Pattern::OfRank(tensor.dtype, Op::kAvg, group.rank()),
+                                 Pattern::OfReduction(tensor.dtype, Op::kAvg, group.size(), wire)});
     }
     FindGradients();
   }
@@ -38,7 +38,7 @@ class Trainer {
     std::vector<double> step_ms;
     std::vector<double> exposed_ms;
     for (int step = setting_.tune ? -1 : 0; step <= setting_.steps; ++step) {
-      team_.ShowProgress(absl::StrCat(
+      group_.ShowProgress(absl::StrCat(
           setting_.name, ": ",
           step > 0 ? absl::StrCat("step ", step, " of ", setting_.steps) : "warming up"));
       const uint64_t collectives_before = fusecomm_sync_collectives(sync_.get());
@@ -49,13 +49,13 @@ class Trainer {
         FindGradients();
       } else if (step > 0) {
         step_ms.push_back(
-            team_.Combine(ToSeconds(times.backward + times.exposed) * 1e3, FUSECOMM_MAX));
-        exposed_ms.push_back(team_.Combine(ToSeconds(times.exposed) * 1e3, FUSECOMM_MAX));
+            group_.Combine(ToSeconds(times.backward + times.exposed) * 1e3, FUSECOMM_MAX));
+        exposed_ms.push_back(group_.Combine(ToSeconds(times.exposed) * 1e3, FUSECOMM_MAX));
       }
     }
     result.step_ms = Spread::Of(step_ms);
     result.exposed_ms = Spread::Of(exposed_ms);
-    result.wrong = static_cast<size_t>(team_.Combine(static_cast<double>(wrong_), FUSECOMM_SUM));
+    result.wrong = static_cast<size_t>(group_.Combine(static_cast<double>(wrong_), FUSECOMM_SUM));
     result.buckets = buckets();
     for (size_t bucket = 0; bucket < buckets(); ++bucket) {
       const size_t bytes =
@@ -90,7 +90,7 @@ class Trainer {
       }
       if (owned_.size() == i)
         owned_.push_back(AllocateBuffer(
-            team_.comm(), tensors_[i].count * ElementBytes(tensors_[i].dtype), memory_, false));
+            group_.comm(), tensors_[i].count * ElementBytes(tensors_[i].dtype), memory_, false));
       gradients_.push_back(owned_[i].get());
       cpp::Check(fusecomm_sync_bind(sync_.get(), i, gradients_[i]));
     }
@@ -100,7 +100,7 @@ class Trainer {
     ++steps_taken_;
     for (size_t i = 0; i < tensors_.size(); ++i)
       PatternsOf(i).own.Write(memory_, gradients_[i], PhaseOf(i), tensors_[i].count);
-    team_.Barrier();
+    group_.Barrier();
     const Time start = Now();
     const Duration backward = FromSeconds(setting_.backward_ms / 1e3);
     size_t produced = 0;
@@ -114,7 +114,7 @@ class Trainer {
     WaitForBuckets(fusecomm_sync_bucket_request);
     cpp::Check(fusecomm_sync_finish(sync_.get()));
     Times times{.backward = backward, .exposed = Now() - start - backward};
-    team_.Barrier();  // Checking must not take the core from a rank that is still being timed.
+    group_.Barrier();  // Checking must not take the core from a rank that is still being timed.
     CheckGradients();
     if (sharded()) times.exposed += UpdateParameters();
     return times;
@@ -143,12 +143,12 @@ class Trainer {
       PatternsOf(i).average.Write(memory_, static_cast<std::byte*>(shard.parameter),
                                   PhaseOf(i) + shard.start, shard.count);
     }
-    team_.Barrier();
+    group_.Barrier();
     const Time start = Now();
     cpp::Check(fusecomm_sync_gather_parameters(sync_.get()));
     WaitForBuckets(fusecomm_sync_parameter_request);
     const Duration taken = Now() - start;
-    team_.Barrier();
+    group_.Barrier();
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const auto* whole =
           static_cast<const std::byte*>(cpp::Get(fusecomm_sync_parameter_view, sync_.get(), i));
@@ -157,7 +157,7 @@ class Trainer {
     return taken;
   }
 
-  const Team& team_;
+  const BenchmarkGroup& group_;
   std::span<const Tensor> tensors_;
   const SyncSetting& setting_;
   fusecomm_memory memory_;
@@ -172,9 +172,10 @@ class Trainer {
 
 }  // namespace
 
-SyncResult RunSync(const Team& team, std::span<const Tensor> tensors, const SyncSetting& setting) {
-  team.ShowProgress(absl::StrCat(setting.name, ": allocating"));
-  return Trainer(team, tensors, setting).Run();
+SyncResult RunSync(const BenchmarkGroup& group, std::span<const Tensor> tensors,
+                   const SyncSetting& setting) {
+  group.ShowProgress(absl::StrCat(setting.name, ": allocating"));
+  return Trainer(group, tensors, setting).Run();
 }
 
 }  // namespace fusecomm::tools

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "fusion/plan.h"
-#include "tools/ranks/team.h"
+#include "tools/ranks/benchmark_group.h"
 
 namespace fusecomm::tools {
 
@@ -30,6 +30,7 @@ struct SyncResult {
 };
 
 // Collective.
-SyncResult RunSync(const Team& team, std::span<const Tensor> tensors, const SyncSetting& setting);
+SyncResult RunSync(const BenchmarkGroup& group, std::span<const Tensor> tensors,
+                   const SyncSetting& setting);
 
 }  // namespace fusecomm::tools

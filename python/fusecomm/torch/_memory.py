@@ -20,7 +20,7 @@ def abi_count(tensor: torch.Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
 
-def site(device: torch.device) -> dict[str, int]:
+def location(device: torch.device) -> dict[str, int]:
     """The options that say where memory is: on a GPU, with the stream that is current now."""
     if device.type == "cpu":
         return {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fusecomm import _abi
-from fusecomm.torch._memory import abi_count, abi_dtype, site, tensor_at
+from fusecomm.torch._memory import abi_count, abi_dtype, location, tensor_at
 from fusecomm.torch.communicator import Communicator
 
 
@@ -17,14 +17,14 @@ class Sync:
     ) -> None:
         self.parameters = list(named.values())
         self.device = self.parameters[0].device
-        self._site = site(self.device)
+        self._location = location(self.device)
         tensors = (_abi.Tensor * len(named))(
             *(
                 _abi.Tensor(name.encode(), abi_count(p), abi_dtype(p.dtype))
                 for name, p in named.items()
             )
         )
-        given = _abi.SyncOptions(**options, **self._site)
+        given = _abi.SyncOptions(**options, **self._location)
         self.handle = _abi.Handle(
             "sync",
             _abi.get("sync_create", comm, tensors, c_size_t(len(tensors)), byref(given)),
@@ -64,7 +64,7 @@ class Sync:
         )
 
     def mark_ready(self, index: int) -> None:
-        if self._site and site(self.device) != self._site:
+        if self._location and location(self.device) != self._location:
             raise RuntimeError(
                 "run the model on the CUDA stream that was current when it was wrapped"
             )
@@ -75,7 +75,7 @@ class Sync:
 
     def finish(self) -> None:
         self.call("flush")
-        if not self._site:
+        if not self._location:
             _abi.wait(_abi.get("sync_bucket_request", self.handle, c_size_t(self.buckets - 1)))
         self.call("finish")
 
@@ -97,9 +97,9 @@ class Sync:
 
     def await_parameters(self, bucket: int) -> None:
         request = _abi.get("sync_parameter_request", self.handle, c_size_t(bucket))
-        if request and self._site:
+        if request and self._location:
             status = _abi.library.fusecomm_stream_wait(
-                request, c_void_p(site(self.device)["stream"])
+                request, c_void_p(location(self.device)["stream"])
             )
             _abi.library.fusecomm_request_release(request)
             _abi.check(status)

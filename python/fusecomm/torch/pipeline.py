@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from fusecomm import _abi
-from fusecomm.torch._memory import abi_count, abi_dtype, site, tensor_at
+from fusecomm.torch._memory import abi_count, abi_dtype, location, tensor_at
 from fusecomm.torch.communicator import Communicator, Group
 from fusecomm.torch.data_parallel import DataParallel
 
@@ -77,7 +77,7 @@ class Pipeline:
             tied=tied,
             no_overlap=not overlap,
             batch=batch,
-            **site(self._device),
+            **location(self._device),
         )
         self._handle = _abi.Handle(
             "pipeline", _abi.get("pipeline_create", comm, byref(options)), comm

@@ -80,11 +80,11 @@ Handle Backend::Start(OpType type, std::chrono::milliseconds timeout, Body body)
   std::unique_lock lock(mutex_);
   const bool coalescing = coalesced_ != nullptr;
   auto work = coalescing ? coalesced_ : c10::make_intrusive<Work>(rank_, type);
-  Calls calls(Comm(), work->flight(), timeout.count() > 0 ? timeout : options_->timeout);
-  body(calls, work->flight());
+  Calls calls(Comm(), work->state(), timeout.count() > 0 ? timeout : options_->timeout);
+  body(calls, work->state());
   ++calls_;
   lock.unlock();
-  if (!coalescing) work->flight().Launch();
+  if (!coalescing) work->state().Launch();
   return work;
 }
 
@@ -99,122 +99,122 @@ Handle Backend::endCoalescing() {
   const c10::intrusive_ptr<Work> work = std::exchange(coalesced_, {});
   TORCH_CHECK(work != nullptr, "fusecomm: coalescing has not started");
   if (!coalesced_messages_.empty())
-    Calls(Comm(), work->flight(), options_->timeout).SendRecv(coalesced_messages_);
-  work->flight().Launch();
+    Calls(Comm(), work->state(), options_->timeout).SendRecv(coalesced_messages_);
+  work->state().Launch();
   return work;
 }
 
 Handle Backend::Post(Tensors& tensors, bool is_send, int peer, int tag) {
-  return Start(is_send ? OpType::SEND : OpType::RECV, {}, [&](Calls& calls, Flight& flight) {
-    fusecomm_message message = MessageOf(
-        is_send ? flight.In(Only(tensors)) : flight.Out(Only(tensors)), is_send, peer, tag);
-    if (is_send) flight.AddResult(tensors[0]);
-    message.receipt = is_send ? nullptr : flight.receipt();
+  return Start(is_send ? OpType::SEND : OpType::RECV, {}, [&](Calls& calls, WorkState& state) {
+    fusecomm_message message =
+        MessageOf(is_send ? state.In(Only(tensors)) : state.Out(Only(tensors)), is_send, peer, tag);
+    if (is_send) state.AddResult(tensors[0]);
+    message.receipt = is_send ? nullptr : state.receipt();
     if (coalesced_ != nullptr) return coalesced_messages_.push_back(message);
     calls.SendRecv({message});
   });
 }
 
 Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return Start(OpType::ALLREDUCE, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::ALLREDUCE, options.timeout, [&](Calls& calls, WorkState& state) {
     if (Only(tensors).is_sparse()) return calls.SparseAllReduce(tensors[0], options.reduceOp);
-    const at::Tensor buffer = flight.Out(tensors[0]);
+    const at::Tensor buffer = state.Out(tensors[0]);
     calls.AllReduce(buffer, buffer, options.reduceOp);
   });
 }
 
 Handle Backend::allreduce_coalesced(Tensors& tensors,
                                     const c10d::AllreduceCoalescedOptions& options) {
-  return Start(OpType::ALLREDUCE_COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllReduce(flight.In(tensors), flight.Out(tensors), options.reduceOp);
+  return Start(OpType::ALLREDUCE_COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.AllReduce(state.In(tensors), state.Out(tensors), options.reduceOp);
   });
 }
 
 Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return Start(OpType::REDUCE, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::REDUCE, options.timeout, [&](Calls& calls, WorkState& state) {
     const bool is_root = rank_ == options.rootRank;
-    const at::Tensor buffer = is_root ? flight.Out(Only(tensors)) : flight.In(Only(tensors));
-    if (!is_root) flight.AddResult(tensors[0]);
+    const at::Tensor buffer = is_root ? state.Out(Only(tensors)) : state.In(Only(tensors));
+    if (!is_root) state.AddResult(tensors[0]);
     calls.Reduce(buffer, is_root ? buffer : at::Tensor(), options.reduceOp,
                  static_cast<int>(options.rootRank));
   });
 }
 
 Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return Start(OpType::BROADCAST, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::BROADCAST, options.timeout, [&](Calls& calls, WorkState& state) {
     const bool is_root = rank_ == options.rootRank;
-    if (is_root) flight.AddResult(Only(tensors));
-    calls.Broadcast(is_root ? flight.In(tensors[0]) : flight.Out(Only(tensors)),
+    if (is_root) state.AddResult(Only(tensors));
+    calls.Broadcast(is_root ? state.In(tensors[0]) : state.Out(Only(tensors)),
                     static_cast<int>(options.rootRank));
   });
 }
 
 Handle Backend::allgather(TensorLists& outputs, Tensors& inputs,
                           const c10d::AllgatherOptions& options) {
-  return Start(OpType::ALLGATHER, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllGather(flight.In(Only(inputs)), flight.Out(Only(outputs)), CountsOf(outputs[0]));
+  return Start(OpType::ALLGATHER, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.AllGather(state.In(Only(inputs)), state.Out(Only(outputs)), CountsOf(outputs[0]));
   });
 }
 
 Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                 const c10d::AllgatherOptions& options) {
-  return Start(OpType::_ALLGATHER_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllGather(flight.In(input), flight.Out(output));
+  return Start(OpType::_ALLGATHER_BASE, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.AllGather(state.In(input), state.Out(output));
   });
 }
 
 Handle Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  return Start(OpType::ALLGATHER_COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::ALLGATHER_COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
     Tensors all;
     for (const Tensors& of_one_rank : outputs) {
       TORCH_CHECK(CountsOf(of_one_rank) == CountsOf(inputs),
                   "fusecomm: each output list needs the sizes of the input list");
       all.insert(all.end(), of_one_rank.begin(), of_one_rank.end());
     }
-    calls.AllGather(flight.In(inputs), flight.Out(all));
+    calls.AllGather(state.In(inputs), state.Out(all));
   });
 }
 
 Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                 const c10d::AllgatherOptions& options) {
-  return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
     CheckPaired(outputs, inputs);
     for (size_t i = 0; i < inputs.size(); ++i)
-      calls.AllGather(flight.In(inputs[i]), flight.Out(outputs[i]));
+      calls.AllGather(state.In(inputs[i]), state.Out(outputs[i]));
   });
 }
 
 Handle Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                const c10d::ReduceScatterOptions& options) {
-  return Start(OpType::REDUCE_SCATTER, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::REDUCE_SCATTER, options.timeout, [&](Calls& calls, WorkState& state) {
     const Tensors& parts = Only(inputs);
-    calls.ReduceScatter(flight.In(parts), flight.Out(Only(outputs)), options.reduceOp,
+    calls.ReduceScatter(state.In(parts), state.Out(Only(outputs)), options.reduceOp,
                         CountsOf(parts));
   });
 }
 
 Handle Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                      const c10d::ReduceScatterOptions& options) {
-  return Start(OpType::_REDUCE_SCATTER_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.ReduceScatter(flight.In(input), flight.Out(output), options.reduceOp);
+  return Start(OpType::_REDUCE_SCATTER_BASE, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.ReduceScatter(state.In(input), state.Out(output), options.reduceOp);
   });
 }
 
 Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                 const c10d::ReduceScatterOptions& options) {
-  return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, Flight& flight) {
+  return Start(OpType::COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
     CheckPaired(outputs, inputs);
     for (size_t i = 0; i < inputs.size(); ++i)
-      calls.ReduceScatter(flight.In(inputs[i]), flight.Out(outputs[i]), options.reduceOp);
+      calls.ReduceScatter(state.In(inputs[i]), state.Out(outputs[i]), options.reduceOp);
   });
 }
 
 Handle Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  return Start(OpType::GATHER, options.timeout, [&](Calls& calls, Flight& flight) {
-    const at::Tensor in = flight.In(Only(inputs));
+  return Start(OpType::GATHER, options.timeout, [&](Calls& calls, WorkState& state) {
+    const at::Tensor in = state.In(Only(inputs));
     calls.Gather(in,
-                 rank_ == options.rootRank ? flight.Out(OneForEachRank(Only(outputs), in, size_))
+                 rank_ == options.rootRank ? state.Out(OneForEachRank(Only(outputs), in, size_))
                                            : at::Tensor(),
                  static_cast<int>(options.rootRank));
   });
@@ -222,17 +222,17 @@ Handle Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gather
 
 Handle Backend::scatter(Tensors& outputs, TensorLists& inputs,
                         const c10d::ScatterOptions& options) {
-  return Start(OpType::SCATTER, options.timeout, [&](Calls& calls, Flight& flight) {
-    const at::Tensor out = flight.Out(Only(outputs));
-    calls.Scatter(rank_ == options.rootRank ? flight.In(OneForEachRank(Only(inputs), out, size_))
+  return Start(OpType::SCATTER, options.timeout, [&](Calls& calls, WorkState& state) {
+    const at::Tensor out = state.Out(Only(outputs));
+    calls.Scatter(rank_ == options.rootRank ? state.In(OneForEachRank(Only(inputs), out, size_))
                                             : at::Tensor(),
                   out, static_cast<int>(options.rootRank));
   });
 }
 
 Handle Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  return Start(OpType::ALLTOALL, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllToAll(flight.In(inputs), flight.Out(outputs), CountsOf(inputs), CountsOf(outputs));
+  return Start(OpType::ALLTOALL, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.AllToAll(state.In(inputs), state.Out(outputs), CountsOf(inputs), CountsOf(outputs));
   });
 }
 
@@ -240,14 +240,14 @@ Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                               std::vector<int64_t>& output_splits,
                               std::vector<int64_t>& input_splits,
                               const c10d::AllToAllOptions& options) {
-  return Start(OpType::ALLTOALL_BASE, options.timeout, [&](Calls& calls, Flight& flight) {
-    calls.AllToAll(flight.In(input), flight.Out(output), SplitCounts(input, input_splits, size_),
+  return Start(OpType::ALLTOALL_BASE, options.timeout, [&](Calls& calls, WorkState& state) {
+    calls.AllToAll(state.In(input), state.Out(output), SplitCounts(input, input_splits, size_),
                    SplitCounts(output, output_splits, size_));
   });
 }
 
 Handle Backend::barrier(const c10d::BarrierOptions& options) {
-  return Start(OpType::BARRIER, options.timeout, [](Calls& calls, Flight&) { calls.Barrier(); });
+  return Start(OpType::BARRIER, options.timeout, [](Calls& calls, WorkState&) { calls.Barrier(); });
 }
 
 }  // namespace fusecomm::pytorch

@@ -109,7 +109,7 @@ fusecomm_message MessageOf(const at::Tensor& tensor, bool is_send, int peer, int
 }
 
 const fusecomm_call_options* Calls::Options() {
-  const at::Device device = flight_.device();
+  const at::Device device = state_.device();
   if (device.is_cuda()) Check(fusecomm_comm_open_gpu(comm_, device.index()));
   options_ = {.struct_size = sizeof(options_),
               .memory = device.is_cpu() ? FUSECOMM_HOST : FUSECOMM_DEVICE,
@@ -122,8 +122,8 @@ at::Tensor Calls::Premultiplied(const at::Tensor& in, const c10d::ReduceOp& op) 
   if (op != c10d::ReduceOp::PREMUL_SUM) return in;
   const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
   TORCH_CHECK(in.is_floating_point(), "fusecomm: a premultiplied sum needs floats");
-  return flight_.In(factor.tensor_factor.defined() ? in.mul(factor.tensor_factor.reshape({}))
-                                                   : in.mul(factor.double_factor));
+  return state_.In(factor.tensor_factor.defined() ? in.mul(factor.tensor_factor.reshape({}))
+                                                  : in.mul(factor.double_factor));
 }
 
 // A copy of `in`, if it overlaps `out` other than as the call allows for working in place.
@@ -133,7 +133,7 @@ at::Tensor Calls::Apart(const at::Tensor& in, const at::Tensor& out,
       reinterpret_cast<intptr_t>(in.data_ptr()) - reinterpret_cast<intptr_t>(out.data_ptr());
   const bool overlap =
       offset < static_cast<int64_t>(out.nbytes()) && -offset < static_cast<int64_t>(in.nbytes());
-  return overlap && offset != in_place_offset ? flight_.In(in.clone()) : in;
+  return overlap && offset != in_place_offset ? state_.In(in.clone()) : in;
 }
 
 void Calls::CheckParts(const at::Tensor& part, const at::Tensor& whole,
@@ -156,14 +156,14 @@ void Calls::AllReduce(const at::Tensor& in, const at::Tensor& out, const c10d::R
   const Element element = ElementOf(in);
   Check(fusecomm_all_reduce(comm_, Premultiplied(in, op).data_ptr(), out.data_ptr(),
                             element.Count(in), element.dtype, OpOf(op, in), Options(),
-                            flight_.NextRequest()));
+                            state_.NextRequest()));
 }
 
 // Gathers all ranks' entries, which needs their numbers first.
 void Calls::SparseAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   TORCH_CHECK(op == c10d::ReduceOp::SUM, "fusecomm: sparse tensors can only be summed");
   const at::Tensor own = tensor.coalesce();
-  const auto counting = std::make_shared<Flight>();
+  const auto counting = std::make_shared<WorkState>();
   const at::Tensor entries = counting->Out(at::empty({size_}, at::kLong));
   Calls(comm_, *counting, timeout_)
       .AllGather(counting->In(at::scalar_tensor(own._nnz(), at::kLong)), entries);
@@ -175,14 +175,14 @@ void Calls::SparseAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) 
     shape[0] = entries.sum().item<int64_t>();
     Counts counts(entries.data_ptr<int64_t>(), entries.data_ptr<int64_t>() + size_);
     for (size_t& count : counts) count *= c10::multiply_integers(rows.sizes().slice(1));
-    at::Tensor all = flight_.In(at::empty(shape, rows.options()));
-    AllGather(flight_.In(rows), all, counts);
+    at::Tensor all = state_.In(at::empty(shape, rows.options()));
+    AllGather(state_.In(rows), all, counts);
     return all;
   };
   const at::Tensor indices = gather_rows(own._indices().t());
   const at::Tensor values = gather_rows(own._values());
-  flight_.AddResult(tensor);
-  flight_.Afterwards([=] {
+  state_.AddResult(tensor);
+  state_.Afterwards([=] {
     const c10::InferenceMode like_the_tensor(tensor.is_inference());
     const at::AutoGradMode no_grad(false);
     tensor.copy_(
@@ -194,7 +194,7 @@ void Calls::Reduce(const at::Tensor& in, const at::Tensor& out, const c10d::Redu
                    int root) {
   const Element element = ElementOf(in);
   Check(fusecomm_reduce(comm_, Premultiplied(in, op).data_ptr(), DataOf(out), element.Count(in),
-                        element.dtype, OpOf(op, in), root, Options(), flight_.NextRequest()));
+                        element.dtype, OpOf(op, in), root, Options(), state_.NextRequest()));
 }
 
 void Calls::ReduceScatter(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op,
@@ -205,10 +205,10 @@ void Calls::ReduceScatter(const at::Tensor& in, const at::Tensor& out, const c10
       Apart(Premultiplied(in, op), out, -rank_ * static_cast<int64_t>(out.nbytes())).data_ptr();
   Check(AreEqual(counts)
             ? fusecomm_reduce_scatter(comm_, source, out.data_ptr(), element.Count(out),
-                                      element.dtype, OpOf(op, in), Options(), flight_.NextRequest())
+                                      element.dtype, OpOf(op, in), Options(), state_.NextRequest())
             : fusecomm_reduce_scatterv(comm_, source, out.data_ptr(), element.Scale(counts).data(),
                                        element.dtype, OpOf(op, in), Options(),
-                                       flight_.NextRequest()));
+                                       state_.NextRequest()));
 }
 
 void Calls::AllGather(const at::Tensor& in, const at::Tensor& out, const Counts& counts) {
@@ -217,29 +217,29 @@ void Calls::AllGather(const at::Tensor& in, const at::Tensor& out, const Counts&
   const void* const source = Apart(in, out, rank_ * in.nbytes()).data_ptr();
   Check(AreEqual(counts)
             ? fusecomm_all_gather(comm_, source, out.data_ptr(), element.Count(in), element.dtype,
-                                  Options(), flight_.NextRequest())
+                                  Options(), state_.NextRequest())
             : fusecomm_all_gatherv(comm_, source, out.data_ptr(), element.Scale(counts).data(),
-                                   element.dtype, Options(), flight_.NextRequest()));
+                                   element.dtype, Options(), state_.NextRequest()));
 }
 
 void Calls::Broadcast(const at::Tensor& buffer, int root) {
   const Element element = ElementOf(buffer);
   Check(fusecomm_broadcast(comm_, buffer.data_ptr(), buffer.data_ptr(), element.Count(buffer),
-                           element.dtype, root, Options(), flight_.NextRequest()));
+                           element.dtype, root, Options(), state_.NextRequest()));
 }
 
 void Calls::Gather(const at::Tensor& in, const at::Tensor& out, int root) {
   if (out.defined()) CheckParts(in, out, {});
   const Element element = ElementOf(in);
   Check(fusecomm_gather(comm_, in.data_ptr(), DataOf(out), element.Count(in), element.dtype, root,
-                        Options(), flight_.NextRequest()));
+                        Options(), state_.NextRequest()));
 }
 
 void Calls::Scatter(const at::Tensor& in, const at::Tensor& out, int root) {
   if (in.defined()) CheckParts(out, in, {});
   const Element element = ElementOf(out);
   Check(fusecomm_scatter(comm_, DataOf(in), out.data_ptr(), element.Count(out), element.dtype, root,
-                         Options(), flight_.NextRequest()));
+                         Options(), state_.NextRequest()));
 }
 
 // Always the uneven call, since a rank cannot tell whether the others' parts are even too.
@@ -254,14 +254,14 @@ void Calls::AllToAll(const at::Tensor& in, const at::Tensor& out, const Counts& 
   const Element element = ElementOf(in);
   Check(fusecomm_alltoallv(
       comm_, Apart(in, out, std::nullopt).data_ptr(), element.Scale(sent).data(), out.data_ptr(),
-      element.Scale(received).data(), element.dtype, Options(), flight_.NextRequest()));
+      element.Scale(received).data(), element.dtype, Options(), state_.NextRequest()));
 }
 
-void Calls::Barrier() { Check(fusecomm_barrier(comm_, Options(), flight_.NextRequest())); }
+void Calls::Barrier() { Check(fusecomm_barrier(comm_, Options(), state_.NextRequest())); }
 
 void Calls::SendRecv(const std::vector<fusecomm_message>& messages) {
-  Check(fusecomm_send_recv(comm_, messages.data(), messages.size(), Options(),
-                           flight_.NextRequest()));
+  Check(
+      fusecomm_send_recv(comm_, messages.data(), messages.size(), Options(), state_.NextRequest()));
 }
 
 }  // namespace fusecomm::pytorch

@@ -1,9 +1,9 @@
-// The C ABI's collectives on tensors. Each adds its requests to a flight.
+// The C ABI's collectives on tensors. Each adds its requests to a work's state.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "flight.h"
+#include "work_state.h"
 
 namespace fusecomm::pytorch {
 
@@ -15,14 +15,15 @@ Counts CountsOf(const Tensors& tensors);
 // For send_recv. The tensor must be dense.
 fusecomm_message MessageOf(const at::Tensor& tensor, bool is_send, int peer, int tag);
 
-// `in` and `out` are dense buffers of the flight. `counts` are by rank; none means equal parts.
+// `in` and `out` are dense buffers of the work's state. `counts` are by rank; none means equal
+// parts.
 class Calls {
  public:
-  Calls(fusecomm_comm* comm, Flight& flight, std::chrono::milliseconds timeout)
+  Calls(fusecomm_comm* comm, WorkState& state, std::chrono::milliseconds timeout)
       : comm_(comm),
         rank_(fusecomm_comm_rank(comm)),
         size_(fusecomm_comm_size(comm)),
-        flight_(flight),
+        state_(state),
         timeout_(timeout) {}
 
   void AllReduce(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op);
@@ -49,7 +50,7 @@ class Calls {
   fusecomm_comm* comm_;
   int rank_;
   int size_;
-  Flight& flight_;
+  WorkState& state_;
   std::chrono::milliseconds timeout_;
   fusecomm_call_options options_{};
 };

@@ -1,11 +1,11 @@
-// The handle that PyTorch gets for a flight.
+// The handle that PyTorch gets for a call.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "flight.h"
+#include "work_state.h"
 
 namespace fusecomm::pytorch {
 
@@ -23,35 +23,35 @@ class WithoutGil {
 class Work final : public c10d::Work {
  public:
   Work(int rank, c10d::OpType type) : c10d::Work(rank, type) {}
-  ~Work() override { flight_->Abandon(); }
+  ~Work() override { state_->Abandon(); }
 
-  Flight& flight() const { return *flight_; }
+  WorkState& state() const { return *state_; }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    flight_->Wait(timeout);
+    state_->Wait(timeout);
     return true;
   }
   void synchronize() override {
-    if (!flight_->device().is_cpu()) flight_->Wait({});
+    if (!state_->device().is_cpu()) state_->Wait({});
   }
   bool isCompleted() override {
     const WithoutGil without_gil;
-    return flight_->IsDone();
+    return state_->IsDone();
   }
   std::exception_ptr exception() const override {
     const WithoutGil without_gil;
-    return flight_->IsDone() ? flight_->failure() : nullptr;
+    return state_->IsDone() ? state_->failure() : nullptr;
   }
   bool isSuccess() const override { return exception() == nullptr; }
-  int sourceRank() const override { return flight_->receipt()->source; }
-  std::vector<at::Tensor> result() override { return flight_->results(); }
+  int sourceRank() const override { return state_->receipt()->source; }
+  std::vector<at::Tensor> result() override { return state_->results(); }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     const WithoutGil without_gil;
-    return flight_->Future();
+    return state_->Future();
   }
 
  private:
-  std::shared_ptr<Flight> flight_ = std::make_shared<Flight>();
+  std::shared_ptr<WorkState> state_ = std::make_shared<WorkState>();
 };
 
 }  // namespace fusecomm::pytorch

@@ -1,0 +1,32 @@
+#include "comm/os/process_handles.h"
+
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+
+#include <array>
+
+namespace fusecomm {
+
+absl::StatusOr<ProcessHandles> ProcessHandles::ForThisProcess() {
+  ProcessHandles handles{.doorbell = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
+  if (!handles.doorbell.valid()) return ErrnoError("create an event descriptor");
+  // A process descriptor is better than a pipe, which a forked child would keep open.
+  handles.liveness = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  if (!handles.liveness.valid()) {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError("create a pipe");
+    handles.liveness = Descriptor(ends[0]);
+    handles.liveness_writer = Descriptor(ends[1]);
+  }
+  return handles;
+}
+
+void ProcessHandles::Ring() const { eventfd_write(doorbell.get(), 1); }
+
+void ProcessHandles::ClearDoorbell() const {
+  eventfd_t rings = 0;
+  eventfd_read(doorbell.get(), &rings);
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,21 @@
+// How the processes of one host wake each other, and notice each other's end.
+#pragma once
+
+#include "comm/os/descriptor.h"
+#include "comm/os/status.h"
+
+namespace fusecomm {
+
+struct ProcessHandles {
+  Descriptor doorbell;  // Readable once rung.
+  Descriptor liveness;  // Readable once the process has ended.
+  Descriptor
+      liveness_writer;  // Only in the owner, and only where `liveness` is a pipe: its other end.
+
+  static absl::StatusOr<ProcessHandles> ForThisProcess();
+
+  void Ring() const;
+  void ClearDoorbell() const;
+};
+
+}  // namespace fusecomm

@@ -4,8 +4,8 @@
 #include <cstdio>
 #include <functional>
 
-#include "comm/cuda/gpu.h"
-#include "comm/nccl/session.h"
+#include "comm/backend/nccl/session.h"
+#include "comm/memory/cuda/gpu.h"
 #include "comm/os/clock.h"
 #include "fusecomm.hpp"
 #include "tools/input/models.h"

@@ -1,6 +1,6 @@
 #include "absl/strings/str_join.h"
 #include "capi/boundary.h"
-#include "fusion/batch_arithmetic.h"
+#include "fusion/plan/batch_arithmetic.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;

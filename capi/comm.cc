@@ -1,9 +1,9 @@
 #include "capi/boundary.h"
 #include "comm/bootstrap/rendezvous.h"
 #include "comm/bootstrap/store.h"
-#include "comm/groups.h"
-#include "comm/shrink.h"
-#include "comm/tracer.h"
+#include "comm/groups/groups.h"
+#include "comm/groups/shrink.h"
+#include "comm/monitor/tracer.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;

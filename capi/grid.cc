@@ -1,7 +1,7 @@
-#include "comm/grid.h"
+#include "comm/groups/grid.h"
 
 #include "capi/boundary.h"
-#include "comm/groups.h"
+#include "comm/groups/groups.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;

@@ -1,7 +1,7 @@
 #include "fusion/queue.h"
 
 #include "capi/boundary.h"
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;

@@ -2,11 +2,11 @@
 
 #include <array>
 
+#include "comm/backend/shm/out_of_band.h"
 #include "comm/control_collectives.h"
 #include "comm/core/text.h"
-#include "comm/init.h"
-#include "comm/shm/out_of_band.h"
-#include "comm/tracer.h"
+#include "comm/init/init.h"
+#include "comm/monitor/tracer.h"
 
 namespace fusecomm {
 namespace {

@@ -6,14 +6,14 @@
 #include <optional>
 #include <span>
 
+#include "comm/backend/operation.h"
+#include "comm/backend/out_of_band.h"
 #include "comm/bootstrap/bootstrap.h"
-#include "comm/core/out_of_band.h"
+#include "comm/core/settings.h"
 #include "comm/core/topology.h"
-#include "comm/operation.h"
-#include "comm/operation_queue.h"
+#include "comm/init/runtime.h"
 #include "comm/os/machine.h"
-#include "comm/runtime.h"
-#include "comm/settings.h"
+#include "comm/queue/operation_queue.h"
 
 namespace fusecomm {
 

@@ -7,8 +7,8 @@
 #include "comm/core/signature.h"
 #include "comm/device.h"
 #include "comm/device_setup.h"
-#include "comm/kernels/copy_list.h"
-#include "comm/kernels/reduce.h"
+#include "comm/memory/host/copy_list.h"
+#include "comm/memory/host/reduce.h"
 
 namespace fusecomm {
 namespace {

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <functional>
 
-#include "comm/nccl/collectives.h"
-#include "comm/nccl/session.h"
-#include "comm/operation_queue.h"
+#include "comm/backend/nccl/collectives.h"
+#include "comm/backend/nccl/session.h"
+#include "comm/queue/operation_queue.h"
 #include "sharp/verdict.h"
 
 namespace fusecomm {

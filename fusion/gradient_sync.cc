@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "comm/core/layout.h"
-#include "comm/grid.h"
-#include "comm/groups.h"
+#include "comm/groups/grid.h"
+#include "comm/groups/groups.h"
 
 namespace fusecomm {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "comm/communicator.h"
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 
 namespace fusecomm {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/os/clock.h"
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 
 namespace fusecomm {
 

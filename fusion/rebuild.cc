@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "fusion/exposed_time.h"
+#include "fusion/plan/exposed_time.h"
 
 namespace fusecomm {
 namespace {

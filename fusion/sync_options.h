@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 #include "fusion/plan_agreement.h"
 
 namespace fusecomm {

@@ -1,7 +1,7 @@
 #include "pipeline/exchange.h"
 
 #include "absl/container/inlined_vector.h"
-#include "comm/groups.h"
+#include "comm/groups/groups.h"
 
 namespace fusecomm::pipeline {
 namespace {

@@ -4,8 +4,8 @@
 #include <list>
 #include <map>
 
-#include "comm/groups.h"
-#include "comm/tracer.h"
+#include "comm/groups/groups.h"
+#include "comm/monitor/tracer.h"
 #include "pipeline/simulator.h"
 
 namespace fusecomm::pipeline {

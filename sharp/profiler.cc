@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <utility>
 
-#include "comm/os/machine.h"
-#include "comm/os/status.h"
+#include "absl/strings/str_cat.h"
 
 extern "C" const unsigned char fusecomm_embedded_profiler[];  // NOLINT
 extern "C" const size_t fusecomm_embedded_profiler_bytes;     // NOLINT
@@ -56,8 +56,7 @@ ProfilerOffer::~ProfilerOffer() {
   if (--plugin.offers == 0 && std::exchange(plugin.variable_is_ours, false)) unsetenv(kVariable);
 }
 
-ProfilerSubscription::ProfilerSubscription()
-    : name_(absl::StrCat("fusecomm-", absl::Hex(RandomIdentity()))) {
+ProfilerSubscription::ProfilerSubscription() : name_(absl::StrCat("fusecomm-", absl::Hex(this))) {
   if (ThePlugin().watch != nullptr) ThePlugin().watch(name(), &counts_);
 }
 

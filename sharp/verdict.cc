@@ -6,7 +6,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "comm/os/machine.h"
 #include "sharp/profiler.h"
 
 namespace fusecomm::sharp {
@@ -16,20 +15,25 @@ namespace {
 constexpr int kFirstVersionWithOption = 22700;
 constexpr int kMostRanksOnANode = 8;
 
+std::string Variable(const char* name) {
+  return std::string(absl::NullSafeStringView(std::getenv(name)));
+}
+
 std::optional<std::string> OverridingVariable() {
-  if (EnvironmentVariable("NCCL_COLLNET_ENABLE") == "0") return "NCCL_COLLNET_ENABLE=0";
-  if (EnvironmentVariable("NCCL_SHARP_DISABLE") == "1") return "NCCL_SHARP_DISABLE=1";
-  if (EnvironmentVariable("NCCL_NET_PLUGIN") == "none") return "NCCL_NET_PLUGIN=none";
-  const std::optional<std::string> allowed = EnvironmentVariable("NCCL_ALGO");
-  if (!allowed) return std::nullopt;
-  const bool names_it = absl::StrContains(absl::AsciiStrToLower(*allowed), "collnet");
-  if (names_it == absl::StrContains(*allowed, '^')) return "NCCL_ALGO=" + *allowed;
+  if (Variable("NCCL_COLLNET_ENABLE") == "0") return "NCCL_COLLNET_ENABLE=0";
+  if (Variable("NCCL_SHARP_DISABLE") == "1") return "NCCL_SHARP_DISABLE=1";
+  if (Variable("NCCL_NET_PLUGIN") == "none") return "NCCL_NET_PLUGIN=none";
+  const std::string allowed = Variable("NCCL_ALGO");
+  const bool names_it = absl::StrContains(absl::AsciiStrToLower(allowed), "collnet");
+  if (!allowed.empty() && names_it == absl::StrContains(allowed, '^'))
+    return "NCCL_ALGO=" + allowed;
   return std::nullopt;
 }
 
 // Under any of the names that NCCL tries, and in any version of the interface.
 bool HasCollNetPlugin() {
-  const std::string name = EnvironmentVariable("NCCL_NET_PLUGIN").value_or("libnccl-net.so");
+  std::string name = Variable("NCCL_NET_PLUGIN");
+  if (name.empty()) name = "libnccl-net.so";
   for (const std::string& file : {name, absl::StrCat("libnccl-net-", name, ".so")}) {
     void* const library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     for (int version = 6; library != nullptr && version < 32; ++version) {
@@ -49,9 +53,7 @@ std::optional<std::string> FindObstacle(const GroupInfo& group) {
   if (const std::optional<std::string> variable = OverridingVariable())
     return *variable + " overrides the request";
   int least_nodes = 0;
-  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""),
-                        &least_nodes))
-    least_nodes = 2;
+  if (!absl::SimpleAtoi(Variable("NCCL_COLLNET_NODE_THRESHOLD"), &least_nodes)) least_nodes = 2;
   if (group.ranks == 1 || group.nodes < least_nodes) {
     return absl::StrCat("too few nodes: the group has ", group.nodes, ", and NCCL uses SHARP from ",
                         least_nodes);

@@ -7,7 +7,7 @@
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 bundle=$PWD/gpu-bundle
-programs=(tools:fusecomm benchmarks:time_gpu tests/comm:device_test tests/fusion:sync_test
+programs=(tools:fusecomm benchmarks:time_gpu tests/comm/backend:device_test tests/fusion:sync_test
   tests/fusion:queue_test tests/pipeline:runner_test)
 
 if [[ ${1:-} == pack ]]; then

@@ -3,7 +3,7 @@
 #include <array>
 #include <iostream>
 
-#include "tools/command.h"
+#include "tools/commands/command.h"
 
 namespace fusecomm::tools {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "comm/core/backend.h"
+#include "comm/core/health.h"
 #include "comm/core/numbers.h"
 #include "comm/core/wire.h"
 #include "comm/os/machine.h"

@@ -7,7 +7,8 @@
 #include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/rendezvous_address.h"
-#include "comm/core/backend.h"
+#include "comm/core/health.h"
+#include "comm/core/numbers.h"
 #include "comm/core/text.h"
 #include "comm/core/wire.h"
 

@@ -1,10 +1,21 @@
-// Whether a communicator has failed, and why.
+// Whether a communicator has failed, and why; and the ways in which a rank can leave it.
 #pragma once
+
+#include <string>
 
 #include "absl/status/status.h"
 #include "comm/core/task.h"
 
 namespace fusecomm {
+
+enum class Departure : uint8_t {
+  kNone,
+  kClosed,    // It destroyed the communicator.
+  kVanished,  // Its process ended, or the connection to it broke.
+};
+
+// "rank 2 is gone ...", for a departure other than kNone.
+std::string DescribeDeparture(int rank, Departure departure);
 
 class Health {
  public:

@@ -8,7 +8,7 @@
 #include <memory>
 #include <thread>
 
-#include "comm/cuda/kernel_bodies.h"
+#include "comm/memory/cuda/kernel_bodies.h"
 #include "tests/doubles/device.h"
 
 struct CUevent_st {

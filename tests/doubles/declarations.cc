@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "comm/cuda/driver.h"
-#include "comm/nccl/api.h"
+#include "comm/backend/nccl/api.h"
+#include "comm/memory/cuda/driver.h"
 
 namespace fusecomm {
 namespace {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "comm/cuda/kernel_bodies.h"
+#include "comm/memory/cuda/kernel_bodies.h"
 #include "tests/doubles/device.h"
 #include "tests/doubles/fabric.h"
 #include "tests/doubles/wire.h"

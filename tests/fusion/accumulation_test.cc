@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "tests/fusion/model.h"
-#include "tools/ranks/scalar.h"
+#include "tools/measure/scalar.h"
 
 namespace fusecomm::test {
 namespace {

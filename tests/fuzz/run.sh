@@ -11,7 +11,7 @@ trap 'rm -rf "$work"' EXIT
 
 sanitizers=-fsanitize=fuzzer,address,undefined
 # shellcheck disable=SC2016
-printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table,text_rows,values}.cc fusion/plan.cc \
+printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
   comm/bootstrap/{frames,hello}.cc comm/core/text.cc comm/os/{descriptor,machine,socket,status}.cc |
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" \
     "${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"

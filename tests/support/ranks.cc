@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "comm/os/socket.h"
-#include "tools/ranks/buffers.h"
+#include "tools/measure/buffers.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <random>
 
-#include "tools/ranks/scalar.h"
+#include "tools/measure/scalar.h"
 
 namespace fusecomm::test {
 namespace {

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "tests/support/ranks.h"
-#include "tools/ranks/buffers.h"
+#include "tools/measure/buffers.h"
 
 namespace fusecomm::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "tests/support/reference.h"
-#include "tools/ranks/collective_cases.h"
+#include "tools/measure/collective_cases.h"
 
 namespace fusecomm::test {
 

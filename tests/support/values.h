@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tests/support/ranks.h"
-#include "tools/ranks/buffers.h"
+#include "tools/measure/buffers.h"
 
 namespace fusecomm::test {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 
 namespace fusecomm::tools {
 

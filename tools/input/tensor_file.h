@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "fusion/plan.h"
+#include "fusion/plan/plan.h"
 
 namespace fusecomm::tools {
 

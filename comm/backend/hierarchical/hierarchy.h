@@ -1,0 +1,39 @@
+// What the algorithms across hosts work with.
+#pragma once
+
+#include "comm/backend/shm/host.h"
+#include "comm/backend/ucx/worker.h"
+#include "comm/core/health.h"
+#include "comm/core/topology.h"
+#include "comm/memory/host/reduce.h"
+
+namespace fusecomm::hierarchical {
+
+// One reduction, split into its step inside hosts and its step across them.
+struct Levels {
+  kernels::Reduction inside;
+  kernels::Reduction across;
+};
+
+struct Hierarchy {
+  int rank;
+  Topology topology;
+  shm::Host& local;
+  ucx::Worker& worker;
+  Health& health;
+
+  int size() const { return topology.size(); }
+  int host() const { return topology.HostOf(rank); }
+  int local_rank() const { return topology.LocalRankOf(rank); }
+  int local_size() const { return local.group.size(); }
+  bool IsLocal(int peer) const { return topology.HostOf(peer) == host(); }
+
+  // Scaling comes last, except that 16-bit floats need it before they are first rounded.
+  Levels LevelsOf(const Call& call) const {
+    const auto whole = kernels::Reduction::Of(call.dtype, call.op, call.scale, size());
+    if (IsHalf(call.dtype) && !topology.flat()) return {whole, whole.Unscaled()};
+    return {whole.Unscaled(), whole};
+  }
+};
+
+}  // namespace fusecomm::hierarchical

@@ -1,0 +1,170 @@
+// What a caller can ask of a communicator, and the request that carries it out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <array>
+#include "comm/core/call.h"
+#include "comm/core/copy_list.h"
+#include "comm/progress/request.h"
+
+namespace fusecomm {
+
+inline constexpr int kAnySource = -1;
+
+// Tags from here up are the library's own.
+inline constexpr uint64_t kFirstReservedTag = uint64_t{1} << 63;
+
+// What a recv got. The layout is that of fusecomm_receipt.
+struct Receipt {
+  size_t bytes;
+  int source;
+};
+
+// A send or a recv.
+struct Message {
+  bool is_send = false;
+  int peer = 0;
+  uint64_t tag = 0;
+  void* data = nullptr;
+  size_t count = 0;
+  DType dtype = DType::kUint8;
+  Receipt* receipt = nullptr;
+
+  static Message Send(const void* data, size_t bytes, int peer, uint64_t tag) {
+    return {
+        .is_send = true, .peer = peer, .tag = tag, .data = const_cast<void*>(data), .count = bytes};
+  }
+  static Message Recv(void* data, size_t bytes, int peer, uint64_t tag,
+                      Receipt* receipt = nullptr) {
+    return {.peer = peer, .tag = tag, .data = data, .count = bytes, .receipt = receipt};
+  }
+
+  size_t bytes() const { return count * ElementBytes(dtype); }
+};
+
+// The numbers are those of the C ABI.
+enum class MemoryKind : int32_t { kHost, kDevice };
+
+// Where a call's buffers are.
+struct BufferLocation {
+  MemoryKind memory = MemoryKind::kHost;
+  void* stream = nullptr;  // For device memory: the stream on which they become ready.
+};
+
+struct CallOptions {
+  BufferLocation location;
+  Duration timeout{};  // Zero: the communicator's.
+  // A collective starts only after this request, of any communicator, and fails if that does.
+  RequestPtr prerequisite;
+  // Copies made when a collective's turn has come, and right after it. They must outlive it.
+  const CopyList* before = nullptr;
+  const CopyList* after = nullptr;
+  // For the counters: how many share this collective, if it is a bucket's.
+  size_t fused_tensors = 0;
+  // On a GPU too, because no plan vouches for this call.
+  bool always_compare = false;
+};
+
+// A collective, or else a batch of messages. It refers to its arguments.
+struct Operation : Request {
+  struct Transfer {
+    Message message;
+    Operation* owner = nullptr;
+    uint32_t id = 0;  // Of the offer, for a long message.
+    bool done = false;
+  };
+
+  bool on_device() const { return options->location.memory == MemoryKind::kDevice; }
+
+  const Call* call = nullptr;
+  const CallOptions* options = nullptr;
+  uint64_t sequence = 0;                 // Among the collectives.
+  uint64_t serial = 0;                   // Among all operations.
+  Time started;                          // Only when tracing.
+  std::atomic<bool> enqueueing = false;  // Its thread is still putting it on the GPU's stream.
+  std::span<Transfer> transfers;
+  size_t unfinished_transfers = 0;
+  // Set by the first health check that sees it, which saves small calls from reading the clock.
+  std::optional<Time> deadline;
+  Operation* previous = nullptr;
+  Operation* next = nullptr;
+};
+
+// Holds copies of the arguments, since the caller's do not outlive the call that starts it.
+struct OwningOperation : Operation {
+  OwningOperation(const Call& original, CallOptions call_options)
+      : own_options(std::move(call_options)),
+        own_call(original),
+        counts(original.counts.begin(), original.counts.end()),
+        recv_counts(original.recv_counts.begin(), original.recv_counts.end()),
+        label(original.label) {
+    own_call.counts = counts;
+    own_call.recv_counts = recv_counts;
+    own_call.label = label;
+    call = &own_call;
+    options = &own_options;
+  }
+  OwningOperation(std::span<const Message> messages, CallOptions call_options)
+      : own_options(std::move(call_options)) {
+    own_transfers.reserve(messages.size());
+    for (const Message& message : messages) own_transfers.push_back({message});
+    transfers = own_transfers;
+    options = &own_options;
+  }
+
+  CallOptions own_options;
+  Call own_call;
+  std::vector<size_t> counts;
+  std::vector<size_t> recv_counts;
+  std::string label;
+  std::vector<Transfer> own_transfers;
+};
+
+// Pending operations in the order of their start, without allocation.
+class OperationList {
+ public:
+  bool empty() const { return front_ == nullptr; }
+  Operation* front() const { return front_; }
+  Operation* back() const { return back_; }
+
+  bool HasCollectiveBefore(uint64_t sequence) const {
+    const Operation* first = front_;
+    while (first != nullptr && first->call == nullptr) first = first->next;
+    return first != nullptr && first->sequence < sequence;
+  }
+
+  void Append(Operation& operation) {
+    operation.previous = back_;
+    (back_ == nullptr ? front_ : back_->next) = &operation;
+    back_ = &operation;
+  }
+  void Remove(Operation& operation) {
+    (operation.previous == nullptr ? front_ : operation.previous->next) = operation.next;
+    (operation.next == nullptr ? back_ : operation.next->previous) = operation.previous;
+  }
+
+ private:
+  Operation* front_ = nullptr;
+  Operation* back_ = nullptr;
+};
+
+struct Pending {
+  std::array<const OperationList*, 3> all() const { return {&collectives, &batches, &on_device}; }
+
+  OperationList collectives;
+  OperationList batches;
+  OperationList on_device;  // Of both kinds, in the order of their stream.
+};
+
+// "send to rank 2 (tag 7)"
+std::string Describe(const Message& message);
+// The collective, or the first message that is not done.
+std::string Describe(const Operation& operation);
+
+}  // namespace fusecomm

@@ -1,0 +1,135 @@
+#include "comm/backend/shm/all_reduce.h"
+
+#include <cstring>
+
+#include "comm/backend/shm/exchange.h"
+#include "comm/memory/host/copy.h"
+
+namespace fusecomm::shm {
+namespace {
+
+struct Places {
+  Place in;
+  Place out;
+};
+
+Places PlacesOf(const Group& group, int peer) {
+  Places places;
+  std::memcpy(&places, group.Payload(peer, sizeof(places)), sizeof(places));
+  return places;
+}
+
+}  // namespace
+
+Task AllReduce::Run(const Call& call, uint64_t sequence) {
+  // In one shot every rank reads everything, which pays only while that is little.
+  constexpr size_t kMostReadInOneShot = 64 * kKiB;
+  const bool small =
+      call.bytes() <= kSlotBytes && call.bytes() * group_.size() <= kMostReadInOneShot;
+  return small ? OneShot(call, sequence) : TwoShot(call, sequence);
+}
+
+void AllReduce::ReducePayloads(const kernels::Reduction& reduction, const std::byte* own,
+                               std::byte* out, size_t count) {
+  const size_t bytes = count * ElementBytes(reduction.dtype);
+  for (int peer = 0; peer < group_.size(); ++peer) sources_[peer] = group_.Payload(peer, bytes);
+  sources_[group_.rank()] = own;
+  kernels::Reduce(reduction, sources_, {&out, 1}, count);
+}
+
+Task AllReduce::OneShot(const Call& call, uint64_t sequence) {
+  kernels::Copy(group_.NextPayload(call.bytes()), call.in_bytes(), call.bytes());
+  co_await group_.Barrier(call, sequence);
+  ReducePayloads(ReductionOf(call), call.in_bytes(), call.out_bytes(), call.count);
+}
+
+// Each rank owns a share of the elements, sums it, and hands the sum to all.
+Task AllReduce::TwoShot(const Call& call, uint64_t sequence) {
+  const Arena::Location in = arena_.Locate(call.in, call.bytes());
+  const Arena::Location out = arena_.Locate(call.out, call.bytes());
+  const Places own{in.place, out.place};
+  std::memcpy(group_.NextPayload(sizeof(own)), &own, sizeof(own));
+  co_await group_.Barrier(call, sequence);
+
+  bool all_mapped = own.in.allocation != 0 && own.out.allocation != 0;
+  for (int peer = 0; peer < group_.size() && all_mapped; ++peer) {
+    const Places theirs = PlacesOf(group_, peer);
+    all_mapped =
+        theirs.in.allocation == own.in.allocation && theirs.out.allocation == own.out.allocation;
+  }
+  Task rest = all_mapped ? InBucketMemory(call, in.parts, out.parts) : ThroughStages(call);
+  co_await rest;
+}
+
+// One pass: the owner reads its share from every rank's buffer and writes the sum to every rank's.
+Task AllReduce::InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts) {
+  const kernels::Reduction reduction = ReductionOf(call);
+  const Piece share = Piece{0, call.bytes()}.Share(group_.rank(), group_.size());
+  for (size_t start = 0; start < share.bytes; start += kDirectWindowBytes) {
+    if (start > 0) co_await Pause();
+    const Piece tile = share.Slice(start, kDirectWindowBytes);
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      const Places places = PlacesOf(group_, peer);
+      sources_[peer] = in_parts + places.in.offset + tile.offset;
+      targets_[peer] = out_parts + places.out.offset + tile.offset;
+    }
+    kernels::Reduce(reduction, sources_, targets_, tile.bytes / ElementBytes(call.dtype));
+  }
+  co_await group_.AllLetGo();
+}
+
+// A round takes one window of every share through three steps, each a round behind the one before:
+// stage a cell for each owner; as an owner, sum the cells and write the sum back over them; collect
+// the sums from the own stage. Writing back over what was just read moves each cache line between
+// cores only twice.
+Task AllReduce::ThroughStages(const Call& call) {
+  const Segment& segment = group_.segment();
+  const int me = group_.rank();
+  const int size = group_.size();
+  const kernels::Reduction reduction = ReductionOf(call);
+  const Piece whole{0, call.bytes()};
+  const size_t longest = whole.Share(0, size).bytes;
+  const size_t window = WindowBytes(longest, segment.stage_bytes(), std::max(size - 1, 1));
+  const size_t rounds = CeilDiv(longest, window);
+  const uint64_t first = group_.TakeRounds(rounds);
+  const auto piece = [&](int owner, size_t i) {
+    return whole.Share(owner, size).Slice(i * window, window);
+  };
+  const auto cell = [&](int stager, int owner, size_t i) {
+    return segment.StageOf(stager, first + i) + Exchange::CellIndex(stager, owner) * window;
+  };
+
+  for (size_t i = 0; i < rounds + 2; ++i) {
+    if (i < rounds) {
+      for (int owner = 0; owner < size; ++owner) {
+        if (owner == me) continue;
+        const Piece staged = piece(owner, i);
+        kernels::CopyIn(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes,
+                        whole.bytes);
+      }
+      group_.Raise(&RankState::staged, first + i);
+    }
+    if (i >= 1 && i <= rounds) {
+      co_await group_.AllReach(&RankState::staged, first + i - 1);
+      const Piece owned = piece(me, i - 1);
+      for (int peer = 0; peer < size; ++peer)
+        sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
+      sources_[me] = call.in_bytes() + owned.offset;
+      targets_[me] = call.out_bytes() + owned.offset;
+      kernels::Reduce(reduction, sources_, targets_, owned.bytes / ElementBytes(call.dtype));
+      group_.Raise(&RankState::reduced, first + i - 1);
+    }
+    if (i >= 2) {
+      co_await group_.AllReach(&RankState::reduced, first + i - 2);
+      for (int owner = 0; owner < size; ++owner) {
+        if (owner == me) continue;
+        const Piece summed = piece(owner, i - 2);
+        kernels::CopyAndPrefetch(call.out_bytes() + summed.offset, cell(me, owner, i - 2),
+                                 summed.bytes);
+      }
+      co_await Pause();
+    }
+  }
+}
+
+}  // namespace fusecomm::shm

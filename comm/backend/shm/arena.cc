@@ -1,0 +1,50 @@
+#include "comm/backend/shm/arena.h"
+
+#include <algorithm>
+
+#include "comm/core/text.h"
+#include "comm/os/machine.h"
+
+namespace fusecomm::shm {
+
+absl::StatusOr<std::unique_ptr<Allocation>> Arena::Prepare(size_t bytes) {
+  const size_t alignment = bytes >= kHugePageBytes / 2 ? kHugePageBytes : kPageBytes;
+  const size_t part_bytes = RoundUp(std::max<size_t>(bytes, 1), alignment);
+  const size_t total_bytes = part_bytes * segment_.size();
+  const size_t offset = RoundUp(next_, alignment);
+  next_ = offset + total_bytes;
+  // Ranks reserve at the same time, so each must leave room for the others.
+  if (const size_t available = AvailableMemoryBytes(); total_bytes > available) {
+    return Exhausted(FormatBytes(total_bytes), " of memory are needed for ", segment_.size(),
+                     " local ranks, but only ", FormatBytes(available), " are available");
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(Mapping parts, segment_.file().Map(offset, total_bytes));
+  return std::make_unique<Allocation>(segment_, std::move(parts), offset, part_bytes);
+}
+
+void Arena::Add(std::unique_ptr<Allocation> allocation) {
+  const void* data = allocation->data();
+  by_address_.emplace(data, std::move(allocation));
+}
+
+const Allocation* Arena::StartingAt(const void* data) const {
+  const auto found = by_address_.find(data);
+  return found == by_address_.end() ? nullptr : found->second.get();
+}
+
+std::unique_ptr<Allocation> Arena::Remove(const void* data) {
+  return std::move(by_address_.extract(data).mapped());
+}
+
+Arena::Location Arena::Locate(const void* data, size_t bytes) const {
+  const auto after = by_address_.upper_bound(data);
+  if (after == by_address_.begin()) return {};
+  const Allocation& allocation = *std::prev(after)->second;
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(allocation.data());
+  if (offset + bytes > allocation.bytes()) return {};
+  return {.place = {allocation.id(), allocation.own_offset() + offset},
+          .parts = allocation.parts()};
+}
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,70 @@
+// Bucket memory: allocations of which every local rank has a part, and maps all the parts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "comm/backend/shm/segment.h"
+
+namespace fusecomm::shm {
+
+// An address in bucket memory, in terms that peers understand.
+struct Place {
+  uint64_t allocation = 0;  // 0: not in bucket memory.
+  uint64_t offset = 0;      // From the start of the first rank's part.
+};
+
+class Allocation {
+ public:
+  Allocation(const Segment& segment, Mapping parts, size_t file_offset, size_t part_bytes)
+      : segment_(segment), parts_(std::move(parts)), id_(file_offset), part_bytes_(part_bytes) {}
+  Allocation(const Allocation&) = delete;
+  ~Allocation() { segment_.file().Release(id_ + own_offset(), part_bytes_); }
+
+  // Until this succeeds, the part has addresses but no memory.
+  absl::Status Reserve() const {
+    return segment_.file().Reserve(id_ + own_offset(), part_bytes_, data());
+  }
+
+  uint64_t id() const { return id_; }
+  std::byte* parts() const { return parts_.data(); }
+  size_t own_offset() const { return segment_.rank() * part_bytes_; }
+  std::byte* data() const { return parts() + own_offset(); }
+  size_t bytes() const { return part_bytes_; }
+
+ private:
+  const Segment& segment_;
+  Mapping parts_;
+  uint64_t id_;
+  size_t part_bytes_;
+};
+
+class Arena {
+ public:
+  explicit Arena(const Segment& segment) : segment_(segment), next_(segment.ArenaOffset()) {}
+
+  // All local ranks call this with the same sizes in the same order. It may run beside the
+  // other methods. A range of the file is never used twice, so a late write by a peer of a
+  // failed communicator harms nothing.
+  absl::StatusOr<std::unique_ptr<Allocation>> Prepare(size_t bytes);
+
+  void Add(std::unique_ptr<Allocation> allocation);
+  // The allocation that starts at `data`, or null.
+  const Allocation* StartingAt(const void* data) const;
+  std::unique_ptr<Allocation> Remove(const void* data);
+
+  struct Location {
+    Place place;
+    std::byte* parts = nullptr;  // Add any rank's offset to reach its buffer.
+  };
+  Location Locate(const void* data, size_t bytes) const;
+
+ private:
+  const Segment& segment_;
+  size_t next_;
+  std::map<const void*, std::unique_ptr<Allocation>> by_address_;
+};
+
+}  // namespace fusecomm::shm

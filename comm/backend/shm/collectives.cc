@@ -1,0 +1,107 @@
+#include "comm/backend/shm/collectives.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace fusecomm::shm {
+namespace {
+
+size_t EndOf(const std::vector<Piece>& pieces) {
+  size_t end = 0;
+  for (const Piece& piece : pieces) end = std::max(end, piece.offset + piece.bytes);
+  return end;
+}
+
+}  // namespace
+
+Task Collectives::Run(const Call& call, uint64_t sequence) {
+  if (call.collective == Collective::kAllReduce) return all_reduce_.Run(call, sequence);
+  if (!MovesData(call.collective)) return Barrier(call, sequence);
+  if (call.collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
+  const Traffic traffic = TrafficOf(call);
+  return exchange_.CellCount(layout_) * layout_.longest <= kSlotBytes
+             ? OneShot(call, sequence, traffic)
+             : AfterBarrier(call, sequence, traffic);
+}
+
+Traffic Collectives::TrafficOf(const Call& call) {
+  layout_.Assign(call, group_.rank(), group_.size());
+  Traffic traffic{&layout_, call.in_bytes(), call.out_bytes()};
+  if (Reduces(call.collective)) {
+    traffic.reduction = kernels::Reduction::Of(call.dtype, call.op, call.scale, group_.size());
+  }
+  return traffic;
+}
+
+Task Collectives::Barrier(const Call& call, uint64_t sequence) {
+  co_await group_.Barrier(call, sequence);
+}
+
+Task Collectives::OneShot(const Call& call, uint64_t sequence, Traffic traffic) {
+  const size_t bytes = exchange_.CellCount(layout_) * layout_.longest;
+  exchange_.Pack(traffic, 0, layout_.longest, group_.NextPayload(bytes));
+  co_await group_.Barrier(call, sequence);
+  exchange_.Unpack(traffic, 0, layout_.longest,
+                   [&](int sender) { return group_.Payload(sender, bytes); });
+}
+
+Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic) {
+  // A rank that sends nothing shows through `out` that it has the allocation mapped.
+  const size_t sent = EndOf(layout_.sends);
+  const Arena::Location own =
+      sent > 0 ? arena_.Locate(call.in, sent) : arena_.Locate(call.out, EndOf(layout_.recvs));
+  std::memcpy(group_.NextPayload(sizeof(Place)), &own.place, sizeof(Place));
+  co_await group_.Barrier(call, sequence);
+
+  // Where this rank's piece lies in any sender's `in`.
+  const size_t offset = call.collective == Collective::kScatter ? group_.rank() * layout_.longest
+                        : layout_.personal ? layout_.sends[group_.rank()].offset
+                                           : 0;
+  bool all_mapped = own.place.allocation != 0;
+  for (int peer = 0; peer < group_.size() && all_mapped; ++peer) {
+    Place theirs;
+    std::memcpy(&theirs, group_.Payload(peer, sizeof(Place)), sizeof(Place));
+    all_mapped = theirs.allocation == own.place.allocation;
+    pieces_[peer] = own.parts + theirs.offset + offset;
+  }
+  Task rest = all_mapped ? exchange_.ReadDirectly(traffic, pieces_) : exchange_.Stream(traffic);
+  co_await rest;
+}
+
+// The payload is this rank's send counts and recv counts, so that everyone can check every pair,
+// and then its pieces if they fit.
+Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
+  const int size = group_.size();
+  const Traffic traffic = TrafficOf(call);
+  const size_t row_bytes = size * sizeof(size_t);
+  const size_t cell_bytes = (kSlotBytes - 2 * row_bytes) / exchange_.CellCount(layout_);
+  std::byte* const payload = group_.NextPayload(kSlotBytes);
+  std::memcpy(payload, call.counts.data(), row_bytes);
+  std::memcpy(payload + row_bytes, call.recv_counts.data(), row_bytes);
+  if (layout_.longest <= cell_bytes)
+    exchange_.Pack(traffic, 0, cell_bytes, payload + 2 * row_bytes);
+  co_await group_.Barrier(call, sequence);
+
+  const auto rows_of = [&](int peer) {
+    return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes));
+  };
+  for (int sender = 0; sender < size; ++sender) {
+    for (int receiver = 0; receiver < size; ++receiver) {
+      const size_t sent = rows_of(sender)[receiver];
+      const size_t expected = rows_of(receiver)[size + sender];
+      if (sent != expected) {
+        co_await health_.Halt(DescribePairMismatch(sequence, sender, sent, receiver, expected));
+      }
+      layout_.longest = std::max(layout_.longest, sent * ElementBytes(call.dtype));
+    }
+  }
+  if (layout_.longest > cell_bytes) {
+    co_await exchange_.Stream(traffic);
+  } else {
+    exchange_.Unpack(traffic, 0, cell_bytes, [&](int sender) {
+      return group_.Payload(sender, kSlotBytes) + 2 * row_bytes;
+    });
+  }
+}
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,45 @@
+// Every collective among local ranks.
+#pragma once
+
+#include <vector>
+
+#include "comm/backend/shm/all_reduce.h"
+#include "comm/backend/shm/exchange.h"
+#include "comm/core/layout.h"
+
+namespace fusecomm::shm {
+
+class Collectives {
+ public:
+  Collectives(Group& group, const Arena& arena, Health& health)
+      : group_(group),
+        arena_(arena),
+        health_(health),
+        all_reduce_(group, arena),
+        exchange_(group),
+        pieces_(group.size()) {}
+
+  Task Run(const Call& call, uint64_t sequence);
+
+  // The parts from which collectives across hosts are built.
+  AllReduce& all_reduce() { return all_reduce_; }
+  Exchange& exchange() { return exchange_; }
+
+ private:
+  Traffic TrafficOf(const Call& call);
+
+  Task Barrier(const Call& call, uint64_t sequence);
+  Task OneShot(const Call& call, uint64_t sequence, Traffic traffic);
+  Task AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic);
+  Task UnevenAllToAll(const Call& call, uint64_t sequence);
+
+  Group& group_;
+  const Arena& arena_;
+  Health& health_;
+  AllReduce all_reduce_;
+  Exchange exchange_;
+  Layout layout_;
+  std::vector<const std::byte*> pieces_;
+};
+
+}  // namespace fusecomm::shm

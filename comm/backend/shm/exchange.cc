@@ -1,0 +1,77 @@
+#include "comm/backend/shm/exchange.h"
+
+#include "comm/memory/host/copy.h"
+
+namespace fusecomm::shm {
+
+size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count) {
+  constexpr size_t kShortestWindow = 16 * kKiB;
+  return RoundDown(std::min(std::max(longest / 4, kShortestWindow), stage_bytes / cell_count),
+                   kCacheLineBytes);
+}
+
+void Exchange::Pack(const Traffic& traffic, size_t start, size_t cell_bytes,
+                    std::byte* cells) const {
+  const Layout& layout = *traffic.layout;
+  for (int receiver = 0; receiver < group_.size(); ++receiver) {
+    const Piece window = layout.sends[receiver].Slice(start, cell_bytes);
+    if (receiver == group_.rank() || window.bytes == 0) continue;
+    const size_t cell = layout.personal ? CellIndex(group_.rank(), receiver) : 0;
+    kernels::CopyIn(cells + cell * cell_bytes, traffic.in + window.offset, window.bytes,
+                    layout.longest);
+    if (!layout.personal) return;
+  }
+}
+
+void Exchange::Take(const Traffic& traffic, size_t start, size_t bytes) {
+  const Layout& layout = *traffic.layout;
+  const Piece own = layout.sends[group_.rank()].Slice(start, bytes);
+  sources_[group_.rank()] = traffic.in + own.offset;
+  if (traffic.reduction) {
+    if (own.bytes == 0) return;
+    std::byte* const target = traffic.out + start;
+    return kernels::Reduce(*traffic.reduction, sources_, {&target, 1},
+                           own.bytes / ElementBytes(traffic.reduction->dtype));
+  }
+  for (int sender = 0; sender < group_.size(); ++sender) {
+    const Piece window = layout.recvs[sender].Slice(start, bytes);
+    if (window.bytes == 0) continue;
+    kernels::CopyOut(traffic.out + window.offset, sources_[sender], window.bytes, layout.longest);
+  }
+}
+
+// Each rank stages one round ahead of what it takes. So a rank that has staged round r has taken
+// round r - 2, and four stages are never overwritten too early.
+Task Exchange::Stream(Traffic traffic) {
+  static_assert(kStageCount >= 4);
+
+  const size_t longest = traffic.layout->longest;
+  const size_t window =
+      WindowBytes(longest, group_.segment().stage_bytes(), CellCount(*traffic.layout));
+  const size_t rounds = CeilDiv(longest, window);
+  const uint64_t first = group_.TakeRounds(rounds);
+  for (size_t i = 0; i <= rounds; ++i) {
+    if (i < rounds) {
+      Pack(traffic, i * window, window, group_.PassedStage(group_.rank(), first + i));
+      group_.Raise(&RankState::staged, first + i);
+    }
+    if (i == 0) continue;
+    const uint64_t round = first + i - 1;
+    co_await group_.AllReach(&RankState::staged, round);
+    Unpack(traffic, (i - 1) * window, window,
+           [&](int sender) { return group_.PassedStage(sender, round); });
+    co_await Pause();
+  }
+}
+
+Task Exchange::ReadDirectly(Traffic traffic, std::span<const std::byte* const> pieces) {
+  for (size_t start = 0; start < traffic.layout->longest; start += kDirectWindowBytes) {
+    for (int sender = 0; sender < group_.size(); ++sender)
+      sources_[sender] = pieces[sender] + start;
+    Take(traffic, start, kDirectWindowBytes);
+    co_await Pause();
+  }
+  co_await group_.AllLetGo();
+}
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,70 @@
+// Moves or reduces the pieces of a Layout among local ranks.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "comm/backend/shm/group.h"
+#include "comm/core/layout.h"
+#include "comm/memory/host/reduce.h"
+
+namespace fusecomm::shm {
+
+// With a reduction, the pieces sent to a rank are combined into the start of its `out`.
+struct Traffic {
+  const Layout* layout;
+  const std::byte* in;
+  std::byte* out;
+  std::optional<kernels::Reduction> reduction;
+};
+
+// A sender packs a window of each piece into shared memory, one cell for each receiver, or one for
+// all if they get the same. Receivers unpack the cells meant for them.
+class Exchange {
+ public:
+  explicit Exchange(Group& group) : group_(group), sources_(group.size()) {}
+
+  size_t CellCount(const Layout& layout) const {
+    return layout.personal ? std::max(group_.size() - 1, 1) : 1;
+  }
+  // Which of `sender`'s cells is for `receiver`.
+  static size_t CellIndex(int sender, int receiver) {
+    return receiver - (receiver > sender ? 1 : 0);
+  }
+
+  // Packs bytes `start` to `start + cell_bytes` of this rank's pieces into `cells`.
+  void Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells) const;
+
+  // Takes that window from every sender, whose cells begin at `cells_of(sender)`.
+  template <typename CellsOf>
+  void Unpack(const Traffic& traffic, size_t start, size_t cell_bytes, CellsOf cells_of) {
+    for (int sender = 0; sender < group_.size(); ++sender) {
+      if (sender == group_.rank()) continue;
+      const size_t cell = traffic.layout->personal ? CellIndex(sender, group_.rank()) : 0;
+      sources_[sender] = cells_of(sender) + cell * cell_bytes;
+    }
+    Take(traffic, start, cell_bytes);
+  }
+
+  // Any length, window by window through the stages. The ranks must have agreed on the call.
+  Task Stream(Traffic traffic);
+
+  // Reads straight from the senders' bucket memory; `pieces` has each one's piece for this rank.
+  Task ReadDirectly(Traffic traffic, std::span<const std::byte* const> pieces);
+
+ private:
+  // Takes a window from `sources_`, to which it adds this rank's own piece.
+  void Take(const Traffic& traffic, size_t start, size_t bytes);
+
+  Group& group_;
+  std::vector<const std::byte*> sources_;
+};
+
+// How much of each piece to stage in a round: what fits, or less, so that even a short stream
+// overlaps writing with reading.
+size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count);
+
+// Work between two pauses when nothing is staged.
+inline constexpr size_t kDirectWindowBytes = 256 * kKiB;
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,64 @@
+// Looks after the other ranks of this host: wakes them, notices their end, and shares failures.
+#pragma once
+
+#include <poll.h>
+
+#include <memory>
+#include <vector>
+
+#include "comm/backend/backend.h"
+#include "comm/backend/shm/segment.h"
+#include "comm/core/health.h"
+#include "comm/os/process_handles.h"
+
+namespace fusecomm::shm {
+
+// Peers are given by local rank. The methods are those of Backend.
+class LocalPeers {
+ public:
+  LocalPeers(const Segment& segment, std::vector<int> ranks,
+             std::vector<std::shared_ptr<const ProcessHandles>> processes, Health& health);
+
+  // The communicator's numbers of the local ranks.
+  const std::vector<int>& ranks() const { return ranks_; }
+
+  // This rank has raised a flag that a sleeper may be waiting for.
+  void NoteNews() { has_news_ = true; }
+  void NoteFinished(uint64_t sequence) { own_.finished.Raise(sequence); }
+
+  void Settle() {
+    if (has_news_) WakeSleepers();
+    if (reporter_.Read() != 0) [[unlikely]]
+      AdoptFailure();
+  }
+  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence);
+  Departure DepartureOf(int peer) const { return departures_[peer]; }
+  // Whether its process has, whatever it did before.
+  bool HasEnded(int peer) const {
+    return WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time());
+  }
+  void PingAll();
+  PeerStatus StatusOf(int peer) const;
+  void Leave(const absl::Status& reason);
+  void PrepareToSleep(std::vector<pollfd>& descriptors);
+  void Awaken();
+
+ private:
+  void WakeSleepers();
+  void AdoptFailure();
+  void FindDepartures();
+
+  const Segment& segment_;
+  RankState& own_;
+  Flag& reporter_;
+  Health& health_;
+  std::vector<int> ranks_;
+  std::vector<std::shared_ptr<const ProcessHandles>> processes_;
+  std::vector<pollfd> liveness_;  // Negative for this rank and for those that have gone.
+  std::vector<Departure> departures_;
+  std::vector<uint64_t> sleeps_ended_;
+  std::vector<uint64_t> heartbeats_at_ping_;
+  bool has_news_ = false;
+};
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,64 @@
+// Send/recv among local ranks. Each ordered pair has a pipe: a ring of one-line frames, and a ring
+// of bytes for the payloads that do not fit in a frame.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <vector>
+
+#include "comm/backend/link.h"
+#include "comm/backend/shm/local_peers.h"
+#include "comm/backend/shm/segment.h"
+#include "comm/core/health.h"
+
+namespace fusecomm::shm {
+
+class Pipes final : public Link {
+ public:
+  Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener, Health& health);
+
+  // `peer` is the communicator's number of a local rank.
+  void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) override;
+
+  // Writes and reads a bounded amount. Returns whether it was anything.
+  bool Progress();
+
+ private:
+  struct Outgoing {
+    Envelope envelope;
+    const std::byte* payload;
+    void* token;
+    size_t written = 0;
+  };
+  struct Writer {
+    std::deque<Outgoing> short_messages;
+    std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
+    Mapping ring;
+    uint64_t posted = 0;
+    uint64_t known_taken = 0;
+    uint64_t ring_head = 0;
+    std::array<uint64_t, kPipeFrames> frame_starts{};  // `ring_head` before each frame in flight.
+  };
+  struct Reader {
+    Mapping ring;
+    uint64_t taken = 0;
+    size_t body_read = 0;
+  };
+
+  // Each writes or reads one frame, if it can.
+  bool Write(int receiver, Outgoing& message);
+  bool WriteFront(int receiver, std::deque<Outgoing>& queue);
+  bool Read(int sender);
+
+  bool HasRoom(int receiver, uint64_t ring_end);
+  bool MapRing(int sender, int receiver, Mapping& ring, bool reserve);
+
+  const Segment& segment_;
+  LocalPeers& local_peers_;
+  LinkListener& listener_;
+  Health& health_;
+  std::vector<Writer> writers_;
+  std::vector<Reader> readers_;
+};
+
+}  // namespace fusecomm::shm

@@ -1,0 +1,73 @@
+#include "comm/backend/ucx/api.h"
+
+#include <array>
+#include <csignal>
+#include <utility>
+
+#include "comm/os/machine.h"
+#include "comm/os/shared_library.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+constexpr std::pair<unsigned, unsigned> kOldestVersion{1, 12};
+
+// On loading, UCX takes over these signals: after it, SIGHUP would no longer end the process.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &actions_[i]);
+  }
+  ~KeptSignals() {
+    if (EnvironmentVariable("UCX_HANDLE_ERRORS") || EnvironmentVariable("UCX_DEBUG_SIGNO")) return;
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &actions_[i], nullptr);
+  }
+
+ private:
+  static constexpr std::array kSignals = {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
+  std::array<struct sigaction, kSignals.size()> actions_{};
+};
+
+absl::StatusOr<Api> Load() {
+  const KeptSignals kept;
+  FUSECOMM_ASSIGN_OR_RETURN(SharedLibrary library,
+                            SharedLibrary::Open("libucp.so.0", "FUSECOMM_UCX_LIBRARY"));
+  Api api{.path = library.path()};
+#define FUSECOMM_BIND(function) library.Bind(#function, api.function);
+  FUSECOMM_UCX_FUNCTIONS(FUSECOMM_BIND)
+#undef FUSECOMM_BIND
+  FUSECOMM_RETURN_IF_ERROR(library.status());
+
+  std::pair<unsigned, unsigned> version;
+  unsigned patch = 0;
+  api.ucp_get_version(&version.first, &version.second, &patch);
+  api.version = absl::StrCat(version.first, ".", version.second, ".", patch);
+  if (version < kOldestVersion) {
+    return Unsupported(api.path, " is UCX ", api.version, "; install ", kOldestVersion.first, ".",
+                       kOldestVersion.second, " or later");
+  }
+  // UCX writes to stdout about failures that we report ourselves.
+  if (!EnvironmentVariable("UCX_LOG_LEVEL")) api.ucs_global_opts_set_value("LOG_LEVEL", "fatal");
+  if (!EnvironmentVariable("UCX_LOG_FILE")) api.ucs_global_opts_set_value("LOG_FILE", "stderr");
+  return api;
+}
+
+}  // namespace
+
+absl::StatusOr<const Api*> Api::Get() {
+  static const auto& loaded = *new absl::StatusOr<Api>(Load());
+  if (!loaded.ok()) {
+    return WithContext(
+        "UCX, which joins hosts, cannot be loaded (install the package ucx or libucx0)",
+        loaded.status());
+  }
+  return &*loaded;
+}
+
+absl::Status Api::Check(std::string_view attempt, ucs_status_t status) const {
+  if (status == UCS_OK) return absl::OkStatus();
+  return SystemFailure("UCX cannot ", attempt, ": ", ucs_status_string(status),
+                       " (check UCX_TLS and UCX_NET_DEVICES; UCX_LOG_LEVEL=warn tells more)");
+}
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,93 @@
+#include "comm/backend/ucx/context.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
+#include "comm/os/descriptor.h"
+#include "comm/os/machine.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+struct Setting {
+  const char* name;
+  const char* value;
+};
+
+constexpr auto kDefaults = std::to_array<Setting>({
+    // UCX's own 8 KiB segments cost three to four times the time on large messages. These hold
+    // kMessageBytes and its headers.
+    {"TCP_TX_SEG_SIZE", "260K"},
+    {"TCP_RX_SEG_SIZE", "260K"},
+    // A blocking connect to a host that is cut off would outlast every deadline.
+    {"TCP_CONN_NB", "y"},
+    // Without this, asking for peer errors turns UCX's shared memory off.
+    {"MM_ERROR_HANDLING", "y"},
+    // How soon a dead peer is noticed on transports that have no connection to break.
+    {"KEEPALIVE_INTERVAL", "300ms"},
+});
+
+// Buffers that hold all messages in flight. Linux cuts a request down to its limit and then stops
+// sizing the buffer itself, so asking pays only where the limit allows it.
+constexpr auto kLargeBuffers = std::to_array<Setting>({{"TCP_SNDBUF", "4M"}, {"TCP_RCVBUF", "4M"}});
+
+bool AllowsLargeBuffers() {
+  return std::ranges::all_of(
+      std::array{"/proc/sys/net/core/wmem_max", "/proc/sys/net/core/rmem_max"},
+      [](const char* file) {
+        size_t limit = 0;
+        return std::ifstream(file) >> limit && limit >= size_t{4} << 20;
+      });
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
+  FUSECOMM_ASSIGN_OR_RETURN(const Api* api, Api::Get());
+  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
+  ucp_config_t* config = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(
+      api->Check("read its settings", api->ucp_config_read(nullptr, nullptr, &config)));
+  const absl::Cleanup release = [&] { api->ucp_config_release(config); };
+  std::vector<Setting> defaults(kDefaults.begin(), kDefaults.end());
+  if (AllowsLargeBuffers()) std::ranges::copy(kLargeBuffers, std::back_inserter(defaults));
+  for (const Setting& setting : defaults) {
+    if (EnvironmentVariable(absl::StrCat("UCX_", setting.name).c_str())) continue;
+    api->ucp_config_modify(config, setting.name, setting.value);
+  }
+  const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES |
+                                          UCP_PARAM_FIELD_TAG_SENDER_MASK |
+                                          UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                            .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                            .tag_sender_mask = kSenderMask,
+                            .mt_workers_shared = 1};
+  ucp_context_h handle = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(api->Check(
+      "start", api->ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &handle)));
+  return std::make_shared<const Context>(*api, handle);
+}
+
+std::vector<std::string> Context::Transports() const {
+  char* text = nullptr;
+  size_t length = 0;
+  FILE* stream = open_memstream(&text, &length);
+  if (stream == nullptr) return {};
+  api_.ucp_context_print_info(handle_, stream);
+  std::fclose(stream);
+  std::vector<std::string> transports;
+  // UCX has no query for this. Its lines read "#  resource 1  :  md 1  dev 1  flags -- tcp/lo".
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    if (line.find(" resource ") != std::string_view::npos) {
+      transports.emplace_back(line.substr(line.rfind(' ') + 1));
+    }
+  }
+  std::free(text);
+  return transports;
+}
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,225 @@
+#include "comm/backend/ucx/worker.h"
+
+#include <algorithm>
+
+#include "comm/os/descriptor.h"
+
+namespace fusecomm::ucx {
+namespace {
+
+constexpr size_t kLongestCopiedBytes = 8192;
+constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
+
+ucp_tag_t TagOf(Channel channel, int sender) { return channel << kSenderBits | sender; }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Context> context) {
+  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
+  const Api& api = context->api();
+  const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  const std::vector<int> listening_before = ListeningSockets();
+  ucp_worker_h handle = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(
+      api.Check("create a worker", api.ucp_worker_create(context->handle(), &params, &handle)));
+  std::unique_ptr<Worker> worker(new Worker(std::move(context), handle));
+
+  ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE |
+                                             UCP_WORKER_ATTR_FIELD_ADDRESS};
+  FUSECOMM_RETURN_IF_ERROR(
+      api.Check("give its address", api.ucp_worker_query(handle, &attributes)));
+  worker->address_.assign(reinterpret_cast<const char*>(attributes.address),
+                          attributes.address_length);
+  api.ucp_worker_release_address(handle, attributes.address);
+  if (attributes.thread_mode == UCS_THREAD_MODE_SINGLE) {
+    return Unsupported(api.path, " cannot be used from more than one thread");
+  }
+  FUSECOMM_RETURN_IF_ERROR(
+      api.Check("signal events", api.ucp_worker_get_efd(handle, &worker->event_fd_)));
+  std::vector<int> own = {worker->event_fd_};
+  std::ranges::set_difference(ListeningSockets(), listening_before, std::back_inserter(own));
+  worker->fork_guard_.emplace(std::move(own));
+  return worker;
+}
+
+void Worker::Introduce(int rank, std::vector<std::string> addresses) {
+  rank_ = rank;
+  for (std::string& address : addresses) peers_.push_back({.address = std::move(address)});
+}
+
+void Worker::Connect(int peer) {
+  Peer& other = peers_[peer];
+  if (other.endpoint != nullptr || other.lost_at) return;
+  const ucp_ep_params_t params{
+      .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                    UCP_EP_PARAM_FIELD_ERR_HANDLER,
+      .address = reinterpret_cast<const ucp_address_t*>(other.address.data()),
+      .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+      .err_handler = {
+          .cb = [](void* lost, ucp_ep_h, ucs_status_t) { static_cast<Peer*>(lost)->MarkLost(); },
+          .arg = &other}};
+  if (api_.ucp_ep_create(worker_, &params, &other.endpoint) != UCS_OK) {
+    other.endpoint = nullptr;
+    other.MarkLost();
+  }
+}
+
+Worker::Purpose Worker::PurposeOf(Channel channel) {
+  return channel != kControlChannel && channel < BodyChannel(0) ? Purpose::kCollective
+                                                                : Purpose::kMessage;
+}
+
+Worker::Transfer& Worker::Begin(int peer, Purpose purpose, Outstanding* outstanding) {
+  if (spare_.empty()) spare_.emplace_back();
+  in_flight_.splice(in_flight_.begin(), spare_, spare_.begin());
+  Transfer& transfer = in_flight_.front();
+  transfer = {this,    in_flight_.begin(),      &peers_[peer], outstanding, purpose,
+              nullptr, std::move(transfer.copy)};
+  if (outstanding != nullptr) ++outstanding->count;
+  if (purpose == Purpose::kCollective) ++transfer.peer->collective_transfers;
+  return transfer;
+}
+
+void Worker::Started(Transfer& transfer, ucs_status_ptr_t result) {
+  if (UCS_PTR_IS_PTR(result)) {
+    transfer.request = result;
+  } else {
+    End(transfer, UCS_PTR_STATUS(result));
+  }
+}
+
+void Worker::End(Transfer& transfer, ucs_status_t status) {
+  if (transfer.request != nullptr) api_.ucp_request_free(transfer.request);
+  if (status != UCS_OK) transfer.peer->MarkLost();
+  if (status == UCS_OK || transfer.purpose == Purpose::kFlush) {
+    if (transfer.outstanding != nullptr) --transfer.outstanding->count;
+    if (transfer.purpose == Purpose::kCollective) --transfer.peer->collective_transfers;
+  }
+  spare_.splice(spare_.begin(), in_flight_, transfer.position);
+}
+
+ucp_request_param_t Worker::SendCallbackFor(Transfer& transfer) {
+  return {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+          .cb = {.send =
+                     [](void*, ucs_status_t status, void* ended) {
+                       auto& transfer = *static_cast<Transfer*>(ended);
+                       transfer.worker->End(transfer, status);
+                     }},
+          .user_data = &transfer};
+}
+
+ucp_request_param_t Worker::RecvCallbackFor(Transfer& transfer) {
+  return {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+          .cb = {.recv =
+                     [](void*, ucs_status_t status, const ucp_tag_recv_info_t*, void* ended) {
+                       auto& transfer = *static_cast<Transfer*>(ended);
+                       transfer.worker->End(transfer, status);
+                     }},
+          .user_data = &transfer};
+}
+
+void Worker::StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
+                       ucp_datatype_t type) {
+  if (transfer.peer->lost_at) return End(transfer, UCS_ERR_UNREACHABLE);
+  ucp_request_param_t params = SendCallbackFor(transfer);
+  params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+  params.datatype = type;
+  if (data == transfer.copy.data()) params.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
+  Started(transfer, api_.ucp_tag_send_nbx(transfer.peer->endpoint, data, count,
+                                          TagOf(channel, rank_), &params));
+}
+
+void Worker::Send(int peer, Channel channel, const std::byte* data, size_t bytes,
+                  Outstanding& outstanding) {
+  if (bytes == 0) return;
+  Connect(peer);
+  StartSend(Begin(peer, PurposeOf(channel), &outstanding), channel, data, bytes);
+}
+
+void Worker::Recv(int peer, Channel channel, std::byte* data, size_t bytes,
+                  Outstanding& outstanding) {
+  if (bytes == 0) return;
+  Connect(peer);  // Only a connection can tell us of the sender's death.
+  Transfer& transfer = Begin(peer, PurposeOf(channel), &outstanding);
+  const ucp_request_param_t params = RecvCallbackFor(transfer);
+  Started(transfer,
+          api_.ucp_tag_recv_nbx(worker_, data, bytes, TagOf(channel, peer), kWholeTag, &params));
+}
+
+void Worker::Flush(int peer, Outstanding& outstanding) {
+  if (!IsConnected(peer) || peers_[peer].lost_at) return;
+  Transfer& transfer = Begin(peer, Purpose::kFlush, &outstanding);
+  const ucp_request_param_t params = SendCallbackFor(transfer);
+  Started(transfer, api_.ucp_ep_flush_nbx(transfer.peer->endpoint, &params));
+}
+
+void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> head,
+                        std::span<const std::byte> rest, Outstanding* outstanding) {
+  Connect(peer);
+  Transfer& transfer = Begin(peer, PurposeOf(channel), outstanding);
+  transfer.copy.assign(head.begin(), head.end());
+  if (outstanding != nullptr && rest.size() > kLongestCopiedBytes) {
+    transfer.parts = {
+        {{transfer.copy.data(), head.size()}, {const_cast<std::byte*>(rest.data()), rest.size()}}};
+    return StartSend(transfer, channel, transfer.parts.data(), transfer.parts.size(),
+                     ucp_dt_make_iov());
+  }
+  transfer.copy.insert(transfer.copy.end(), rest.begin(), rest.end());
+  StartSend(transfer, channel, transfer.copy.data(), transfer.copy.size());
+}
+
+std::optional<Worker::ControlMessage> Worker::NextControlMessage() {
+  ucp_tag_recv_info_t info;
+  while (ucp_tag_message_h probed =
+             api_.ucp_tag_probe_nb(worker_, TagOf(kControlChannel, 0), ~kSenderMask, 1, &info)) {
+    IncomingMessage& message =
+        incoming_.emplace_back(static_cast<int>(info.sender_tag & kSenderMask));
+    message.bytes.resize(info.length);
+    Transfer& transfer = Begin(message.sender, Purpose::kMessage, &message.outstanding);
+    const ucp_request_param_t params = RecvCallbackFor(transfer);
+    Started(transfer,
+            api_.ucp_tag_msg_recv_nbx(worker_, message.bytes.data(), info.length, probed, &params));
+  }
+  // An unfinished message holds up the later ones of its sender alone.
+  std::vector<int> held_up;
+  for (auto message = incoming_.begin(); message != incoming_.end(); ++message) {
+    if (std::ranges::find(held_up, message->sender) != held_up.end()) continue;
+    if (message->outstanding.count > 0) {
+      held_up.push_back(message->sender);
+      continue;
+    }
+    const int sender = message->sender;
+    last_message_ = std::move(message->bytes);
+    incoming_.erase(message);
+    return ControlMessage{sender, last_message_};
+  }
+  return std::nullopt;
+}
+
+void Worker::Close() {
+  if (worker_ == nullptr) return;
+  fork_guard_.reset();
+  std::vector<void*> closing;
+  for (Peer& peer : peers_) {
+    if (peer.endpoint == nullptr) continue;
+    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void* request = api_.ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &force);
+    if (UCS_PTR_IS_PTR(request)) closing.push_back(request);
+  }
+  for (auto next = in_flight_.begin(); next != in_flight_.end();) {
+    api_.ucp_request_cancel(worker_, (next++)->request);  // May end it, and unlink it.
+  }
+  // Forced closes need nothing from the peer, only some turns of the worker.
+  const Time deadline = Now() + std::chrono::milliseconds(200);
+  for (void* request : closing) {
+    while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Now() < deadline) Progress();
+    api_.ucp_request_free(request);
+  }
+  for (Transfer& transfer : in_flight_)
+    api_.ucp_request_free(std::exchange(transfer.request, nullptr));
+  api_.ucp_worker_destroy(std::exchange(worker_, nullptr));
+}
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,140 @@
+// One communicator's connections. Each communicator has a worker of its own, because destroying
+// the worker is the only sure way to make UCX let go of buffers after a failure.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "comm/backend/ucx/context.h"
+#include "comm/backend/ucx/fork_guard.h"
+#include "comm/core/task.h"
+#include "comm/os/clock.h"
+
+namespace fusecomm::ucx {
+
+// Messages of one channel from one sender are matched in order.
+using Channel = uint64_t;
+inline constexpr Channel kControlChannel = 0;
+inline constexpr Channel kSignatureChannel = 1;
+inline constexpr Channel kFirstBulkChannel = 2;
+constexpr Channel BodyChannel(uint32_t id) { return (Channel{1} << 32) | id; }
+
+// Counts transfers that have not succeeded yet. It must outlive them, or the worker's Close().
+struct Outstanding {
+  size_t count = 0;
+
+  // Await this.
+  auto Done() const {
+    return Until([this] { return count == 0; });
+  }
+};
+
+class Worker {
+ public:
+  static absl::StatusOr<std::unique_ptr<Worker>> Create(std::shared_ptr<const Context> context);
+  Worker(const Worker&) = delete;
+  ~Worker() { Close(); }
+
+  const std::string& address() const { return address_; }
+
+  // Connections are made later, to each peer when it is first used.
+  void Introduce(int rank, std::vector<std::string> addresses);
+  void Connect(int peer);
+  bool IsConnected(int peer) const { return peers_[peer].endpoint != nullptr; }
+
+  // A transfer of no bytes is skipped. One that fails stays outstanding, and its peer counts as
+  // lost.
+  void Send(int peer, Channel channel, const std::byte* data, size_t bytes,
+            Outstanding& outstanding);
+  void Recv(int peer, Channel channel, std::byte* data, size_t bytes, Outstanding& outstanding);
+  // Ends when the peer has everything sent so far, or is lost.
+  void Flush(int peer, Outstanding& outstanding);
+
+  // One message of two parts. `head` is copied. Without `outstanding`, so is `rest`, and the
+  // message may be lost unnoticed.
+  void SendJoined(int peer, Channel channel, std::span<const std::byte> head,
+                  std::span<const std::byte> rest, Outstanding* outstanding);
+
+  // What is sent on kControlChannel needs no recv.
+  struct ControlMessage {
+    int sender;
+    std::span<const std::byte> bytes;  // Until the next call.
+  };
+  std::optional<ControlMessage> NextControlMessage();
+
+  bool Progress() { return api_.ucp_worker_progress(worker_) != 0; }
+  // Returns false if there is news already; otherwise event_fd() will signal it.
+  bool Arm() { return api_.ucp_worker_arm(worker_) == UCS_OK; }
+  int event_fd() const { return event_fd_; }
+
+  // When the connection to `peer` broke, if it did.
+  std::optional<Time> LostAt(int peer) const { return peers_[peer].lost_at; }
+  // Whether a transfer of a collective with `peer` is outstanding.
+  bool CollectiveNeeds(int peer) const { return peers_[peer].collective_transfers > 0; }
+
+  // Drops all transfers and connections. Only the accessors work afterwards.
+  void Close();
+  bool closed() const { return worker_ == nullptr; }
+
+ private:
+  struct Peer {
+    std::string address;
+    ucp_ep_h endpoint = nullptr;
+    std::optional<Time> lost_at;
+    size_t collective_transfers = 0;
+
+    void MarkLost() { lost_at = lost_at.value_or(Now()); }
+  };
+  enum class Purpose : uint8_t { kCollective, kMessage, kFlush };
+  struct Transfer {
+    Worker* worker;
+    std::list<Transfer>::iterator position;
+    Peer* peer;
+    Outstanding* outstanding;
+    Purpose purpose;
+    void* request;
+    std::vector<std::byte> copy;
+    std::array<ucp_dt_iov_t, 2> parts;
+  };
+
+  Worker(std::shared_ptr<const Context> context, ucp_worker_h worker)
+      : context_(std::move(context)), api_(context_->api()), worker_(worker) {}
+
+  static Purpose PurposeOf(Channel channel);
+  Transfer& Begin(int peer, Purpose purpose, Outstanding* outstanding);
+  void StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
+                 ucp_datatype_t type = ucp_dt_make_contig(1));
+  void Started(Transfer& transfer, ucs_status_ptr_t result);
+  void End(Transfer& transfer, ucs_status_t status);
+  static ucp_request_param_t SendCallbackFor(Transfer& transfer);
+  static ucp_request_param_t RecvCallbackFor(Transfer& transfer);
+
+  std::shared_ptr<const Context> context_;
+  const Api& api_;
+  ucp_worker_h worker_;
+  std::string address_;
+  int event_fd_ = -1;
+  std::optional<ForkGuard> fork_guard_;
+  int rank_ = 0;
+  std::vector<Peer> peers_;
+  std::list<Transfer> in_flight_;
+  std::list<Transfer> spare_;
+
+  // In the order of their arrival; a long one may still be on its way.
+  struct IncomingMessage {
+    int sender;
+    Outstanding outstanding;
+    std::vector<std::byte> bytes;
+  };
+  std::list<IncomingMessage> incoming_;
+  std::vector<std::byte> last_message_;
+};
+
+}  // namespace fusecomm::ucx

@@ -1,0 +1,68 @@
+// One GPU: its primary context, which the CUDA runtime and PyTorch use too, and our kernels in it.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "comm/memory/cuda/driver.h"
+#include "comm/memory/cuda/launcher.h"
+
+namespace fusecomm::cuda {
+
+// Lasts as long as the process. Any thread may use it, whatever its current context.
+class Gpu {
+ public:
+  static absl::StatusOr<Gpu*> Get(int ordinal);
+
+  // Makes the GPU current for a scope.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Driver& driver_;
+    int capture_mode_ = kRelaxedCapture;
+  };
+
+  int ordinal() const { return ordinal_; }
+  const Driver& driver() const { return driver_; }
+  const Launcher& launcher() const { return *launcher_; }
+
+  // Events are recycled, so that a steady step creates none.
+  struct Recycle {
+    void operator()(void* event) const;
+    Gpu* gpu;
+  };
+  using PooledEvent = std::unique_ptr<void, Recycle>;
+  // These three need a Scope.
+  absl::StatusOr<PooledEvent> Record(Stream stream);
+  absl::Status Follow(Stream stream, Event event) const;
+  absl::StatusOr<Stream> CreateUrgentStream() const;
+
+  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) const;
+  // Between any two kinds of memory, after the stream's work. Returns when it is done.
+  absl::Status CopyNow(void* target, const void* source, size_t bytes, Stream stream) const;
+  // Waits for the stream.
+  absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges, Stream stream);
+
+ private:
+  Gpu(const Driver& driver, int ordinal) : driver_(driver), ordinal_(ordinal) {}
+  absl::Status Open();
+
+  const Driver& driver_;
+  const int ordinal_;
+  Context context_ = nullptr;
+  std::optional<Launcher> launcher_;
+
+  std::mutex events_mutex_;
+  std::vector<Event> spare_events_ ABSL_GUARDED_BY(events_mutex_);
+  std::mutex sums_mutex_;
+  std::shared_ptr<std::byte> sums_ ABSL_GUARDED_BY(sums_mutex_);
+};
+
+}  // namespace fusecomm::cuda

@@ -1,0 +1,301 @@
+#include "comm/memory/host/reduce.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "comm/memory/host/prefetch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "comm/memory/host/reduce.cc"
+#include "hwy/foreach_target.h"
+
+#include "comm/memory/host/lanes-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fusecomm::kernels::HWY_NAMESPACE {
+namespace {
+
+using Sources = std::span<const std::byte* const>;
+using Targets = std::span<std::byte* const>;
+
+template <Op kOp, class V>
+HWY_INLINE V Combine(V left, V right) {
+  constexpr bool kFloat = hwy::IsFloat<hn::TFromV<V>>();
+  if constexpr (kOp == Op::kSum) return hn::Add(left, right);
+  if constexpr (kOp == Op::kProd) return hn::Mul(left, right);
+  if constexpr (kOp == Op::kAnd) return hn::And(left, right);
+  if constexpr (kOp == Op::kOr) return hn::Or(left, right);
+  if constexpr (kOp == Op::kXor) return hn::Xor(left, right);
+  if constexpr (kOp == Op::kMin && !kFloat) return hn::Min(left, right);
+  if constexpr (kOp == Op::kMax && !kFloat) return hn::Max(left, right);
+  if constexpr ((kOp == Op::kMin || kOp == Op::kMax) && kFloat) {
+    // The instructions for min and max drop NaNs, and differ between processors on signed zeros.
+    const auto right_wins = kOp == Op::kMin ? hn::Lt(right, left) : hn::Gt(right, left);
+    return hn::IfThenElse(hn::Or(right_wins, hn::IsNaN(right)), right, left);
+  }
+}
+
+template <typename T, Op kOp, class D>
+HWY_INLINE hn::Vec<D> SmallTree(D d, const std::byte* const* sources, size_t n, size_t at) {
+  auto left = LoadWide<T>(d, sources[0] + at);
+  if (n == 1) return left;
+  left = Combine<kOp>(left, LoadWide<T>(d, sources[1] + at));
+  if (n == 2) return left;
+  auto right = LoadWide<T>(d, sources[2] + at);
+  if (n == 4) right = Combine<kOp>(right, LoadWide<T>(d, sources[3] + at));
+  return Combine<kOp>(left, right);
+}
+
+// Pairing adjacent sources level by level splits them at the largest power of two below `n`.
+template <typename T, Op kOp, class D>
+HWY_NOINLINE hn::Vec<D> Tree(D d, const std::byte* const* sources, size_t n, size_t at) {
+  if (n <= 4) return SmallTree<T, kOp>(d, sources, n, at);
+  const size_t left = std::bit_floor(n - 1);
+  return Combine<kOp>(Tree<T, kOp>(d, sources, left, at),
+                      Tree<T, kOp>(d, sources + left, n - left, at));
+}
+
+// Reduces whole vectors from byte `at`, and returns where it stopped.
+template <typename T, Op kOp, class D>
+HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Targets targets,
+                            size_t at, size_t end) {
+  const size_t step = hn::Lanes(d) * sizeof(T);
+  const size_t prefetch_end = EndOfPrefetch(end);
+  for (; at + step <= end; at += step) {
+    if (at < prefetch_end) {
+      for (const std::byte* target : targets) PrefetchForWrite(target + at + kPrefetchAheadBytes);
+    }
+    auto value = Tree<T, kOp>(d, sources.data(), sources.size(), at);
+    if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) {
+      value = reduction.divisor != 1
+                  ? hn::Div(value, hn::Set(d, static_cast<Wide<T>>(reduction.divisor)))
+                  : hn::Mul(value, hn::Set(d, static_cast<Wide<T>>(reduction.multiplier)));
+    }
+    const auto result = Narrow<T>(d, value);
+    for (std::byte* target : targets) StoreAnywhere(result, target + at);
+  }
+  return at;
+}
+
+// The bits to store for one vector from each of two sources.
+template <typename T, Op kOp, class D>
+HWY_INLINE auto CombinePair(D d, const std::byte* left, const std::byte* right,
+                            hn::Vec<D> multiplier) {
+  const auto combine = [multiplier](hn::Vec<D> one, hn::Vec<D> other) HWY_ATTR {
+    auto value = Combine<kOp>(one, other);
+    if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) value = hn::Mul(value, multiplier);
+    return value;
+  };
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    // Each lane holds two elements, and either is a float32 in the upper half: no shuffles.
+    const hn::RebindToUnsigned<D> u;
+    const auto upper = hn::Set(u, 0xffff0000);
+    const auto one = LoadAnywhere(u, left);
+    const auto other = LoadAnywhere(u, right);
+    const auto low = RoundToUpperHalf(
+        combine(hn::BitCast(d, hn::ShiftLeft<16>(one)), hn::BitCast(d, hn::ShiftLeft<16>(other))));
+    const auto high = RoundToUpperHalf(
+        combine(hn::BitCast(d, hn::And(one, upper)), hn::BitCast(d, hn::And(other, upper))));
+    return hn::OrAnd(hn::ShiftRight<16>(low), high, upper);
+  } else {
+    return Narrow<T>(d, combine(LoadWide<T>(d, left), LoadWide<T>(d, right)));
+  }
+}
+
+// Two sources and at most two targets, with every pointer in a register.
+template <typename T, Op kOp, class D>
+HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, Targets targets,
+                             size_t end) {
+  const size_t step = hn::Lanes(d) * sizeof(T) * (std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1);
+  const std::byte* const left = sources[0];
+  const std::byte* const right = sources[1];
+  std::byte* const first = targets.front();
+  std::byte* const second = targets.back();
+  const auto multiplier = hn::Set(d, static_cast<Wide<T>>(reduction.multiplier));
+  const size_t prefetch_end = EndOfPrefetch(end);
+  size_t at = 0;
+  for (; at + step <= end; at += step) {
+    if (at < prefetch_end) {
+      PrefetchForWrite(first + at + kPrefetchAheadBytes);
+      PrefetchForWrite(second + at + kPrefetchAheadBytes);
+    }
+    const auto result = CombinePair<T, kOp>(d, left + at, right + at, multiplier);
+    StoreAnywhere(result, first + at);
+    if (second != first) StoreAnywhere(result, second + at);
+  }
+  return at;
+}
+
+template <typename T>
+void DivideIntegers(Targets targets, size_t bytes, int divisor) {
+  for (std::byte* target : targets) {
+    for (size_t at = 0; at < bytes; at += sizeof(T)) {
+      T value;
+      std::memcpy(&value, target + at, sizeof(T));
+      value = static_cast<T>(value / divisor);
+      std::memcpy(target + at, &value, sizeof(T));
+    }
+  }
+}
+
+template <typename T, Op kOp>
+void ReduceAs(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  constexpr bool kFloat = hwy::IsFloat<Wide<T>>();
+  const hn::ScalableTag<Wide<T>> full;
+  const size_t bytes = count * sizeof(T);
+  const bool pair = sources.size() == 2 && targets.size() <= 2 && reduction.divisor == 1;
+  const size_t done = pair ? ReducePair<T, kOp>(full, reduction, sources, targets, bytes)
+                           : ReduceAny<T, kOp>(full, reduction, sources, targets, 0, bytes);
+  ReduceAny<T, kOp>(hn::CappedTag<Wide<T>, 1>(), reduction, sources, targets, done, bytes);
+  if constexpr (kOp == Op::kSum && !kFloat) {
+    if (reduction.divisor != 1) DivideIntegers<T>(targets, bytes, reduction.divisor);
+  }
+}
+
+template <typename T>
+void ReduceType(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  switch (reduction.op) {
+    case Op::kMin:
+      return ReduceAs<T, Op::kMin>(reduction, sources, targets, count);
+    case Op::kMax:
+      return ReduceAs<T, Op::kMax>(reduction, sources, targets, count);
+    case Op::kProd:
+      return ReduceAs<T, Op::kProd>(reduction, sources, targets, count);
+    case Op::kAnd:
+      return ReduceAs<uint8_t, Op::kAnd>(reduction, sources, targets, count * sizeof(T));
+    case Op::kOr:
+      return ReduceAs<uint8_t, Op::kOr>(reduction, sources, targets, count * sizeof(T));
+    case Op::kXor:
+      return ReduceAs<uint8_t, Op::kXor>(reduction, sources, targets, count * sizeof(T));
+    default:
+      return ReduceAs<T, Op::kSum>(reduction, sources, targets, count);
+  }
+}
+
+void ReduceOnTarget(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  // In the order of DType.
+  static constexpr std::array kByType = {
+      ReduceType<float>,           ReduceType<double>,  ReduceType<hwy::float16_t>,
+      ReduceType<hwy::bfloat16_t>, ReduceType<int8_t>,  ReduceType<uint8_t>,
+      ReduceType<int16_t>,         ReduceType<int32_t>, ReduceType<int64_t>};
+  kByType[static_cast<size_t>(reduction.dtype)](reduction, sources, targets, count);
+}
+
+template <typename From, typename To>
+void ConvertAs(const std::byte* source, std::byte* target, size_t count) {
+  const hn::ScalableTag<float> full;
+  const hn::CappedTag<float, 1> one;
+  size_t i = 0;
+  for (; i + hn::Lanes(full) <= count; i += hn::Lanes(full)) {
+    StoreAnywhere(Narrow<To>(full, LoadWide<From>(full, source + i * sizeof(From))),
+                  target + i * sizeof(To));
+  }
+  for (; i < count; ++i) {
+    StoreAnywhere(Narrow<To>(one, LoadWide<From>(one, source + i * sizeof(From))),
+                  target + i * sizeof(To));
+  }
+}
+
+void ConvertOnTarget(DType from, const std::byte* source, DType to, std::byte* target,
+                     size_t count) {
+  if (from == DType::kFloat16) return ConvertAs<hwy::float16_t, float>(source, target, count);
+  if (from == DType::kBFloat16) return ConvertAs<hwy::bfloat16_t, float>(source, target, count);
+  if (to == DType::kFloat16) return ConvertAs<float, hwy::float16_t>(source, target, count);
+  ConvertAs<float, hwy::bfloat16_t>(source, target, count);
+}
+
+template <typename T, class D>
+HWY_INLINE double SumOfSquaresIn(D d, const std::byte* data, size_t& i, size_t count) {
+  auto sum = hn::Zero(d);
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    const auto loaded = LoadWide<T>(hn::Rebind<Wide<T>, D>(), data + i * sizeof(T));
+    hn::Vec<D> value;
+    if constexpr (std::is_same_v<T, double>) {
+      value = loaded;
+    } else {
+      value = hn::PromoteTo(d, loaded);
+    }
+    sum = hn::Add(sum, hn::Mul(value, value));
+  }
+  return hn::ReduceSum(d, sum);
+}
+
+template <typename T>
+double SumOfSquaresAs(const std::byte* data, size_t count) {
+  size_t i = 0;
+  const double vectors = SumOfSquaresIn<T>(hn::ScalableTag<double>(), data, i, count);
+  return vectors + SumOfSquaresIn<T>(hn::CappedTag<double, 1>(), data, i, count);
+}
+
+double SumOfSquaresOnTarget(const Elements& elements) {
+  // In the order of DType.
+  static constexpr std::array kByType = {SumOfSquaresAs<float>, SumOfSquaresAs<double>,
+                                         SumOfSquaresAs<hwy::float16_t>,
+                                         SumOfSquaresAs<hwy::bfloat16_t>};
+  return kByType[static_cast<size_t>(elements.dtype)](elements.data, elements.count);
+}
+
+}  // namespace
+}  // namespace fusecomm::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+#if HWY_ARCH_X86
+#include <xmmintrin.h>
+#endif
+
+namespace fusecomm::kernels {
+namespace {
+
+HWY_EXPORT(ReduceOnTarget);
+HWY_EXPORT(ConvertOnTarget);
+HWY_EXPORT(SumOfSquaresOnTarget);
+
+// A thread that flushes subnormals or rounds another way would get other bits than its peers.
+class StandardArithmetic {
+#if HWY_ARCH_X86
+ public:
+  StandardArithmetic() {
+    if (unusual()) _mm_setcsr(saved_ & ~kModeBits);
+  }
+  ~StandardArithmetic() {
+    if (unusual()) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kModeBits = 0xe040;  // Flush to zero, rounding, subnormals are zero.
+  bool unusual() const { return (saved_ & kModeBits) != 0; }
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace
+
+Reduction Reduction::Of(DType dtype, Op op, double scale, int ranks) {
+  if (op != Op::kAvg) return {dtype, op, scale};
+  // 1/ranks is exact for a power of two. Otherwise only dividing gives the nearest average.
+  if (IsFloat(dtype) && (scale != 1 || std::has_single_bit(static_cast<unsigned>(ranks)))) {
+    return {dtype, Op::kSum, scale / ranks};
+  }
+  return {dtype, Op::kSum, 1, ranks};
+}
+
+void Reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
+            std::span<std::byte* const> targets, size_t count) {
+  [[maybe_unused]] const StandardArithmetic arithmetic;
+  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(reduction, sources, targets, count);
+}
+
+void Convert(DType from, const std::byte* source, DType to, std::byte* target, size_t count) {
+  [[maybe_unused]] const StandardArithmetic arithmetic;
+  HWY_DYNAMIC_DISPATCH(ConvertOnTarget)(from, source, to, target, count);
+}
+
+double SumOfSquares(const Elements& elements) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquaresOnTarget)(elements);
+}
+
+}  // namespace fusecomm::kernels
+#endif

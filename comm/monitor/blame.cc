@@ -1,0 +1,88 @@
+#include "comm/monitor/blame.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "comm/core/text.h"
+
+namespace fusecomm {
+namespace {
+
+// Any peer might yet send, so the recv is lost only if one has died or all have left.
+absl::Status BlameAnySource(const Message& recv, int rank, int size, Backend& backend) {
+  int closed = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer == rank) continue;
+    backend.Watch(peer);
+    const Departure departure = backend.DepartureOf(peer);
+    if (departure == Departure::kClosed) ++closed;
+    if (departure == Departure::kVanished || closed == size - 1) {
+      return PeerLost(Describe(recv), ": ", DescribeDeparture(peer, departure));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// "rank 1 has ..." or "rank 1 and rank 2 have ...".
+void AddClaim(std::vector<std::string>& claims, const std::vector<int>& ranks,
+              std::string_view what) {
+  if (ranks.empty()) return;
+  claims.push_back(absl::StrCat(NameRanks(ranks), ranks.size() == 1 ? " has " : " have ", what));
+}
+
+}  // namespace
+
+absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& backend) {
+  for (const Operation::Transfer& transfer : batch.transfers) {
+    const Message& message = transfer.message;
+    if (transfer.done) continue;
+    if (message.peer == kAnySource) {
+      FUSECOMM_RETURN_IF_ERROR(BlameAnySource(message, rank, size, backend));
+      continue;
+    }
+    backend.Watch(message.peer);
+    if (const Departure departure = backend.DepartureOf(message.peer);
+        departure != Departure::kNone) {
+      return PeerLost(Describe(message), ": ", DescribeDeparture(message.peer, departure));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, int size,
+                       const Backend& backend) {
+  std::vector<int> busy;
+  std::vector<int> absent;
+  std::vector<int> silent;
+  std::vector<int> held_up;
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer == rank || backend.DepartureOf(peer) != Departure::kNone) continue;
+    const PeerStatus status = backend.StatusOf(peer);
+    if (operation.call != nullptr && status.started < operation.sequence) {
+      if (!status.responsive) {
+        absent.push_back(peer);
+      } else if (status.finished < status.started) {
+        held_up.push_back(peer);
+      } else {
+        busy.push_back(peer);
+      }
+    } else if (!status.responsive) {
+      silent.push_back(peer);
+    }
+  }
+
+  std::vector<std::string> claims;
+  AddClaim(claims, absent, "not arrived and not answered (stopped, busy or cut off)");
+  AddClaim(claims, busy, "not arrived");
+  if (claims.empty()) AddClaim(claims, silent, "not answered (stopped, busy or cut off)");
+  // Ranks that wait in an earlier call are most likely victims too.
+  if (claims.empty()) AddClaim(claims, held_up, "not finished an earlier call");
+  if (claims.empty()) {
+    claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
+                                                  : "its other half has not been posted");
+  }
+  return TimedOut(Describe(operation), " timed out after ", ToSeconds(timeout),
+                  " s: ", absl::StrJoin(claims, "; "));
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,18 @@
+// Works out which rank is at fault when an operation cannot finish.
+#pragma once
+
+#include <vector>
+
+#include "comm/backend/backend.h"
+#include "comm/backend/operation.h"
+
+namespace fusecomm {
+
+// A failure if `batch` waits for a rank that has departed, and OK otherwise.
+absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& backend);
+
+// After a ping, for an operation that has waited for `timeout`.
+absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, int size,
+                       const Backend& backend);
+
+}  // namespace fusecomm

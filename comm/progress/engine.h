@@ -1,0 +1,127 @@
+// The progress engine: it drives all of a rank's communicators, so that waiting on one never
+// starves another. Whoever waits or polls drives it; the progress thread does when nobody else
+// does.
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "comm/os/process_handles.h"
+#include "comm/progress/progress_thread.h"
+#include "comm/progress/request.h"
+
+namespace fusecomm {
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  // Called only under the engine's lock.
+  class Client {
+   public:
+    // Takes on a request, which it must Finish() some time.
+    virtual void Admit(Request& request) = 0;
+    // Does a bounded amount of work, and returns whether there was any.
+    virtual bool Progress() = 0;
+    // The slow checks: deadlines and dead peers.
+    virtual void CheckHealth(Time now) = 0;
+    // Adds the descriptors that signal news, and returns until when it may sleep at the most.
+    virtual Time PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
+    virtual void Awaken() = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  // Holds the engine's lock. Those who drive the engine step aside for it.
+  class Lock {
+   public:
+    explicit Lock(Engine& engine);
+    Lock(const Lock&) = delete;
+    ~Lock() { engine_.Unlock(); }
+
+   private:
+    Engine& engine_;
+  };
+
+  explicit Engine(ProcessHandles handles) : handles_(std::move(handles)) {}
+
+  const ProcessHandles& handles() const { return handles_; }
+
+  // From now on, waiting gives up the core at once: the rank that is waited for may need it.
+  void NoteCrowded() { crowded_ = true; }
+  void EnableProgressThread();
+
+  // These three need the lock.
+  void Attach(Client& client) { clients_.push_back(&client); }
+  void Detach(Client& client) { std::erase(clients_, &client); }
+  void Finish(Request& request, const absl::Status& status);
+
+  // Starts `request` and waits for it.
+  void Run(Client& client, Request& request);
+
+  // Starts `request` without waiting for another thread's work. An urgent one is worth waking the
+  // progress thread for, even if it has only just lain down.
+  void Start(Client& client, const RequestPtr& request, bool urgent);
+
+  // One turn, unless another thread is at it.
+  void Poll() { Turn(Now()); }
+
+  // Drives the engine until `done`, which is called often, with and without the lock.
+  bool WaitUntil(absl::FunctionRef<bool()> done, Time deadline = Time::max());
+
+  // Something that a waiter's `done` may depend on has changed outside the lock.
+  void WakeSleeper();
+
+ private:
+  struct WaitPolicy {
+    Duration spin;
+    Duration yield;
+  };
+  struct Arrival {
+    Client* client;
+    Request* request;
+  };
+
+  bool Drive(absl::FunctionRef<bool()> done, Time deadline, WaitPolicy policy);
+  void RunInBackground();
+  bool Turn(Time now);
+  bool Sleep(absl::FunctionRef<bool()> done, Time deadline);
+
+  // These need the lock.
+  void AdmitArrivals();
+  bool ProgressClients();
+  void CheckClients(Time now);
+  void Unlock();
+
+  const ProcessHandles handles_;
+  std::atomic<bool> crowded_ = false;
+  std::atomic<int> contenders_ = 0;
+  std::atomic<int> waiters_ = 0;
+  std::atomic<size_t> pending_ = 0;  // Requests that were started without waiting.
+
+  std::mutex mutex_;
+  std::vector<Client*> clients_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RequestPtr> calling_back_ ABSL_GUARDED_BY(mutex_);
+  Time next_health_check_ ABSL_GUARDED_BY(mutex_);
+  bool changed_ ABSL_GUARDED_BY(mutex_) = false;  // Something has happened since it was locked.
+
+  // One thread sleeps on the descriptors; others who want to sleep wait for it to wake.
+  std::atomic<bool> has_sleeper_ = false;
+  std::atomic<bool> rung_ = false;
+  std::condition_variable sleeper_woke_;
+  std::vector<pollfd> descriptors_;  // The sleeper's.
+
+  std::mutex arrivals_mutex_;
+  std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(arrivals_mutex_);
+  std::atomic<bool> has_arrivals_ = false;
+
+  ProgressThread thread_;
+};
+
+}  // namespace fusecomm

@@ -1,0 +1,73 @@
+#include "comm/progress/progress_thread.h"
+
+#include <pthread.h>
+
+#include <csignal>
+
+#include "absl/cleanup/cleanup.h"
+
+namespace fusecomm {
+namespace {
+
+constexpr std::chrono::milliseconds kShortRest(1);
+constexpr std::chrono::milliseconds kLongestRest(50);
+
+}  // namespace
+
+ProgressThread::~ProgressThread() {
+  if (!thread_.joinable()) return;
+  {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->stopping = true;
+  }
+  shared_->changed.notify_one();
+  if (thread_.get_id() == std::this_thread::get_id()) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
+}
+
+void ProgressThread::Launch(std::function<void()> work) {
+  const std::scoped_lock lock(shared_->mutex);
+  if (running_) return;
+  // The thread inherits this mask, and so leaves the program's signals to the program's threads.
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
+  thread_ = std::thread([shared = shared_, work = std::move(work)] { Loop(*shared, work); });
+  pthread_setname_np(thread_.native_handle(), "fusecomm");
+  running_ = true;
+}
+
+void ProgressThread::Wake(bool urgent) {
+  if (!running_) return;
+  // The thread sets `parked` and then reads `wanted`, so one of us sees the other.
+  shared_->wanted = true;
+  if (!urgent && !shared_->parked) return;
+  {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->urgent = true;
+  }
+  shared_->changed.notify_one();
+}
+
+void ProgressThread::Loop(Shared& shared, const std::function<void()>& work) {
+  std::unique_lock lock(shared.mutex);
+  while (!shared.stopping) {
+    shared.urgent = false;
+    const bool was_wanted = shared.wanted.exchange(false);
+    lock.unlock();
+    work();
+    lock.lock();
+    const auto roused = [&] { return shared.urgent || shared.stopping; };
+    if (was_wanted) shared.changed.wait_for(lock, kShortRest, roused);
+    shared.parked = true;
+    shared.changed.wait_for(lock, kLongestRest, [&] { return roused() || shared.wanted; });
+    shared.parked = false;
+  }
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,119 @@
+#include "comm/progress/request.h"
+
+#include <algorithm>
+
+#include "comm/progress/engine.h"
+
+namespace fusecomm {
+
+bool Request::done() const {
+  const Stage stage = stage_.load();
+  return stage == Stage::kDone ||
+         (stage == Stage::kCallingBack && calling_back_.load() == std::this_thread::get_id());
+}
+
+bool Request::Test() {
+  if (done()) return true;
+  StartIfDeferred();
+  engine_->Poll();
+  return done();
+}
+
+bool Request::WaitUntil(Time deadline) {
+  if (done()) return true;
+  StartIfDeferred();
+  return engine_->WaitUntil([this] { return done(); }, deadline);
+}
+
+absl::Status Request::Wait() {
+  WaitUntil(Time::max());
+  return status_;
+}
+
+void Request::OnCompletion(Callback callback) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!finished()) return callbacks_.push_back(std::move(callback));
+  }
+  callback(status_);
+}
+
+absl::Status Request::OrderStream(void* /*stream*/) {
+  return Invalid("a stream can wait only for an operation on device memory");
+}
+
+bool Request::Finish(const absl::Status& status) {
+  status_ = status;
+  const std::scoped_lock lock(mutex_);
+  stage_.store(callbacks_.empty() ? Stage::kDone : Stage::kCallingBack);
+  return !callbacks_.empty();
+}
+
+void Request::RunCallbacks() {
+  std::vector<Callback> callbacks;
+  {
+    const std::scoped_lock lock(mutex_);
+    callbacks.swap(callbacks_);
+  }
+  calling_back_ = std::this_thread::get_id();
+  for (const Callback& callback : callbacks) callback(status_);
+  stage_ = Stage::kDone;
+}
+
+Promise::Promise(Engine& engine) { engine_ = engine.shared_from_this(); }
+
+RequestPtr Promise::Resolved(Engine& engine) {
+  const auto promise = std::make_shared<Promise>(engine);
+  promise->Resolve(absl::OkStatus());
+  return promise;
+}
+
+void Promise::Resolve(const absl::Status& status) {
+  if (Finish(status)) RunCallbacks();
+  engine_->WakeSleeper();
+}
+
+void Promise::Follow(const RequestPtr& work) {
+  {
+    const std::scoped_lock lock(work_mutex_);
+    work_ = work;
+  }
+  work->OnCompletion(
+      [self = shared_from_this()](const absl::Status& status) { self->Resolve(status); });
+}
+
+absl::Status Promise::OrderStream(void* stream) {
+  StartIfDeferred();
+  std::unique_lock lock(work_mutex_);
+  const RequestPtr work = work_.lock();
+  lock.unlock();
+  return work != nullptr ? work->OrderStream(stream) : Wait();
+}
+
+std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline) {
+  std::optional<size_t> found;
+  const auto any_done = [&] {
+    const auto done = std::ranges::find_if(
+        requests, [](const Request* request) { return request != nullptr && request->done(); });
+    if (done != requests.end()) found = done - requests.begin();
+    return found.has_value();
+  };
+  if (any_done()) return found;
+  for (Request* request : requests) {
+    if (request != nullptr) request->StartIfDeferred();
+  }
+  // One engine drives all of a rank's pending requests.
+  const Request* first = *std::ranges::find_if(requests, std::identity());
+  first->engine_->WaitUntil(any_done, deadline);
+  return found;
+}
+
+absl::Status WaitAll(std::span<const RequestPtr> requests) {
+  absl::Status first_failure;
+  for (const RequestPtr& request : requests) {
+    if (request != nullptr) first_failure.Update(request->Wait());
+  }
+  return first_failure;
+}
+
+}  // namespace fusecomm

@@ -1,0 +1,58 @@
+// Matches sends with recvs, in order for each peer and tag, over whichever link reaches the peer.
+//
+// A short message travels at once, and is kept if it comes before its recv. A long one is offered,
+// and travels when the receiver accepts it, straight into the recv's buffer.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "comm/backend/backend.h"
+#include "comm/backend/operation.h"
+#include "comm/core/health.h"
+
+namespace fusecomm {
+
+class TagMatcher final : public LinkListener {
+ public:
+  TagMatcher(int rank, Health& health) : rank_(rank), health_(health) {}
+  void Connect(Backend& backend) { backend_ = &backend; }
+
+  void Post(Operation& batch);
+
+  // Batches whose transfers are all done. The caller empties it.
+  std::vector<Operation*>& finished() { return finished_; }
+
+  // Forgets every transfer. The links must have let go.
+  void Clear();
+
+ private:
+  using Transfer = Operation::Transfer;
+  struct Unexpected {
+    int peer;
+    Envelope envelope;
+    std::vector<std::byte> payload;
+  };
+
+  void Delivered(int peer, const Envelope& envelope, const std::byte* payload) override;
+  std::byte* BodyTarget(int peer, uint32_t id) override;
+  void BodyLanded(int peer, uint32_t id) override;
+  void Sent(void* token) override { Complete(*static_cast<Transfer*>(token)); }
+
+  void PostSend(Transfer& send);
+  void PostRecv(Transfer& recv);
+  void Match(Transfer& recv, int peer, const Envelope& envelope, const std::byte* payload);
+  void Complete(Transfer& transfer);
+
+  int rank_;
+  Health& health_;
+  Backend* backend_ = nullptr;
+  uint32_t next_id_ = 0;
+  std::deque<Transfer*> unmatched_;  // Recvs.
+  std::deque<Unexpected> unexpected_;
+  std::deque<Transfer*> offered_;   // Sends.
+  std::deque<Transfer*> accepted_;  // Recvs.
+  std::vector<Operation*> finished_;
+};
+
+}  // namespace fusecomm

@@ -1,0 +1,159 @@
+// The one suite that shared memory, UCX and the two together all pass.
+#include <list>
+
+#include "comm/core/numbers.h"
+#include "tests/support/ranks.h"
+#include "tests/support/trial.h"
+#include "tools/measure/scalar.h"
+
+namespace fusecomm::test {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kTrials = 150;
+// Without cross-memory attach. UCX probes it by reading a peer's stack over its own iovec, which
+// succeeds among forked ranks, and ASan then follows the overwritten pointer.
+constexpr const char* kUcxSharedMemory = "posix,sysv,self";
+#else
+constexpr int kTrials = 1200;
+constexpr const char* kUcxSharedMemory = "sm,self";
+#endif
+
+World OverUcxSharedMemory() {
+  return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", kUcxSharedMemory}}};
+}
+
+TEST_CASE("random collectives match the reference bit for bit") {
+  const World world = GENERATE(values<World>(
+      {"a", "aa", "aaa", "aaaa", "aaaaa", "aaaaaa", "aaaaaaa", "aaaaaaaa", "ab", "abc", "abcde",
+       "abcdef", "aabb", "abab", "aab", "abbb", "abacbaa", OverUcxSharedMemory()}));
+  RunRanks(world, [](Rank& self) {
+    const Subject subject(self.comm());
+    std::mt19937_64 random(MixHash(0, self.world.hosts));
+    for (int i = 0; i < kTrials / (self.size + 2); ++i)
+      Trial::Run(subject, TrialSpec::Random(random, self.size, 300 * kKiB));
+  });
+}
+
+TEST_CASE("every collective works on no elements, on one each, and on many chunks", "[long]") {
+  const World world = GENERATE(values<World>({"aa", "aaa", "ab", "abc", "aabb", "abb"}));
+  RunRanks(world, [](Rank& self) {
+    const Subject subject(self.comm());
+    for (const std::string& collective : AllCollectives()) {
+      for (const size_t count : {size_t{0}, static_cast<size_t>(self.size), size_t{1'200'007}}) {
+        for (const bool bucket : {false, true}) {
+          Trial::Run(subject, {.collective = collective,
+                               .dtype = DType::kInt64,
+                               .count = count,
+                               .root = self.size - 1,
+                               .in_place = bucket,
+                               .bucket_ranks = bucket ? ~uint64_t{0} : 0});
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("the order is the same at the sizes where algorithms change", "[long]") {
+  const World world = GENERATE(values<World>({"aa", "aaaaa", "ab", "abc", "aabbc"}));
+  RunRanks(world, [](Rank& self) {
+    const Subject subject(self.comm());
+    for (const size_t edge : {size_t{32}, 16 * kKiB, 256 * kKiB}) {
+      for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+        for (const size_t extra : {0, 1}) {
+          for (const char* collective : {"all_reduce", "reduce_scatterv"}) {
+            Trial::Run(subject, {.collective = collective,
+                                 .dtype = dtype,
+                                 .op = Op::kAvg,
+                                 .count = edge / ElementBytes(dtype) + extra});
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("many collectives in flight may be waited for in any order") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    const Subject subject(self.comm());
+    std::mt19937_64 random(7);
+    std::list<Trial> trials;
+    while (trials.size() < 60)
+      trials.emplace_back(subject, TrialSpec::Random(random, self.size, 200 * kKiB));
+    std::vector<std::pair<Trial*, fusecomm_request*>> started;
+    for (Trial& trial : trials)
+      EXPECT_OK(trial.Start(&started.emplace_back(&trial, nullptr).second));
+    std::ranges::shuffle(started, std::mt19937(self.rank));
+    for (const auto& [trial, request] : started) {
+      EXPECT_OK(fusecomm_wait(request));
+      trial->Verify();
+    }
+  });
+}
+
+TEST_CASE("reduce-scatter and then all-gather give the bits of all-reduce") {
+  RunRanks(GENERATE(from_range(EveryBackend(5))), [](Rank& self) {
+    for (const size_t part : {3, 70'001}) {
+      Bytes whole = RandomElements(DType::kBFloat16, part * self.size, self.rank);
+      Bytes halves = whole;
+      std::byte* const own = &halves[self.rank * part * 2];
+      EXPECT_OK(fusecomm_all_reduce(self.comm(), whole.data(), whole.data(), part * self.size,
+                                    FUSECOMM_BFLOAT16, FUSECOMM_AVG, nullptr, nullptr));
+      EXPECT_OK(fusecomm_reduce_scatter(self.comm(), halves.data(), own, part, FUSECOMM_BFLOAT16,
+                                        FUSECOMM_AVG, nullptr, nullptr));
+      EXPECT_OK(fusecomm_all_gather(self.comm(), own, halves.data(), part, FUSECOMM_BFLOAT16,
+                                    nullptr, nullptr));
+      EXPECT(halves == whole);
+    }
+  });
+}
+
+TEST_CASE("uneven parts may be empty, and unused buffers null") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    for (const size_t count : {2, 100'000}) {
+      const std::vector<size_t> counts = {0, count, 0};
+      const bool owner = self.rank == 1;
+      std::vector<int32_t> whole(count, self.rank + 1);
+      std::vector<int32_t> part(count);
+      int32_t* const own = owner ? part.data() : nullptr;
+      EXPECT_OK(fusecomm_reduce_scatterv(self.comm(), whole.data(), own, counts.data(),
+                                         FUSECOMM_INT32, FUSECOMM_SUM, nullptr, nullptr));
+      EXPECT_OK(fusecomm_all_gatherv(self.comm(), own, whole.data(), counts.data(), FUSECOMM_INT32,
+                                     nullptr, nullptr));
+      EXPECT(whole == std::vector<int32_t>(count, 6));
+      EXPECT_OK(fusecomm_reduce(self.comm(), whole.data(), own, count, FUSECOMM_INT32, FUSECOMM_SUM,
+                                1, nullptr, nullptr));
+      EXPECT_OK(fusecomm_broadcast(self.comm(), own, whole.data(), count, FUSECOMM_INT32, 1,
+                                   nullptr, nullptr));
+      EXPECT(whole == std::vector<int32_t>(count, 18));
+    }
+  });
+}
+
+TEST_CASE("a float16 average does not overflow on the way") {
+  RunRanks(GENERATE(from_range(EveryBackend(4))), [](Rank& self) {
+    std::array<std::byte, 2> value{};
+    tools::StoreScalar(DType::kFloat16, 60000, value.data());
+    EXPECT_OK(fusecomm_all_reduce(self.comm(), &value, &value, 1, FUSECOMM_FLOAT16, FUSECOMM_AVG,
+                                  nullptr, nullptr));
+    EXPECT(tools::LoadScalar(DType::kFloat16, value.data()) == 60000);
+  });
+}
+
+TEST_CASE("eight ranks get through many calls however few the cores", "[long]") {
+  // Spinning without yielding would take a time slice a call, and so run into the harness's limit.
+  RunRanks("aaaaaaaa", [](Rank& self) {
+    for (int i = 0; i < 30'000; ++i) ExpectWorking(self.comm());
+  });
+}
+
+TEST_CASE("small collectives connect to a logarithmic number of peers") {
+  RunRanks("abcdefgh", [](Rank& self) {
+    EXPECT(cpp::Get(fusecomm_comm_get_info, self.comm()).connections == 0);
+    ExpectWorking(self.comm());
+    EXPECT(cpp::Get(fusecomm_comm_get_info, self.comm()).connections == 3);
+  });
+}
+
+}  // namespace
+}  // namespace fusecomm::test

@@ -1,0 +1,193 @@
+// Device memory through NCCL: on the doubles, or on real GPUs.
+#include <dlfcn.h>
+
+#include <csignal>
+
+#include "comm/core/numbers.h"
+#include "comm/memory/cuda/gpu.h"
+#include "tests/support/gpus.h"
+#include "tests/support/trial.h"
+#include "tests/support/values.h"
+
+namespace fusecomm::test {
+namespace {
+
+constexpr fusecomm_call_options kOnDevice{.struct_size = sizeof(kOnDevice),
+                                          .memory = FUSECOMM_DEVICE};
+
+fusecomm_status Sum(Rank& self, void* data, size_t count,
+                    const fusecomm_call_options& options = kOnDevice,
+                    fusecomm_request** request = nullptr) {
+  return fusecomm_all_reduce(self.comm(), data, data, count, FUSECOMM_FLOAT32, FUSECOMM_SUM,
+                             &options, request);
+}
+
+cuda::Gpu& GpuOf(Rank& self) {
+  return *cuda::Gpu::Get(cpp::Get(fusecomm_comm_get_info, self.comm()).gpu).value();
+}
+
+cuda::Stream NewStream(const cuda::Gpu& gpu) {
+  const cuda::Gpu::Scope scope(gpu);
+  cuda::Stream stream = nullptr;
+  EXPECT(gpu.driver().cuStreamCreateWithPriority(&stream, cuda::kNonBlocking, 0) == 0);
+  return stream;
+}
+
+TEST_CASE(
+    "random collectives on a device match the reference, bit for bit in the reproducible mode") {
+  const bool reproducible = GENERATE(false, true);
+  RunRanks(OnGpus({GENERATE("a", "aa", "aaa", "aabbb"),
+                   {{"FUSECOMM_REPRODUCIBLE", reproducible ? "1" : "0"}}}),
+           [reproducible](Rank& self) {
+             const Subject device(self.comm(), FUSECOMM_DEVICE, reproducible);
+             const Subject host(self.comm());
+             std::mt19937_64 random(self.size);
+             for (int i = 0; i < 500 / self.size; ++i) {
+               TrialSpec spec = TrialSpec::Random(random, self.size, 200 * kKiB);
+               // NCCL rounds after every step, so only powers of two keep its results exact.
+               if (!reproducible && spec.scale != 1) spec.scale = 0.25;
+               if (!reproducible && spec.op == Op::kAvg && IsHalf(spec.dtype) && self.size > 2)
+                 continue;
+               Trial::Run(i % 10 == 0 ? host : device, spec);
+             }
+           });
+}
+
+TEST_CASE("the reproducible mode takes buffers larger than its scratch memory", "[long]") {
+  RunRanks(OnGpus({"aa", {{"FUSECOMM_REPRODUCIBLE", "1"}}}), [](Rank& self) {
+    Trial::Run(Subject(self.comm(), FUSECOMM_DEVICE),
+               {.dtype = DType::kInt64, .count = 4'500'001, .in_place = true});
+  });
+}
+
+TEST_CASE(
+    "a collective waits for the caller's stream, and another stream for it, without the host") {
+  RunRanks(OnGpus({"aa", {{"FUSECOMM_PROGRESS_THREAD", "0"}}}), [](Rank& self) {
+    constexpr size_t kCount = 1000;
+    const auto source = BufferOf(self, Floats(kCount, 3));
+    const auto data = BufferOf(self, Floats(kCount));
+    EXPECT_OK(Sum(self, data.get(), kCount));
+    const cuda::Gpu& gpu = GpuOf(self);
+    const cuda::Gpu::Scope scope(gpu);
+    const cuda::Stream consumer = NewStream(gpu);
+    fusecomm_call_options options = kOnDevice;
+    options.stream = NewStream(gpu);
+
+    if (self.rank == 1) self.AwaitSignals(1);
+    gpu.driver().cuMemcpyAsync(data.get(), source.get(), kCount * sizeof(float), options.stream);
+    fusecomm_request* request = nullptr;
+    EXPECT_OK(Sum(self, data.get(), kCount, options, &request));
+    EXPECT_OK(fusecomm_stream_wait(request, consumer));
+    self.Signal();
+    Floats result(kCount);
+    EXPECT(gpu.CopyNow(result.data(), data.get(), kCount * sizeof(float), consumer).ok());
+    EXPECT(result == Floats(kCount, 6));
+    EXPECT_OK(fusecomm_wait(request));
+  });
+}
+
+TEST_CASE(
+    "one launch packs a bucket of tensors of any alignment, and a steady step neither allocates "
+    "nor blocks") {
+  const size_t count = GENERATE(30, 400);
+  RunRanks(OnDoubles("aa"), [count](Rank& self) {
+    const Floats ones(count * 1000, 1);
+    const auto memory = BufferOf(self, ones);
+    std::vector<fusecomm_tensor> tensors(count);
+    for (size_t i = 0; i < count; ++i) tensors[i].count = i * i % 997;
+    const fusecomm_sync_options options{.struct_size = sizeof(options),
+                                        .bound = 1,
+                                        .scale = 3,
+                                        .memory = FUSECOMM_DEVICE,
+                                        .wire_dtype = FUSECOMM_BFLOAT16};
+    const cpp::Sync sync =
+        cpp::Create(fusecomm_sync_create, self.comm(), tensors.data(), count, &options);
+    const auto calls = [] {
+      return std::array{CallsOfDouble("cuLaunchKernel"), CallsOfDouble("ncclAllReduce"),
+                        CallsOfDouble("cuMemAlloc") + CallsOfDouble("ncclMemAlloc") +
+                            CallsOfDouble("cuStreamSynchronize")};
+    };
+    const std::array before = calls();
+    Floats expected = ones;
+    for (size_t i = 0; i < count; ++i) {
+      const size_t start = i * 1000 + i % 4;
+      std::fill_n(&expected[start], tensors[i].count, 3);
+      EXPECT_OK(fusecomm_sync_bind(sync.get(), i, memory.get() + start * sizeof(float)));
+      EXPECT_OK(fusecomm_sync_mark_ready(sync.get(), i));
+    }
+    EXPECT_OK(fusecomm_sync_finish(sync.get()));
+    EXPECT(calls() == std::array{before[0] + 2, before[1] + 1, before[2]});
+    EXPECT(Fetch(self, memory.get(), ones.size()) == expected);
+    EXPECT(CallsOfDouble("ncclCommRegister") == CallsOfDouble("ncclMemAlloc"));
+  });
+}
+
+TEST_CASE("a dead or absent rank is an error on a device too") {
+  const bool dies = GENERATE(true, false);
+  World world = OnGpus("aaa");
+  world.may_die = 1;
+  RunRanks(world, [dies](Rank& self) {
+    const auto data = BufferOf(self, Floats(100));
+    EXPECT_OK(Sum(self, data.get(), 100));
+    self.Meet();
+    if (self.rank == 1 && dies) raise(SIGKILL);
+    if (self.rank == 1) SleepMs(100'000);
+    fusecomm_call_options options = kOnDevice;
+    options.timeout_seconds = dies ? 0 : 1;
+    EXPECT_ERROR(Sum(self, data.get(), 100, options), dies ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT,
+                 "rank 1");
+  });
+}
+
+TEST_CASE("calls on a device are compared on request") {
+  RunRanks(OnGpus({"aaa", {{"FUSECOMM_COMPARE_GPU_CALLS", "1"}}}), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(100));
+    EXPECT_ERROR(Sum(self, data.get(), self.rank == 2 ? 99 : 100), FUSECOMM_MISMATCH,
+                 "rank 2 has 99");
+  });
+}
+
+TEST_CASE("groups split off work on the parent's GPU") {
+  RunRanks(OnGpus("aaaa"), [](Rank& self) {
+    const cpp::Comm pair = cpp::Create(fusecomm_comm_split, self.comm(), self.rank % 2, 0, nullptr);
+    Trial::Run(Subject(pair.get(), FUSECOMM_DEVICE, false), {.count = 1000});
+    EXPECT(cpp::Get(fusecomm_comm_get_info, pair.get()).gpu == GpuOf(self).ordinal());
+  });
+}
+
+TEST_CASE("what NCCL cannot do is refused by name, and harms nothing") {
+  RunRanks(OnDoubles("aa"), [](Rank& self) {
+    EXPECT(GpuOf(self).ordinal() == self.rank);
+    const auto data = BufferOf(self, Floats(4, 1));
+    EXPECT_ERROR(fusecomm_send(self.comm(), data.get(), 4, FUSECOMM_FLOAT32, 1 - self.rank, 5,
+                               &kOnDevice, nullptr),
+                 FUSECOMM_UNSUPPORTED, "no tags");
+    fusecomm_call_options options = kOnDevice;
+    options.stream = NewStream(GpuOf(self));
+    reinterpret_cast<int (*)(void*, int)>(
+        dlsym(dlopen(kDoubles, RTLD_NOW), "cuStreamBeginCapture_v2"))(options.stream, 0);
+    EXPECT_ERROR(Sum(self, data.get(), 4, options), FUSECOMM_UNSUPPORTED, "graph capture");
+    const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
+                                           .memory = FUSECOMM_DEVICE};
+    void* huge = nullptr;
+    EXPECT_ERROR(fusecomm_alloc(self.comm(), size_t{1} << 40, &on_device, &huge),
+                 FUSECOMM_OUT_OF_RESOURCES, "1 TiB");
+    EXPECT_OK(Sum(self, data.get(), 4));
+    EXPECT(Fetch(self, data.get(), 4) == Floats(4, 2));
+  });
+}
+
+TEST_CASE("without a driver, or with an old NCCL, the error is clear and host memory works") {
+  const bool has_driver = GENERATE(false, true);
+  World world = has_driver ? OnDoubles("aa").With("DOUBLES_NCCL_VERSION", "21803")
+                           : World("aa").With("FUSECOMM_CUDA_LIBRARY", "absent.so");
+  world.memory = FUSECOMM_HOST;
+  RunRanks(world, [has_driver](Rank& self) {
+    EXPECT_ERROR(fusecomm_comm_open_gpu(self.comm(), -1), FUSECOMM_UNSUPPORTED,
+                 has_driver ? "NCCL 2.18.3; install 2.19" : "no NVIDIA driver");
+    ExpectWorking(self.comm());
+  });
+}
+
+}  // namespace
+}  // namespace fusecomm::test

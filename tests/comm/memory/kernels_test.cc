@@ -1,0 +1,172 @@
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "comm/memory/host/copy.h"
+#include "comm/memory/host/reduce.h"
+#include "comm/memory/host/targets.h"
+#include "hwy/targets.h"
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
+#include "tools/measure/scalar.h"
+
+namespace fusecomm::test {
+namespace {
+
+void OnEveryTarget(const std::function<void()>& body) {
+  for (const kernels::Target& target : kernels::AvailableTargets()) {
+    INFO(target.name);
+    hwy::SetSupportedTargetsForTest(target.highway_bit);
+    body();
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
+
+Bytes Reduced(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs,
+              size_t target_count = 1) {
+  std::vector<const std::byte*> sources(inputs.size());
+  std::ranges::transform(inputs, sources.begin(), [](const Bytes& input) { return input.data(); });
+  std::vector<Bytes> results(target_count, Bytes(inputs[0].size()));
+  std::vector<std::byte*> targets(target_count);
+  std::ranges::transform(results, targets.begin(), [](Bytes& result) { return result.data(); });
+  kernels::Reduce(kernels::Reduction::Of(dtype, op, scale, static_cast<int>(inputs.size())),
+                  sources, targets, inputs[0].size() / ElementBytes(dtype));
+  REQUIRE(results.front() == results.back());
+  return results[0];
+}
+
+Bytes Filled(DType dtype, double value, size_t count = 37) {
+  Bytes bytes(count * ElementBytes(dtype));
+  for (size_t at = 0; at < bytes.size(); at += ElementBytes(dtype))
+    tools::StoreScalar(dtype, value, &bytes[at]);
+  return bytes;
+}
+
+void CheckAgainstReference(DType dtype, Op op, double scale, const std::vector<Bytes>& inputs) {
+  CAPTURE(Name(dtype), Name(op), scale, inputs.size());
+  const Bytes expected = ReferenceReduce(dtype, op, scale, inputs, std::string(inputs.size(), 'a'));
+  REQUIRE(FirstDifference(dtype, Reduced(dtype, op, scale, inputs, 1 + inputs[0].size() % 3),
+                          expected) == -1);
+}
+
+TEST_CASE("every target matches the scalar reference, for any bits") {
+  OnEveryTarget([] {
+    uint64_t seed = 0;
+    for (int type = 0; type <= static_cast<int>(DType::kInt64); ++type) {
+      const DType dtype{type};
+      for (int op = 0; op <= static_cast<int>(IsFloat(dtype) ? Op::kProd : Op::kXor); ++op) {
+        for (const size_t sources : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 33}) {
+          for (const bool any_bits : {false, true}) {  // Any bits include NaNs and subnormals.
+            const size_t count = 130 + ++seed % 70;
+            std::vector<Bytes> inputs(sources);
+            for (Bytes& input : inputs) {
+              input = any_bits ? RandomElements(DType::kUint8, count * ElementBytes(dtype), ++seed)
+                               : RandomElements(dtype, count, ++seed);
+            }
+            CheckAgainstReference(dtype, Op{op}, 1, inputs);
+            if (IsFloat(dtype) && Op{op} <= Op::kAvg)
+              CheckAgainstReference(dtype, Op{op}, 0.3, inputs);
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("the order is the documented tree") {
+  // Left to right gives 1, since the first 1 is lost beside 1e8. In pairs, both are.
+  const DType f32 = DType::kFloat32;
+  CHECK(Reduced(f32, Op::kSum, 1,
+                {Filled(f32, 1e8), Filled(f32, 1), Filled(f32, -1e8), Filled(f32, 1)}) ==
+        Filled(f32, 0));
+  // 256 + 1 is not a bfloat16, but the sum is rounded only at the end.
+  const DType bf16 = DType::kBFloat16;
+  CHECK(Reduced(bf16, Op::kSum, 1, {Filled(bf16, 256), Filled(bf16, 1), Filled(bf16, 1)}) ==
+        Filled(bf16, 258));
+}
+
+TEST_CASE("a float16 average does not overflow") {
+  const Bytes large = Filled(DType::kFloat16, 60000);
+  CHECK(Reduced(DType::kFloat16, Op::kAvg, 1, {large, large, large}) == large);
+}
+
+TEST_CASE("a NaN on any rank survives min and max") {
+  OnEveryTarget([] {
+    for (const DType dtype :
+         {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+      for (size_t position = 0; position < 5; ++position) {
+        std::vector<Bytes> inputs(5, Filled(dtype, 2));
+        inputs[position] = Filled(dtype, NAN);
+        for (const Op op : {Op::kMin, Op::kMax})
+          CHECK(FirstDifference(dtype, Reduced(dtype, op, 1, inputs), inputs[position]) == -1);
+      }
+    }
+  });
+}
+
+#ifdef __x86_64__
+TEST_CASE("the caller's flush-to-zero mode changes nothing, and is kept") {
+  const Bytes tiny = Filled(DType::kFloat32, 0x1p-140);
+  const unsigned original = _mm_getcsr();
+  _mm_setcsr(original | 0x8040);
+  const Bytes sum = Reduced(DType::kFloat32, Op::kSum, 1, {tiny, tiny});
+  const unsigned afterwards = _mm_getcsr();
+  _mm_setcsr(original);
+  CHECK(sum == Filled(DType::kFloat32, 0x1p-139));
+  CHECK((afterwards & 0x8040) == 0x8040);
+}
+#endif
+
+TEST_CASE("conversions match the scalar ones") {
+  std::vector<uint16_t> every_half(1 << 16);
+  std::iota(every_half.begin(), every_half.end(), 0);
+  const Bytes any_floats = RandomElements(DType::kUint32, 200'003, 1);
+  const auto check = [](DType from, std::span<const std::byte> source, DType to) {
+    const size_t count = source.size() / ElementBytes(from);
+    Bytes actual(count * ElementBytes(to));
+    Bytes expected = actual;
+    kernels::Convert(from, source.data(), to, actual.data(), count);
+    for (size_t i = 0; i < count; ++i) {
+      tools::StoreScalar(to, tools::LoadScalar(from, &source[i * ElementBytes(from)]),
+                         &expected[i * ElementBytes(to)]);
+    }
+    CHECK(FirstDifference(to, actual, expected) == -1);
+  };
+  OnEveryTarget([&] {
+    for (const DType half : {DType::kFloat16, DType::kBFloat16}) {
+      check(half, std::as_bytes(std::span(every_half)), DType::kFloat32);
+      check(DType::kFloat32, any_floats, half);
+    }
+  });
+}
+
+TEST_CASE("sums of squares") {
+  OnEveryTarget([] {
+    for (const DType dtype :
+         {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+      CHECK(kernels::SumOfSquares({Filled(dtype, -3, 101).data(), 101, dtype}) == 909);
+    }
+  });
+}
+
+TEST_CASE("every way of copying works at any alignment") {
+  using enum kernels::CopyMethod;
+  const kernels::CopyMethod method = GENERATE(kStreaming, kPrefetchingTarget, kPrefetchingBoth);
+  const Bytes source = RandomElements(DType::kUint8, 3000, 2);
+  OnEveryTarget([&] {
+    for (size_t offset = 0; offset < 70; ++offset) {
+      Bytes target(3100);
+      Bytes expected = target;
+      kernels::CopyBy(method, &target[offset], &source[1], offset * 43);
+      std::copy_n(&source[1], offset * 43, &expected[offset]);
+      REQUIRE(target == expected);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace fusecomm::test

@@ -99,7 +99,7 @@ absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
       options.store != nullptr) {
     return Invalid("a group takes its ranks from its parent, not from the options");
   }
-  return Override(parent->comm->GroupSettings(), options);
+  return Override(fusecomm::GroupSettings(*parent->comm), options);
 }
 
 }  // namespace
@@ -158,7 +158,7 @@ fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
 fusecomm_status fusecomm_comm_open_gpu(fusecomm_comm* comm, int ordinal) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(comm);
-    return comm->comm->OpenGpu(ordinal);
+    return comm->comm->Open(MemoryKind::kDevice, ordinal).status();
   });
 }
 
@@ -177,13 +177,16 @@ fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_
     const Topology& topology = comm->comm->topology();
     const int rank = comm->comm->rank();
     const int host = topology.HostOf(rank);
-    return WriteSized({.backend = comm->comm->backend_name(),
+    const Backend& backend = comm->comm->BackendFor(MemoryKind::kHost);
+    const Memory* gpu = comm->comm->BackendFor(MemoryKind::kDevice).memory();
+    const Engine::Lock lock(comm->comm->runtime()->engine());
+    return WriteSized({.backend = backend.name(),
                        .hosts = topology.host_count(),
                        .host = host,
                        .local_rank = topology.LocalRankOf(rank),
                        .local_size = static_cast<int32_t>(topology.RanksOn(host).size()),
-                       .connections = comm->comm->connections(),
-                       .gpu = comm->comm->gpu()},
+                       .connections = backend.connections(),
+                       .gpu = gpu != nullptr ? gpu->ordinal() : -1},
                       info);
   });
 }

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "capi/boundary.h"
-#include "comm/device.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;
@@ -23,7 +22,7 @@ fusecomm_status fusecomm_comm_last_calls(const fusecomm_comm* comm, const char**
   return Inspect(comm, [&](const Communicator& self) {
     FUSECOMM_REQUIRE(text);
     thread_local std::string calls;
-    calls = self.LastCalls();
+    calls = self.monitor().LastCalls();
     *text = calls.c_str();
     return absl::OkStatus();
   });
@@ -31,7 +30,7 @@ fusecomm_status fusecomm_comm_last_calls(const fusecomm_comm* comm, const char**
 
 fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_counters* counters) {
   return Inspect(comm, [&](const Communicator& self) {
-    const Counters now = self.counters();
+    const Counters now = self.monitor().counters();
     const auto slowest = std::ranges::max_element(now.waited_for);
     const double ratio = static_cast<double>(now.fused_tensors) /
                          static_cast<double>(std::max<uint64_t>(now.fused_collectives, 1));
@@ -45,8 +44,8 @@ fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_c
 
 fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_sharp_status* status) {
   return Inspect(comm, [&](const Communicator& self) {
-    thread_local SharpReport report;
-    report = self.sharp();
+    thread_local sharp::Report report;
+    report = self.backends().sharp();
     return WriteSized(
         {.requested = FUSECOMM_SHARP_OFF + static_cast<fusecomm_sharp>(self.settings().sharp),
          .active = static_cast<fusecomm_evidence>(report.verdict.state),

@@ -2,6 +2,7 @@
 
 #include "capi/boundary.h"
 #include "capi/sync.h"
+#include "pipeline/checker.h"
 #include "pipeline/runner.h"
 #include "pipeline/simulator.h"
 

@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(
 }
 
 absl::Status GradientSync::SetUp() {
-  if (options_.location.memory == MemoryKind::kDevice) FUSECOMM_RETURN_IF_ERROR(comm_->OpenGpu());
+  FUSECOMM_ASSIGN_OR_RETURN(memory_, comm_->Open(options_.location.memory));
   if (sharded() && options_.shard_group == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(
         const Grid grid, Grid::Create({.dp = 0, .sharding = options_.plan.shards}, comm_->size()));
@@ -117,7 +117,7 @@ absl::Status GradientSync::ZeroWhere(absl::FunctionRef<bool(size_t tensor)> want
     const Elements home = store_.HomeOf(tensor);
     zeros.entries.push_back({nullptr, home.data, home.count * ElementBytes(home.dtype)});
   }
-  return zeros.entries.empty() ? absl::OkStatus() : comm_->Apply(zeros, options_.location);
+  return zeros.entries.empty() ? absl::OkStatus() : memory_->Copy(zeros, options_.location.stream);
 }
 
 absl::Status GradientSync::Zero() {
@@ -178,7 +178,7 @@ absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   copy.bytes_until_read =
       plan_.buckets()[plan_.PlacementOf(tensor).bucket].count * ElementBytes(home.dtype);
   copy.entries.assign(1, {static_cast<const std::byte*>(gradient), home.data, home.count});
-  FUSECOMM_RETURN_IF_ERROR(comm_->Apply(copy, options_.location));
+  FUSECOMM_RETURN_IF_ERROR(memory_->Copy(copy, options_.location.stream));
   guard.lock();
   return Deliver(guard, tensor);
 }
@@ -270,7 +270,7 @@ absl::Status GradientSync::Finish() {
   for (size_t i = 0; i < in_flight_.size(); ++i) {
     const RequestPtr request = in_flight_[i];
     guard.unlock();
-    status.Update(Await(*request, options_.location));
+    status.Update(request->Await(options_.location.stream));
     guard.lock();
   }
   // Work on a device may go on, and must still be drained before the buckets are freed.
@@ -304,7 +304,7 @@ absl::StatusOr<double> GradientSync::Norm() {
     if (share.bytes > 0)
       shares.push_back({result.data + share.offset, share.bytes / element, result.dtype});
   }
-  FUSECOMM_ASSIGN_OR_RETURN(double sum, comm_->SumOfSquares(shares, options_.location));
+  FUSECOMM_ASSIGN_OR_RETURN(double sum, memory_->SumOfSquares(shares, options_.location.stream));
   FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, sum, "fusecomm: norm"));
   return std::sqrt(sum);
 }

@@ -28,6 +28,7 @@ class GradientSync {
   const Plan& plan() const { return plan_; }
   const SyncOptions& options() const { return options_; }
   const std::shared_ptr<Communicator>& comm() const { return comm_; }
+  Memory& memory() const { return *memory_; }
   // Collectives started for gradients and parameters so far.
   uint64_t collectives() const;
 
@@ -84,6 +85,7 @@ class GradientSync {
   const std::shared_ptr<Communicator> comm_;
   const Plan plan_;
   SyncOptions options_;
+  Memory* memory_ = nullptr;
   GradientStore store_;
   std::unique_ptr<Reducer> reducer_;
   std::optional<ParameterStore> parameters_;

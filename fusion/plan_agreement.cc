@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "comm/control_collectives.h"
+#include "comm/backend/control_collectives.h"
 #include "comm/core/wire.h"
 
 namespace fusecomm {

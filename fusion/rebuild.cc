@@ -90,7 +90,7 @@ absl::Status CopyParameters(GradientSync& from, GradientSync& to) {
     copies.entries.push_back(
         {*from.ParameterView(i), *to.ParameterView(i), tensor.count * ElementBytes(tensor.dtype)});
   }
-  return from.comm()->Apply(copies, from.options().location);
+  return from.memory().Copy(copies, from.options().location.stream);
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
       {"sharding", absl::StrCat(options.plan.shards)},
       {"sharding by whole tensors", yes_or_no(options.plan.whole_tensors)},
       {"accumulating in float32", yes_or_no(options.plan.accumulate_in_float32)},
-      {"device memory", yes_or_no(options.location.memory == MemoryKind::kDevice)},
+      {"the kind of memory", std::string(Name(options.location.memory))},
       {"averaging", yes_or_no(options.average)},
       {"the scale", absl::StrFormat("%.17g", options.scale)},
       {"bound memory", yes_or_no(options.bound)},

@@ -4,7 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "comm/communicator.h"
+#include "comm/core/numbers.h"
+#include "comm/memory/memory.h"
 
 namespace fusecomm::pipeline {
 
@@ -32,28 +33,24 @@ class BufferPool {
     size_t bytes_ = 0;
   };
 
-  BufferPool(Communicator& comm, MemoryKind memory) : comm_(comm), memory_(memory) {}
+  explicit BufferPool(const Memory& memory) : memory_(memory) {}
 
   absl::StatusOr<Buffer> Take(size_t bytes) {
     if (bytes > kMaxBufferBytes)
       return Invalid("an output of ", bytes, " bytes is over the limit of 2^48");
     auto fitting = spares_.lower_bound(bytes);
     if (fitting == spares_.end()) {
-      // Or ever larger shapes would pile up buffers. On a GPU, freeing would wait for posted recvs.
-      if (!spares_.empty() && memory_ == MemoryKind::kHost) spares_.erase(spares_.begin());
-      const size_t capacity = memory_ == MemoryKind::kHost
-                                  ? bytes
-                                  : RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
-      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh,
-                                comm_.AllocateAlone(capacity, memory_));
+      // Or ever larger shapes would pile up buffers. But a free must not wait for posted recvs.
+      if (!spares_.empty() && !memory_.free_may_block()) spares_.erase(spares_.begin());
+      const size_t capacity = RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
+      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh, memory_.Allocate(capacity));
       fitting = spares_.emplace(capacity, std::move(fresh));
     }
     return Buffer(spares_, spares_.extract(fitting), bytes);
   }
 
  private:
-  Communicator& comm_;
-  MemoryKind memory_;
+  const Memory& memory_;
   Spares spares_;
 };
 

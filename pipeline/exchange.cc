@@ -19,14 +19,13 @@ bool IsForward(Direction direction) { return direction <= Direction::kRecvForwar
 
 absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm,
                                           ExchangeOptions options) {
-  const bool on_device = options.location.memory == MemoryKind::kDevice;
   const std::string label =
       absl::StrCat("fusecomm: exchange, overlap ", options.mode.overlap ? "on" : "off", ", batch ",
-                   options.mode.batch ? "on" : "off", on_device ? ", on GPUs" : "");
+                   options.mode.batch ? "on" : "off", ", ", Name(options.location.memory));
   FUSECOMM_RETURN_IF_ERROR(comm->Run(Call{.label = label}));
-  if (on_device) FUSECOMM_RETURN_IF_ERROR(comm->OpenGpu());
   Exchange exchange(std::move(comm), std::move(options));
-  if (on_device && !exchange.options_.mode.batch && exchange.comm_->size() > 1)
+  FUSECOMM_ASSIGN_OR_RETURN(exchange.memory_, exchange.comm_->Open(exchange.location().memory));
+  if (!exchange.has_tags() && !exchange.options_.mode.batch && exchange.comm_->size() > 1)
     FUSECOMM_RETURN_IF_ERROR(exchange.OpenChannels());
   return exchange;
 }
@@ -34,8 +33,7 @@ absl::StatusOr<Exchange> Exchange::Create(std::shared_ptr<Communicator> comm,
 // In one order on all ranks. A first message connects each channel now, while that may block the
 // host.
 absl::Status Exchange::OpenChannels() {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> token,
-                            comm_->AllocateAlone(1, MemoryKind::kDevice));
+  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> token, memory_->Allocate(1));
   for (int earlier = 0; earlier < comm_->size() - (options_.wraps ? 0 : 1); ++earlier) {
     const int later = (earlier + 1) % comm_->size();
     if (comm_->rank() != earlier && comm_->rank() != later) continue;
@@ -43,7 +41,7 @@ absl::Status Exchange::OpenChannels() {
       const std::array members = {forward ? earlier : later, forward ? later : earlier};
       const bool sends = comm_->rank() == members[0];
       std::shared_ptr<Communicator>& channel = channels_[(forward ? 0 : 2) + (sends ? 0 : 1)];
-      FUSECOMM_ASSIGN_OR_RETURN(channel, CreateGroup(*comm_, members, comm_->GroupSettings()));
+      FUSECOMM_ASSIGN_OR_RETURN(channel, CreateGroup(*comm_, members, GroupSettings(*comm_)));
       const Message first{.is_send = sends, .peer = sends ? 1 : 0, .data = token.get(), .count = 1};
       FUSECOMM_RETURN_IF_ERROR(channel->Run({&first, 1}, {.location = options_.location}));
     }
@@ -60,8 +58,7 @@ Message Exchange::MessageOf(const Transfer& transfer) const {
                   .receipt = transfer.receipt};
   message.peer = (comm_->rank() + (sends == forward ? 1 : comm_->size() - 1)) % comm_->size();
   if (channels_[static_cast<size_t>(transfer.direction)] != nullptr) message.peer = sends ? 1 : 0;
-  if (options_.location.memory == MemoryKind::kHost)
-    message.tag = forward ? kForwardTag : kBackwardTag;
+  if (has_tags()) message.tag = forward ? kForwardTag : kBackwardTag;
   return message;
 }
 
@@ -93,7 +90,7 @@ absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<Reque
   }
   absl::Status status;
   for (size_t i = 0; i < requests.size() && !options_.mode.overlap; ++i)
-    status.Update(Await(*requests[i], options_.location));
+    status.Update(requests[i]->Await(options_.location.stream));
   return status;
 }
 

@@ -35,6 +35,7 @@ class Exchange {
                                          ExchangeOptions options);
 
   Communicator& comm() const { return *comm_; }
+  const Memory& memory() const { return *memory_; }
   const BufferLocation& location() const { return options_.location; }
 
   // Posts all before it waits for any, which it does only without overlap. Each transfer gets a
@@ -46,11 +47,13 @@ class Exchange {
  private:
   Exchange(std::shared_ptr<Communicator> comm, ExchangeOptions options)
       : comm_(std::move(comm)), options_(std::move(options)) {}
+  bool has_tags() const { return comm_->BackendFor(location().memory).traits.has_links; }
   absl::Status OpenChannels();
   Message MessageOf(const Transfer& transfer) const;
 
   std::shared_ptr<Communicator> comm_;
   ExchangeOptions options_;
+  Memory* memory_ = nullptr;
   // NCCL has no tags and runs a communicator's calls in turn, so that a recv posted ahead would
   // block later sends. There each Direction has a communicator, whose rank 0 sends.
   std::array<std::shared_ptr<Communicator>, 4> channels_;

@@ -6,7 +6,7 @@
 
 #include "comm/groups/groups.h"
 #include "comm/monitor/tracer.h"
-#include "pipeline/simulator.h"
+#include "pipeline/checker.h"
 
 namespace fusecomm::pipeline {
 
@@ -108,7 +108,7 @@ class Runner::Pass {
   absl::StatusOr<std::span<const std::byte>> AwaitInput(const Step& source) {
     const StepOutput& output = outputs_[schedule_.IndexOf(source)];
     if (output.request != nullptr)
-      FUSECOMM_RETURN_IF_ERROR(Await(*output.request, runner_.exchange_.location()));
+      FUSECOMM_RETURN_IF_ERROR(output.request->Await(runner_.exchange_.location().stream));
     if (output.receipt.bytes == output.buffer.bytes().size()) return output.buffer.bytes();
     return Mismatch("ranks disagree on the size of micro-batch ", source.micro_batch, ": rank ",
                     schedule_.RankOf(source), " has ", output.receipt.bytes, " bytes; rank ",
@@ -170,7 +170,7 @@ class Runner::Pass {
                                                         .count = tied.count,
                                                         .label = "tied weights"},
                                                    {.location = location}));
-    return WithContext("between the first and the last stage", Await(*sum, location));
+    return WithContext("between the first and the last stage", sum->Await(location.stream));
   }
 
   Runner& runner_;
@@ -205,7 +205,7 @@ absl::StatusOr<Runner> Runner::Create(const std::shared_ptr<Communicator>& comm,
   runner.tied_ = tied;
   const std::array ends = {0, comm->size() - 1};
   if (tied && comm->size() > 1 && (comm->rank() == ends[0] || comm->rank() == ends[1])) {
-    FUSECOMM_ASSIGN_OR_RETURN(runner.ends_, CreateGroup(*comm, ends, comm->GroupSettings()));
+    FUSECOMM_ASSIGN_OR_RETURN(runner.ends_, CreateGroup(*comm, ends, GroupSettings(*comm)));
   }
   return runner;
 }

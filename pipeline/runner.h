@@ -45,7 +45,7 @@ class Runner {
       : training_(std::move(training)),
         evaluation_(std::move(evaluation)),
         exchange_(std::move(exchange)),
-        pool_(exchange_.comm(), exchange_.location().memory) {}
+        pool_(exchange_.memory()) {}
 
   Program training_;
   Program evaluation_;

@@ -1,4 +1,4 @@
-// Plays a program through without running it: to time it, and to prove that it ends.
+// Plays a program through without running it, to time it.
 #pragma once
 
 #include <vector>
@@ -25,11 +25,9 @@ struct Timeline {
   double length = 0;
 };
 
-absl::StatusOr<Timeline> Simulate(const Program& program, const Costs& costs);
-
-// Proves that the program ends, and that each recv gets its own send, on the strictest transport:
-// nothing is buffered, messages have no tags, and a communicator runs one request at a time.
-absl::Status Check(const Program& program);
+// Fails if it would deadlock. With `one_at_a_time`, a communicator runs its requests in turn.
+absl::StatusOr<Timeline> Simulate(const Program& program, const Costs& costs,
+                                  bool one_at_a_time = false);
 
 struct Summary {
   double step = 0;

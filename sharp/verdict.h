@@ -1,18 +1,14 @@
-// Whether a group that asked for SHARP has it, and if not, why.
+// Whether a group has SHARP, on NCCL's evidence, and if not, why.
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 
-#include "sharp/algorithm_counts.h"
+#include "sharp/prerequisites.h"
+#include "sharp/profiler.h"
 
 namespace fusecomm::sharp {
-
-enum class Mode : uint8_t { kOff, kAuto, kRequire };
-inline constexpr auto kModeNames = std::to_array<std::string_view>({"off", "auto", "require"});
 
 // The numbers are those of the C ABI.
 enum class State : uint8_t { kInactive, kActive, kUnknown };
@@ -23,17 +19,34 @@ struct Verdict {
   std::string reason;  // Empty if it is active.
 };
 
-struct GroupInfo {
-  int nccl_version = 0;
-  int ranks = 0;
-  int nodes = 0;
-  int most_on_a_node = 0;
+struct Report {
+  Verdict verdict;
+  State nvls = State::kInactive;
+  // Collectives since the probe.
+  uint64_t in_switch = 0;
+  uint64_t fallbacks = 0;
 };
 
-// What on this machine would keep SHARP from a group like this, if anything is known to.
-std::optional<std::string> FindObstacle(const GroupInfo& group);
+// What is known of one NCCL communicator's collectives. It must outlive that.
+class Evidence {
+ public:
+  // For the communicator's config.
+  const char* name() const { return subscription_.name(); }
 
-// From what NCCL reported while the probe ran.
-Verdict VerdictFrom(const AlgorithmCounts& counts, GroupInfo group);
+  // A reduction that NCCL never saw as such, and one with an op that no switch does.
+  void NoteBypass() { ++bypasses_; }
+  void NoteUnsupportedOp() { had_unsupported_op_ = true; }
+
+  // This rank's verdict. From now on, collectives count as being in the switch or as fallbacks.
+  Verdict EndProbe(GroupInfo group);
+  Report ReportWith(const Verdict& verdict) const;
+
+ private:
+  ProfilerSubscription subscription_;
+  uint64_t probes_in_switch_ = 0;
+  uint64_t probes_elsewhere_ = 0;
+  std::atomic<uint64_t> bypasses_ = 0;
+  std::atomic<bool> had_unsupported_op_ = false;
+};
 
 }  // namespace fusecomm::sharp

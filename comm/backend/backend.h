@@ -1,68 +1,91 @@
-// What a communicator needs from the back end that carries its host memory.
+// What carries out a communicator's operations on one kind of memory.
 #pragma once
 
 #include <poll.h>
 
-#include <cstdint>
-#include <string_view>
+#include <map>
+#include <memory>
 #include <vector>
 
+#include "comm/backend/control_collectives.h"
 #include "comm/backend/link.h"
-#include "comm/core/call.h"
+#include "comm/backend/operation.h"
 #include "comm/core/health.h"
-#include "comm/core/task.h"
 
 namespace fusecomm {
 
-// A rank's answer to a ping.
-struct PeerStatus {
-  bool responsive = false;
-  uint64_t started = 0;  // Collectives that it has started, as far as is known.
-  uint64_t finished = 0;
+// This rank's part of some bucket memory. Destroying it frees it, which may take a while.
+struct Allocation {
+  virtual ~Allocation() = default;
+  std::span<std::byte> memory;
 };
+using Allocations = std::map<const void*, std::unique_ptr<Allocation>>;
 
-// Every method is called under the engine's lock. Failures go to the communicator's Health.
 class Backend {
  public:
+  struct Traits {
+    // Messages have tags, travel beside the collectives, and show when their sender has gone.
+    // Otherwise they take their turn among the collectives.
+    bool has_links;
+    bool compares_calls;
+    bool on_stream;  // Operations are enqueued by the thread that starts them.
+  };
+
+  explicit Backend(Traits its_traits) : traits(its_traits) {}
   virtual ~Backend() = default;
 
+  const Traits traits;
+
+  // ---- On the caller's thread, without the engine's lock. ----
+
   virtual const char* name() const = 0;
+  // Collective the first time. A negative `ordinal` is that of the settings.
+  virtual absl::Status Open(int /*ordinal*/) { return absl::OkStatus(); }
+  // Null until it is open.
+  virtual Memory* memory() const = 0;
+  // Collective, once it is open. Zeroed.
+  virtual absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group,
+                                                               size_t bytes) = 0;
+
+  // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
+  virtual absl::Status Prepare(const Operation& /*operation*/) { return absl::OkStatus(); }
+  // After it has joined. A failure is the communicator's.
+  virtual absl::Status Enqueue(Operation& /*operation*/) { return absl::OkStatus(); }
+
+  // ---- Under the engine's lock. Failures go to the communicator's Health. ----
+
+  virtual Allocations& allocations() = 0;
   // The peers that it has connected to over a network.
-  virtual int connections() const = 0;
+  virtual int connections() const { return 0; }
 
-  // Runs the communicator's `sequence`th collective, once the one before it is done.
-  virtual Task Run(const Call& call, uint64_t sequence) = 0;
-  virtual void Finished(uint64_t sequence) = 0;
+  // Ends with the operation, whose turn has come.
+  virtual Task Run(const Operation& operation) = 0;
+  virtual void Finished(uint64_t /*sequence*/) {}
+  // Whether the running operation lacks something from `peer` just now, as far as is known.
+  virtual bool Awaits(int /*peer*/) const { return false; }
+  // How long it may go on after `peer` has departed: for ever if it no longer needs that rank.
+  virtual Duration LagBehind(int peer, Departure departure, const Operation& running) const = 0;
 
-  // Whether the running collective lacks something from `peer` just now.
-  virtual bool Awaits(int peer) const = 0;
-
-  virtual Link& LinkTo(int peer) = 0;
-  // Makes sure that DepartureOf(peer) will notice when it goes.
-  virtual void Watch(int peer) = 0;
-
+  virtual Link* LinkTo(int /*peer*/) { return nullptr; }
   // Moves bytes; those of send/recv at least if `messages`. Returns whether any moved.
-  virtual bool Progress(bool messages) = 0;
+  virtual bool Progress(bool /*messages*/) { return false; }
   // Wakes sleeping peers if there is news for them, and takes up a failure that a peer has found.
-  virtual void Settle() = 0;
-
-  // The slow checks, many times a second. Fails the running collective, if there is one, when a
-  // rank that it needs has gone. This rank has started `started` collectives.
-  virtual void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) = 0;
-  // Everything that a departed peer sent has been delivered.
-  virtual Departure DepartureOf(int peer) const = 0;
-
-  // Asks every rank for a sign of life; the answers come in over the following health checks.
-  virtual void PingAll() = 0;
-  virtual PeerStatus StatusOf(int peer) const = 0;
+  virtual void Settle() {}
 
   // Tells the peers why this rank leaves (OK: it is done), and lets go of all callers' buffers.
   // Until the task is done, Progress() and sleeping go on; afterwards they do nothing.
-  virtual Task Leave(absl::Status reason) = 0;
+  virtual Task Leave(absl::Status reason, const OperationList& pending) = 0;
 
-  // Adds the descriptors that signal news. Returns false if there is news already.
-  virtual bool PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
-  virtual void Awaken() = 0;
+  // Adds the descriptors that signal news, and returns until when it may sleep at the most.
+  virtual Time PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
+  virtual void Awaken() {}
+};
+
+// What a back end has yet to finish.
+struct Pending {
+  Backend* backend = nullptr;
+  OperationList in_order;
+  OperationList on_links;
 };
 
 }  // namespace fusecomm

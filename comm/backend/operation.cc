@@ -1,7 +1,28 @@
 #include "comm/backend/operation.h"
+
 #include <algorithm>
 
 namespace fusecomm {
+
+absl::Status Operation::OrderStream(void* stream) {
+  if (!on_stream) return Request::OrderStream(stream);
+  if (finished()) return status();
+  return end != nullptr ? end->Order(stream) : Wait();
+}
+
+size_t Operation::bytes() const {
+  if (call != nullptr)
+    return MovesData(call->collective) ? call->total_count() * ElementBytes(call->dtype) : 0;
+  size_t sum = 0;
+  for (const Transfer& transfer : transfers) sum += transfer.message.bytes();
+  return sum;
+}
+
+bool Operation::Involves(int peer) const {
+  return call != nullptr || std::ranges::any_of(transfers, [peer](const Transfer& transfer) {
+           return transfer.message.peer == peer;
+         });
+}
 
 std::string Describe(const Message& message) {
   return absl::StrCat(

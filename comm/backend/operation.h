@@ -8,9 +8,8 @@
 #include <string>
 #include <vector>
 
-#include <array>
 #include "comm/core/call.h"
-#include "comm/core/copy_list.h"
+#include "comm/memory/memory.h"
 #include "comm/progress/request.h"
 
 namespace fusecomm {
@@ -48,15 +47,6 @@ struct Message {
   size_t bytes() const { return count * ElementBytes(dtype); }
 };
 
-// The numbers are those of the C ABI.
-enum class MemoryKind : int32_t { kHost, kDevice };
-
-// Where a call's buffers are.
-struct BufferLocation {
-  MemoryKind memory = MemoryKind::kHost;
-  void* stream = nullptr;  // For device memory: the stream on which they become ready.
-};
-
 struct CallOptions {
   BufferLocation location;
   Duration timeout{};  // Zero: the communicator's.
@@ -67,7 +57,7 @@ struct CallOptions {
   const CopyList* after = nullptr;
   // For the counters: how many share this collective, if it is a bucket's.
   size_t fused_tensors = 0;
-  // On a GPU too, because no plan vouches for this call.
+  // Even where the back end does not, because no plan vouches for this call.
   bool always_compare = false;
 };
 
@@ -80,18 +70,25 @@ struct Operation : Request {
     bool done = false;
   };
 
-  bool on_device() const { return options->location.memory == MemoryKind::kDevice; }
+  absl::Status OrderStream(void* stream) override;
+  absl::Status Await(void* stream) override { return on_stream ? OrderStream(stream) : Wait(); }
+  size_t bytes() const;
+  // Whether it is a collective, or has a message for or from `peer`.
+  bool Involves(int peer) const;
 
   const Call* call = nullptr;
   const CallOptions* options = nullptr;
-  uint64_t sequence = 0;                 // Among the collectives.
-  uint64_t serial = 0;                   // Among all operations.
-  Time started;                          // Only when tracing.
-  std::atomic<bool> enqueueing = false;  // Its thread is still putting it on the GPU's stream.
+  uint64_t sequence = 0;  // Among the collectives.
+  uint64_t serial = 0;    // Among all operations.
+  Time started;           // Only when tracing.
+  bool on_stream = false;
+  std::atomic<bool> enqueueing = false;  // Its thread is still putting it there.
+  std::unique_ptr<StreamEvent> end;      // Follows all that was enqueued, even after a failure.
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;
   // Set by the first health check that sees it, which saves small calls from reading the clock.
   std::optional<Time> deadline;
+  std::optional<Time> outlasts_peer_since;
   Operation* previous = nullptr;
   Operation* next = nullptr;
 };
@@ -152,14 +149,6 @@ class OperationList {
  private:
   Operation* front_ = nullptr;
   Operation* back_ = nullptr;
-};
-
-struct Pending {
-  std::array<const OperationList*, 3> all() const { return {&collectives, &batches, &on_device}; }
-
-  OperationList collectives;
-  OperationList batches;
-  OperationList on_device;  // Of both kinds, in the order of their stream.
 };
 
 // "send to rank 2 (tag 7)"

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
@@ -50,6 +51,8 @@ struct Call {
   const std::byte* in_bytes() const { return static_cast<const std::byte*>(in); }
   std::byte* out_bytes() const { return static_cast<std::byte*>(out); }
   size_t bytes() const { return count * ElementBytes(dtype); }
+  // `count`, or the sum of `counts`.
+  size_t total_count() const { return std::accumulate(counts.begin(), counts.end(), count); }
 };
 
 // Whether `op` and `scale` apply to `dtype`.

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "absl/strings/str_join.h"
-#include "comm/control_collectives.h"
+#include "comm/backend/control_collectives.h"
 #include "comm/core/wire.h"
 
 namespace fusecomm {
@@ -86,6 +86,15 @@ class MemberBootstrap final : public Bootstrap {
 
 }  // namespace
 
+Settings GroupSettings(const Communicator& parent) {
+  Settings settings = parent.settings();
+  settings.is_group = true;
+  settings.sharp = sharp::Mode::kOff;
+  if (const Memory* gpu = parent.BackendFor(MemoryKind::kDevice).memory())
+    settings.gpu = gpu->ordinal();
+  return settings;
+}
+
 absl::StatusOr<std::shared_ptr<Communicator>> CreateGroup(Communicator& parent,
                                                           std::span<const int> members,
                                                           const Settings& settings) {
@@ -129,13 +138,12 @@ absl::StatusOr<std::shared_ptr<Communicator>> Split(Communicator& parent, int co
 
 absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& world, const Grid& grid,
                                                               Axis axis, sharp::Mode sharp) {
-  Settings settings = world.GroupSettings();
-  // A switch has room for few groups, and without sharding the replica group repeats the data
-  // group.
+  Settings settings = GroupSettings(world);
+  // Without sharding, the replica group only repeats the data group.
   const bool sharded = grid.Degree(Axis::kSharding) > 1;
   const bool data_parallel =
       axis == Axis::kData || (sharded && (axis == Axis::kSharding || axis == Axis::kReplica));
-  if (data_parallel && grid.Degree(axis) > 1) settings.sharp = sharp;
+  settings.sharp = sharp::ModeOfGroup(sharp, data_parallel, grid.Degree(axis));
   absl::StatusOr<std::shared_ptr<Communicator>> group =
       CreateGroup(world, grid.GroupOf(axis, world.rank()), settings);
   // One group's failure is all groups', or the others would wait for its ranks along the next axis.
@@ -148,9 +156,7 @@ absl::StatusOr<GridGroups> CreateGridGroups(Communicator& world, const Grid& gri
   // Ranks with different grids would otherwise wait for groups that nobody else creates.
   const std::string label =
       absl::StrCat("fusecomm: ", grid.Describe(),
-                   sharp == sharp::Mode::kOff
-                       ? ""
-                       : absl::StrCat(", SHARP ", sharp::kModeNames[static_cast<size_t>(sharp)]));
+                   sharp == sharp::Mode::kOff ? "" : absl::StrCat(", SHARP ", Name(sharp)));
   FUSECOMM_RETURN_IF_ERROR(world.Run(Call{.label = label}));
   // The data-parallel groups come first, since early groups hold the switch's resources.
   GridGroups groups;

@@ -9,6 +9,9 @@
 
 namespace fusecomm {
 
+// What a group inherits: the GPU too, but not SHARP.
+Settings GroupSettings(const Communicator& parent);
+
 // Only the `members` call this, all with the same list; a member's new rank is its position in it.
 absl::StatusOr<std::shared_ptr<Communicator>> CreateGroup(Communicator& parent,
                                                           std::span<const int> members,

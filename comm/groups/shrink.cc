@@ -95,8 +95,11 @@ class Survivors final : public Store {
 
 absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
                                                      const Settings& settings) {
+  FUSECOMM_RETURN_IF_ERROR(failed.CheckProcess());
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<OutOfBandChannel> channel,
-                            failed.TakeOutOfBandChannel());
+                            failed.backends().TakeOutOfBandChannel());
+  failed.Abort("it is shrinking");
+  failed.Close().IgnoreError();
   Survivors survivors(*channel, failed.rank(), failed.size());
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int> members, survivors.Agree(patience));
   const auto rank = static_cast<int>(std::ranges::find(members, failed.rank()) - members.begin());
@@ -104,7 +107,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Durat
       failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())),
       settings, [&] { channel->Deliver(members); });
   // A rank on another host that comes late must not take us for dead, and go on alone.
-  if (shrunk.ok() && failed.topology().host_count() > 1) (*shrunk)->Keep(std::move(channel));
+  if (shrunk.ok() && failed.topology().host_count() > 1)
+    (*shrunk)->backends().Keep(std::move(channel));
   return shrunk;
 }
 

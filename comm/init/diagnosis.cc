@@ -5,7 +5,7 @@
 #include "comm/backend/ucx/worker.h"
 #include "comm/memory/cuda/launcher.h"
 #include "comm/os/machine.h"
-#include "sharp/verdict.h"
+#include "sharp/prerequisites.h"
 
 namespace fusecomm {
 namespace {

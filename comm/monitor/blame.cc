@@ -9,12 +9,12 @@ namespace fusecomm {
 namespace {
 
 // Any peer might yet send, so the recv is lost only if one has died or all have left.
-absl::Status BlameAnySource(const Message& recv, int rank, int size, Backend& backend) {
+absl::Status BlameAnySource(const Message& recv, int rank, int size, FailureDetector& detector) {
   int closed = 0;
   for (int peer = 0; peer < size; ++peer) {
     if (peer == rank) continue;
-    backend.Watch(peer);
-    const Departure departure = backend.DepartureOf(peer);
+    detector.Watch(peer);
+    const Departure departure = detector.DepartureOf(peer);
     if (departure == Departure::kClosed) ++closed;
     if (departure == Departure::kVanished || closed == size - 1) {
       return PeerLost(Describe(recv), ": ", DescribeDeparture(peer, departure));
@@ -32,16 +32,16 @@ void AddClaim(std::vector<std::string>& claims, const std::vector<int>& ranks,
 
 }  // namespace
 
-absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& backend) {
+absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDetector& detector) {
   for (const Operation::Transfer& transfer : batch.transfers) {
     const Message& message = transfer.message;
     if (transfer.done) continue;
     if (message.peer == kAnySource) {
-      FUSECOMM_RETURN_IF_ERROR(BlameAnySource(message, rank, size, backend));
+      FUSECOMM_RETURN_IF_ERROR(BlameAnySource(message, rank, size, detector));
       continue;
     }
-    backend.Watch(message.peer);
-    if (const Departure departure = backend.DepartureOf(message.peer);
+    detector.Watch(message.peer);
+    if (const Departure departure = detector.DepartureOf(message.peer);
         departure != Departure::kNone) {
       return PeerLost(Describe(message), ": ", DescribeDeparture(message.peer, departure));
     }
@@ -50,14 +50,14 @@ absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& 
 }
 
 absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, int size,
-                       const Backend& backend) {
+                       const FailureDetector& detector) {
   std::vector<int> busy;
   std::vector<int> absent;
   std::vector<int> silent;
   std::vector<int> held_up;
   for (int peer = 0; peer < size; ++peer) {
-    if (peer == rank || backend.DepartureOf(peer) != Departure::kNone) continue;
-    const PeerStatus status = backend.StatusOf(peer);
+    if (peer == rank || detector.DepartureOf(peer) != Departure::kNone) continue;
+    const PeerStatus status = detector.StatusOf(peer);
     if (operation.call != nullptr && status.started < operation.sequence) {
       if (!status.responsive) {
         absent.push_back(peer);

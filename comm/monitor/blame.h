@@ -3,16 +3,16 @@
 
 #include <vector>
 
-#include "comm/backend/backend.h"
+#include "comm/backend/failure_detector.h"
 #include "comm/backend/operation.h"
 
 namespace fusecomm {
 
 // A failure if `batch` waits for a rank that has departed, and OK otherwise.
-absl::Status BlameDeparted(const Operation& batch, int rank, int size, Backend& backend);
+absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDetector& detector);
 
 // After a ping, for an operation that has waited for `timeout`.
 absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, int size,
-                       const Backend& backend);
+                       const FailureDetector& detector);
 
 }  // namespace fusecomm

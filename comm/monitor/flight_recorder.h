@@ -1,44 +1,20 @@
-// What a rank remembers of a communicator's operations, for those who look into a stall: the last
-// calls, counters, the log and the trace. Needs the engine's lock.
+// The last operations of a communicator, for those who look into a stall.
 #pragma once
 
 #include <array>
 #include <string>
-#include <vector>
 
 #include "comm/backend/operation.h"
-#include "comm/core/settings.h"
 
 namespace fusecomm {
 
-struct Counters {
-  uint64_t collectives = 0;
-  uint64_t collective_bytes = 0;
-  uint64_t messages = 0;
-  uint64_t message_bytes = 0;
-  uint64_t fused_collectives = 0;
-  uint64_t fused_tensors = 0;
-  std::vector<Duration> waited_for;  // By rank, as far as health checks saw it.
-};
-
 class FlightRecorder {
  public:
-  FlightRecorder(int rank, int size, const Settings& settings)
-      : rank_(rank), settings_(settings), counters_{.waited_for = std::vector<Duration>(size)} {}
-
-  int size() const { return static_cast<int>(counters_.waited_for.size()); }
-  const Counters& counters() const { return counters_; }
-
   void Started(Operation& operation);
   void Ended(const Operation& operation, bool succeeded) {
     Entry& entry = ring_[operation.serial % ring_.size()];
     if (entry.serial == operation.serial) entry.outcome = succeeded ? "done" : "failed";
-    if (settings_.tracer != nullptr) [[unlikely]]
-      Trace(operation);
   }
-  void Waited(int peer, Duration time) { counters_.waited_for[peer] += time; }
-  void Failed(const absl::Status& failure) const;
-  void Log(LogLevel level, std::string_view message) const { settings_.Log(level, rank_, message); }
 
   // One line a call, oldest first.
   std::string Dump() const;
@@ -54,7 +30,7 @@ class FlightRecorder {
     Collective collective{};
     DType dtype{};
     Op op{};
-    bool on_device = false;
+    MemoryKind memory{};
     Message first_message;
     size_t messages = 0;
     std::array<char, 32> label{};
@@ -62,11 +38,6 @@ class FlightRecorder {
     std::string Describe() const;
   };
 
-  void Trace(const Operation& operation) const;
-
-  const int rank_;
-  const Settings& settings_;
-  Counters counters_;
   uint64_t serial_ = 0;
   std::array<Entry, 64> ring_;
 };

@@ -5,40 +5,37 @@
 #include <optional>
 
 #include "comm/backend/backend.h"
-#include "comm/backend/operation.h"
-#include "comm/monitor/flight_recorder.h"
+#include "comm/backend/failure_detector.h"
+#include "comm/monitor/counters.h"
+#include "comm/monitor/logger.h"
 
 namespace fusecomm {
 
 class Watchdog {
  public:
-  Watchdog(int rank, int size, Duration timeout, FlightRecorder& recorder)
-      : rank_(rank), size_(size), timeout_(timeout), recorder_(recorder) {}
+  Watchdog(int rank, int size, Duration timeout, Counters& counters, const Logger& log)
+      : rank_(rank), size_(size), timeout_(timeout), counters_(counters), log_(log) {}
 
   // The communicator's failure, if it should fail now.
-  absl::Status CheckHealth(Time now, const Pending& pending, Backend& backend);
+  absl::Status CheckHealth(Time now, std::span<const Pending* const> all,
+                           FailureDetector& detector);
 
  private:
   Duration TimeoutOf(const Operation& operation) const;
-  void NoteWait(Time now, const Operation& waiting, const Backend& backend);
-  absl::Status CheckDeparted(Time now, const Operation& operation, Backend& backend);
-  absl::Status CheckDeadlines(Time now, const Pending& pending, Backend& backend);
+  void NoteWait(Time now, const Operation* waiting, const Backend& backend);
+  absl::Status CheckDeparted(Time now, Operation& running, const Backend& backend,
+                             FailureDetector& detector) const;
+  absl::Status CheckDeadlines(Time now, std::span<const Pending* const> all,
+                              FailureDetector& detector);
 
   const int rank_;
   const int size_;
   const Duration timeout_;
-  FlightRecorder& recorder_;
+  Counters& counters_;
+  const Logger& log_;
   Time last_check_;
   std::optional<Time> pinged_at_;
-  uint64_t warned_of_ = 0;  // The sequence number of the last stall that was logged.
-
-  // The operation that was found waiting after a rank had gone, and since when.
-  struct Suspicion {
-    uint64_t serial = 0;
-    Time since;
-  };
-  Suspicion on_host_;
-  Suspicion on_device_;
+  uint64_t warned_of_ = 0;  // The serial number of the last stall that was logged.
 };
 
 }  // namespace fusecomm

@@ -46,6 +46,16 @@ void Engine::WakeSleeper() {
   if (has_sleeper_ && !rung_.exchange(true)) handles_.Ring();
 }
 
+void Engine::Attach(Client& client) {
+  const Lock lock(*this);
+  clients_.push_back(&client);
+}
+
+void Engine::Detach(Client& client) {
+  const Lock lock(*this);
+  std::erase(clients_, &client);
+}
+
 void Engine::Finish(Request& request, const absl::Status& status) {
   changed_ = true;
   if (request.engine_ == nullptr) {

@@ -57,9 +57,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void NoteCrowded() { crowded_ = true; }
   void EnableProgressThread();
 
-  // These three need the lock.
-  void Attach(Client& client) { clients_.push_back(&client); }
-  void Detach(Client& client) { std::erase(clients_, &client); }
+  void Attach(Client& client);
+  void Detach(Client& client);
+  // For clients, which hold the lock.
   void Finish(Request& request, const absl::Status& status);
 
   // Starts `request` and waits for it.

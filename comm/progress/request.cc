@@ -82,12 +82,20 @@ void Promise::Follow(const RequestPtr& work) {
       [self = shared_from_this()](const absl::Status& status) { self->Resolve(status); });
 }
 
-absl::Status Promise::OrderStream(void* stream) {
+RequestPtr Promise::StartedWork() {
   StartIfDeferred();
-  std::unique_lock lock(work_mutex_);
-  const RequestPtr work = work_.lock();
-  lock.unlock();
+  const std::scoped_lock lock(work_mutex_);
+  return work_.lock();
+}
+
+absl::Status Promise::OrderStream(void* stream) {
+  const RequestPtr work = StartedWork();
   return work != nullptr ? work->OrderStream(stream) : Wait();
+}
+
+absl::Status Promise::Await(void* stream) {
+  const RequestPtr work = StartedWork();
+  return work != nullptr ? work->Await(stream) : Wait();
 }
 
 std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline) {

@@ -44,6 +44,8 @@ class Request {
 
   // Makes later work on a CUDA stream follow this device operation, without blocking the host.
   virtual absl::Status OrderStream(void* stream);
+  // The same if the operation runs on a stream, and otherwise Wait().
+  virtual absl::Status Await(void* /*stream*/) { return Wait(); }
 
  protected:
   // Someone is about to test or wait.
@@ -82,8 +84,12 @@ class Promise : public Request, public std::enable_shared_from_this<Promise> {
   void Follow(const RequestPtr& work);
 
   absl::Status OrderStream(void* stream) override;
+  absl::Status Await(void* stream) override;
 
  private:
+  // Null if there is nothing to follow, yet or any more.
+  RequestPtr StartedWork();
+
   std::mutex work_mutex_;
   std::weak_ptr<Request> work_ ABSL_GUARDED_BY(work_mutex_);  // Pending work keeps itself alive.
 };

@@ -1,99 +1,56 @@
-// One communicator's pending operations: it runs the host's collectives in order and the messages
-// beside them, follows those on the device, watches all their deadlines, and ends them all when the
-// communicator fails.
+// The pending operations of one back end: it runs the collectives in order, and the messages beside
+// them if there are links. Needs the engine's lock.
 #pragma once
 
 #include <atomic>
-#include <memory>
-#include <optional>
 
-#include "comm/backend/backend.h"
-#include "comm/backend/operation.h"
-#include "comm/monitor/flight_recorder.h"
-#include "comm/monitor/watchdog.h"
-#include "comm/progress/engine.h"
+#include "comm/monitor/monitor.h"
 #include "comm/queue/tag_matcher.h"
 
 namespace fusecomm {
 
-// What the queue needs from the GPU side. Neither call waits for another thread.
-class DeviceControl {
+class OperationQueue {
  public:
-  // Whether the stream has passed `operation`.
-  virtual absl::StatusOr<bool> HasPassed(const Operation& operation) = 0;
-  // Ends the kernels that wait for peers. False if a thread is inside NCCL.
-  virtual bool TryAbort() = 0;
+  // What the queues of a communicator have in common.
+  struct Shared {
+    Engine& engine;
+    Monitor& monitor;
+    Health health;
+    std::atomic<size_t> pending = 0;  // May be read without the lock.
+  };
 
- protected:
-  ~DeviceControl() = default;
-};
+  OperationQueue(int rank, Shared& shared) : shared_(shared), matcher_(rank, shared.health) {}
 
-// Unless noted, methods need the engine's lock.
-class OperationQueue final : public Engine::Client {
- public:
-  OperationQueue(Engine& engine, int rank, int size, const Settings& settings)
-      : engine_(engine),
-        rank_(rank),
-        matcher_(rank, health_),
-        recorder_(rank, size, settings),
-        watchdog_(rank, size, settings.timeout, recorder_) {}
-
-  // For building the back end, which Connect() then hands over.
-  Health& health() { return health_; }
+  // For building the back end.
   LinkListener& listener() { return matcher_; }
-  void Connect(std::unique_ptr<Backend> backend);
-  void ConnectDevice(DeviceControl* device) { device_ = device; }
-  const Backend& backend() const { return *backend_; }
-  const FlightRecorder& recorder() const { return recorder_; }
+  void Connect(Backend& backend);
 
-  void Admit(Request& request) override;
-  bool Progress() override;
-  void CheckHealth(Time now) override;
-  Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
-  void Awaken() override;
+  Backend& backend() const { return *pending_.backend; }
+  const Pending& pending() const { return pending_; }
+  // Null until the first in order has begun.
+  const Operation* running() const {
+    return front_is_running_ ? pending_.in_order.front() : nullptr;
+  }
 
-  // Leaves the communicator, with nothing pending unless `health` has failed.
-  void Close() { closing_ = true; }
+  void Admit(Operation& operation);
+  // Returns whether there was any work. With `hold`, the first in order does not begin.
+  bool Progress(bool hold);
+  bool StepInOrder();
+  // Ends all operations. The back end must have let go of their buffers.
+  void Clear(const absl::Status& failure);
 
-  // These three need no lock.
-  size_t pending() const { return pending_.load(std::memory_order_relaxed); }
-  bool is_open() const { return state_.load(std::memory_order_acquire) == State::kOpen; }
-  bool has_left() const { return state_.load(std::memory_order_acquire) == State::kLeft; }
-
-  // Whether a pending operation has a buffer that starts in this range.
-  bool Uses(const std::byte* begin, size_t bytes) const;
+  // Whether a pending operation has a buffer that starts in `memory`.
+  bool Uses(std::span<const std::byte> memory) const;
 
  private:
-  enum class State : uint8_t { kOpen, kLeaving, kLeft };
-
-  bool ProgressOpen();
-  bool ProgressLeaving();
-  bool StepCollective();
-  bool FollowDevice();
-  bool MayStillFinish();
-  Task RunWithExtras(const Operation& operation);
-  Task Leave();
+  Task RunAfterPrerequisite(const Operation& operation);
   void Finish(OperationList& list, Operation& operation, const absl::Status& status);
 
-  Engine& engine_;
-  const int rank_;
-  Health health_;
+  Shared& shared_;
   TagMatcher matcher_;
-  std::unique_ptr<Backend> backend_;
-  DeviceControl* device_ = nullptr;
-  FlightRecorder recorder_;
-  Watchdog watchdog_;
-
-  std::atomic<State> state_ = State::kOpen;
-  std::atomic<size_t> pending_ = 0;
-  bool closing_ = false;
-  Pending lists_;
-  uint64_t started_ = 0;  // Collectives, on the host and on the device.
+  Pending pending_;
   bool front_is_running_ = false;
   Task running_;
-  Task leaving_;
-  std::optional<Time> failed_at_;
-  std::optional<Time> device_idle_since_;
 };
 
 }  // namespace fusecomm

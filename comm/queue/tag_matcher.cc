@@ -45,7 +45,7 @@ void TagMatcher::Post(Operation& batch) {
 
 void TagMatcher::PostSend(Transfer& send) {
   const Message& message = send.message;
-  Link& link = backend_->LinkTo(message.peer);
+  Link& link = *backend_->LinkTo(message.peer);
   if (message.bytes() <= kEagerMessageBytes) {
     return link.Post(message.peer, {Envelope::Kind::kEager, 0, message.tag, message.bytes()},
                      static_cast<const std::byte*>(message.data), &send);
@@ -68,7 +68,7 @@ void TagMatcher::PostRecv(Transfer& recv) {
 void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
   if (envelope.kind == Envelope::Kind::kAccept) {
     Transfer& send = Take(offered_, FindOffer(offered_, peer, envelope.id));
-    return backend_->LinkTo(peer).Post(
+    return backend_->LinkTo(peer)->Post(
         peer, {Envelope::Kind::kBody, send.id, send.message.tag, send.message.bytes()},
         static_cast<const std::byte*>(send.message.data), &send);
   }
@@ -93,7 +93,8 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
   }
   recv.id = envelope.id;
   accepted_.push_back(&recv);
-  backend_->LinkTo(peer).Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr, nullptr);
+  backend_->LinkTo(peer)->Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr,
+                               nullptr);
 }
 
 std::byte* TagMatcher::BodyTarget(int peer, uint32_t id) {

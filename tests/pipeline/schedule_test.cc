@@ -2,6 +2,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "pipeline/checker.h"
 #include "pipeline/simulator.h"
 #include "tests/support/ranks.h"
 

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "comm/bootstrap/launcher.h"
-#include "comm/core/settings.h"
+#include "comm/init/settings.h"
 #include "tools/input/models.h"
 #include "tools/input/tensor_file.h"
 #include "tools/launch/launch.h"

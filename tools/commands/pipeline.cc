@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "comm/bootstrap/launcher.h"
 #include "comm/core/text.h"
+#include "pipeline/checker.h"
 #include "tools/commands/command.h"
 #include "tools/commands/pipeline_page.h"
 #include "tools/launch/launch.h"

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
+#include "sharp/policy.h"
 #include "sharp/verdict.h"
 
 namespace fusecomm::tools {

@@ -3,16 +3,47 @@
 
 #include <memory>
 
-#include "comm/backend/backend.h"
-#include "comm/backend/shm/host.h"
-#include "comm/backend/ucx/worker.h"
-#include "comm/core/topology.h"
+#include "comm/backend/hierarchical/collectives.h"
+#include "comm/backend/hierarchical/failure_detector.h"
+#include "comm/backend/shm/backend.h"
 
 namespace fusecomm::hierarchical {
 
-// `local`, `listener` and `health` must outlive the result.
-std::unique_ptr<Backend> MakeBackend(int rank, Topology topology, shm::Host& local,
-                                     std::unique_ptr<ucx::Worker> worker, LinkListener& listener,
-                                     Health& health);
+class HierarchicalBackend final : public shm::SharedMemoryBackend {
+ public:
+  HierarchicalBackend(int rank, Topology topology, shm::Host& local,
+                      std::unique_ptr<ucx::Worker> worker, LinkListener& listener, Health& health)
+      : SharedMemoryBackend(local),
+        worker_(std::move(worker)),
+        hierarchy_{rank, std::move(topology), local, *worker_, health},
+        collectives_(hierarchy_),
+        control_(*worker_, hierarchy_.size(), listener, health),
+        detector_(hierarchy_, control_) {}
+  // Transfers point into the other members.
+  ~HierarchicalBackend() override { worker_->Close(); }
+
+  FailureDetector& detector() { return detector_; }
+
+  const char* name() const override { return hierarchy_.topology.flat() ? "ucx" : "shm+ucx"; }
+  int connections() const override;
+  void Finished(uint64_t sequence) override;
+  bool Awaits(int peer) const override;
+  Duration LagBehind(int peer, Departure departure, const Operation& running) const override;
+  Link* LinkTo(int peer) override {
+    return hierarchy_.IsLocal(peer) ? SharedMemoryBackend::LinkTo(peer) : &control_;
+  }
+  bool Progress(bool messages) override;
+  Task Leave(absl::Status reason, const OperationList& pending) override;
+  Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
+
+ private:
+  Task RunCollective(const Call& call, uint64_t sequence) override;
+
+  std::unique_ptr<ucx::Worker> worker_;
+  Hierarchy hierarchy_;
+  Collectives collectives_;
+  ControlMessages control_;
+  Detector detector_;
+};
 
 }  // namespace fusecomm::hierarchical

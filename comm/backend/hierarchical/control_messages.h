@@ -9,7 +9,8 @@
 #include <list>
 #include <vector>
 
-#include "comm/backend/backend.h"
+#include "comm/backend/failure_detector.h"
+#include "comm/backend/link.h"
 #include "comm/backend/ucx/worker.h"
 #include "comm/core/health.h"
 

@@ -20,6 +20,7 @@ absl::Status Collectives::Copy(const CopyList* copies, cuda::Scaling scaling) co
 absl::Status Collectives::Enqueue(const Call& call, const CopyList* before, const CopyList* after) {
   const bool all_reduce = call.collective == Collective::kAllReduce;
   if (!MovesData(call.collective)) return Barrier();
+  if (call.op == Op::kProd) session_.evidence().NoteUnsupportedOp();
   if (!all_reduce) layout_.Assign(call, session_.rank(), session_.size());
 
   const auto reduction = kernels::Reduction::Of(call.dtype, call.op, call.scale, session_.size());
@@ -135,7 +136,7 @@ absl::Status Collectives::ReduceInOrder(const Call& call, const kernels::Reducti
   FUSECOMM_ASSIGN_OR_RETURN(std::byte* const cells, Scratch());
   const size_t window = RoundDown(kScratchBytes / size, cuda::kVectorBytes);
   const size_t longest = std::ranges::max(parts, {}, &Piece::bytes).bytes;
-  ++composed_;
+  session_.evidence().NoteBypass();
 
   for (size_t start = 0; start < longest; start += window) {
     const Piece own = parts[rank].Slice(start, window);

@@ -20,9 +20,6 @@ class Collectives {
   // Entry.
   absl::Status Enqueue(const Call& call, const CopyList* before, const CopyList* after);
 
-  // The reductions that NCCL never saw as such, and which therefore bypassed any switch.
-  uint64_t composed() const { return composed_; }
-
  private:
   absl::Status Copy(const CopyList* copies, cuda::Scaling scaling = {}) const;
   absl::Status Move(const Call& call);
@@ -37,7 +34,6 @@ class Collectives {
   Layout layout_;
   std::shared_ptr<std::byte> scratch_;
   std::shared_ptr<std::byte> token_;  // What a barrier reduces.
-  std::atomic<uint64_t> composed_ = 0;
 };
 
 }  // namespace fusecomm::nccl

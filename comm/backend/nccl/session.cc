@@ -2,7 +2,6 @@
 
 #include <thread>
 
-#include "comm/core/text.h"
 #include "comm/os/clock.h"
 
 namespace fusecomm::nccl {
@@ -10,7 +9,6 @@ namespace fusecomm::nccl {
 Session::~Session() {
   constexpr std::chrono::seconds kTimeToFinalize(2);
   const Entry entry(*this);
-  while (!allocations_.empty()) Free(allocations_.begin()->first);
   const Time deadline = Now() + kTimeToFinalize;
   const auto in_time = [deadline] { return Now() < deadline ? absl::OkStatus() : TimedOut(); };
   if (comm_ != nullptr && api_.Check("finalize", api_.ncclCommFinalize(comm_)).ok() &&
@@ -23,7 +21,7 @@ Session::~Session() {
 
 absl::Status Session::Join(const UniqueId& id, bool collnet) {
   FUSECOMM_ASSIGN_OR_RETURN(stream_, gpu_.CreateUrgentStream());
-  Config config{.comm_name = subscription_.name(), .collnet_enable = collnet ? 1 : 0};
+  Config config{.comm_name = evidence_.name(), .collnet_enable = collnet ? 1 : 0};
   return api_.Check("start", api_.ncclCommInitRankConfig(&comm_, size_, id, rank_, &config));
 }
 
@@ -64,43 +62,6 @@ absl::Status Session::Group(absl::FunctionRef<void(Note note)> calls) {
   note(ended);
   lock.unlock();
   return status.ok() && ended == kInProgress ? AwaitIdle(meanwhile_) : status;
-}
-
-absl::StatusOr<std::byte*> Session::Allocate(size_t bytes) {
-  FUSECOMM_RETURN_IF_ERROR(IsIdle().status());
-  bytes = std::max<size_t>(bytes, 1);
-  void* data = nullptr;
-  if (const absl::Status status =
-          api_.Check("allocate " + FormatBytes(bytes), api_.ncclMemAlloc(&data, bytes));
-      !status.ok()) {
-    return Exhausted(status.message());
-  }
-  Allocation& allocation = allocations_[data] = {bytes, nullptr};
-  const cuda::Driver& driver = gpu_.driver();
-  absl::Status status = api_.Check(
-      "register memory", api_.ncclCommRegister(comm_, data, bytes, &allocation.registration));
-  // On a stream of its own, since ours may hold a recv that waits for its peer.
-  const absl::StatusOr<cuda::Stream> zeroing = gpu_.CreateUrgentStream();
-  status.Update(zeroing.status());
-  if (zeroing.ok()) {
-    status.Update(driver.Check("zero memory", driver.cuMemsetD8Async(data, 0, bytes, *zeroing)));
-    status.Update(driver.Check("zero memory", driver.cuStreamSynchronize(*zeroing)));
-    driver.cuStreamDestroy_v2(*zeroing);
-  }
-  if (status.ok()) return static_cast<std::byte*>(data);
-  Free(data);
-  return status;
-}
-
-size_t Session::BytesAt(void* data) const {
-  const auto found = allocations_.find(data);
-  return found == allocations_.end() ? 0 : found->second.bytes;
-}
-
-void Session::Free(void* data) {
-  void* const registration = allocations_.extract(data).mapped().registration;
-  if (comm_ != nullptr && registration != nullptr) api_.ncclCommDeregister(comm_, registration);
-  api_.ncclMemFree(data);
 }
 
 bool Session::TryAbort() {

@@ -1,14 +1,13 @@
-// One non-blocking NCCL communicator, with its stream and its registered memory.
+// One non-blocking NCCL communicator and its stream.
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 
 #include "absl/functional/function_ref.h"
 #include "comm/backend/nccl/api.h"
 #include "comm/memory/cuda/gpu.h"
-#include "sharp/profiler.h"
+#include "sharp/verdict.h"
 
 namespace fusecomm::nccl {
 
@@ -36,7 +35,7 @@ class Session {
   int size() const { return size_; }
   Comm comm() const { return comm_; }
   cuda::Stream stream() const { return stream_; }
-  const sharp::AlgorithmCounts& counts() const { return subscription_.counts(); }
+  sharp::Evidence& evidence() { return evidence_; }
 
   // Starts joining; IsIdle() tells when that is done.
   absl::Status Join(const UniqueId& id, bool collnet);
@@ -49,22 +48,10 @@ class Session {
   using Note = absl::FunctionRef<void(int result)>;
   absl::Status Group(absl::FunctionRef<void(Note note)> calls);
 
-  // Zeroed and registered.
-  absl::StatusOr<std::byte*> Allocate(size_t bytes);
-  // 0 unless an allocation starts at `data`.
-  size_t BytesAt(void* data) const;
-  void Free(void* data);
-
-  // Ends the kernels that wait for peers, unless another thread has an Entry. Only Free works
-  // afterwards.
+  // Ends the kernels that wait for peers, unless another thread has an Entry.
   bool TryAbort();
 
  private:
-  struct Allocation {
-    size_t bytes;
-    void* registration;
-  };
-
   absl::Status AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile) const;
 
   const Api& api_;
@@ -73,10 +60,9 @@ class Session {
   const int size_;
   const std::function<absl::Status()> meanwhile_;
   std::recursive_mutex mutex_;
-  sharp::ProfilerSubscription subscription_;
+  sharp::Evidence evidence_;
   Comm comm_ = nullptr;
   cuda::Stream stream_ = nullptr;
-  std::map<void*, Allocation> allocations_;
 };
 
 }  // namespace fusecomm::nccl

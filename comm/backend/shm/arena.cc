@@ -7,7 +7,7 @@
 
 namespace fusecomm::shm {
 
-absl::StatusOr<std::unique_ptr<Allocation>> Arena::Prepare(size_t bytes) {
+absl::StatusOr<std::unique_ptr<SharedAllocation>> Arena::Prepare(size_t bytes) {
   const size_t alignment = bytes >= kHugePageBytes / 2 ? kHugePageBytes : kPageBytes;
   const size_t part_bytes = RoundUp(std::max<size_t>(bytes, 1), alignment);
   const size_t total_bytes = part_bytes * segment_.size();
@@ -19,30 +19,16 @@ absl::StatusOr<std::unique_ptr<Allocation>> Arena::Prepare(size_t bytes) {
                      " local ranks, but only ", FormatBytes(available), " are available");
   }
   FUSECOMM_ASSIGN_OR_RETURN(Mapping parts, segment_.file().Map(offset, total_bytes));
-  return std::make_unique<Allocation>(segment_, std::move(parts), offset, part_bytes);
-}
-
-void Arena::Add(std::unique_ptr<Allocation> allocation) {
-  const void* data = allocation->data();
-  by_address_.emplace(data, std::move(allocation));
-}
-
-const Allocation* Arena::StartingAt(const void* data) const {
-  const auto found = by_address_.find(data);
-  return found == by_address_.end() ? nullptr : found->second.get();
-}
-
-std::unique_ptr<Allocation> Arena::Remove(const void* data) {
-  return std::move(by_address_.extract(data).mapped());
+  return std::make_unique<SharedAllocation>(segment_, std::move(parts), offset, part_bytes);
 }
 
 Arena::Location Arena::Locate(const void* data, size_t bytes) const {
   const auto after = by_address_.upper_bound(data);
   if (after == by_address_.begin()) return {};
-  const Allocation& allocation = *std::prev(after)->second;
+  const auto& allocation = static_cast<const SharedAllocation&>(*std::prev(after)->second);
   const size_t offset =
-      reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(allocation.data());
-  if (offset + bytes > allocation.bytes()) return {};
+      reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(allocation.memory.data());
+  if (offset + bytes > allocation.memory.size()) return {};
   return {.place = {allocation.id(), allocation.own_offset() + offset},
           .parts = allocation.parts()};
 }

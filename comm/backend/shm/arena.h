@@ -3,9 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 
+#include "comm/backend/backend.h"
 #include "comm/backend/shm/segment.h"
 
 namespace fusecomm::shm {
@@ -16,29 +16,28 @@ struct Place {
   uint64_t offset = 0;      // From the start of the first rank's part.
 };
 
-class Allocation {
+class SharedAllocation final : public Allocation {
  public:
-  Allocation(const Segment& segment, Mapping parts, size_t file_offset, size_t part_bytes)
-      : segment_(segment), parts_(std::move(parts)), id_(file_offset), part_bytes_(part_bytes) {}
-  Allocation(const Allocation&) = delete;
-  ~Allocation() { segment_.file().Release(id_ + own_offset(), part_bytes_); }
+  SharedAllocation(const Segment& segment, Mapping parts, size_t file_offset, size_t part_bytes)
+      : segment_(segment), parts_(std::move(parts)), id_(file_offset) {
+    memory = {parts_.data() + segment.rank() * part_bytes, part_bytes};
+  }
+  SharedAllocation(const SharedAllocation&) = delete;
+  ~SharedAllocation() override { segment_.file().Release(id_ + own_offset(), memory.size()); }
 
   // Until this succeeds, the part has addresses but no memory.
   absl::Status Reserve() const {
-    return segment_.file().Reserve(id_ + own_offset(), part_bytes_, data());
+    return segment_.file().Reserve(id_ + own_offset(), memory.size(), memory.data());
   }
 
   uint64_t id() const { return id_; }
   std::byte* parts() const { return parts_.data(); }
-  size_t own_offset() const { return segment_.rank() * part_bytes_; }
-  std::byte* data() const { return parts() + own_offset(); }
-  size_t bytes() const { return part_bytes_; }
+  size_t own_offset() const { return memory.data() - parts(); }
 
  private:
   const Segment& segment_;
   Mapping parts_;
   uint64_t id_;
-  size_t part_bytes_;
 };
 
 class Arena {
@@ -48,12 +47,9 @@ class Arena {
   // All local ranks call this with the same sizes in the same order. It may run beside the
   // other methods. A range of the file is never used twice, so a late write by a peer of a
   // failed communicator harms nothing.
-  absl::StatusOr<std::unique_ptr<Allocation>> Prepare(size_t bytes);
+  absl::StatusOr<std::unique_ptr<SharedAllocation>> Prepare(size_t bytes);
 
-  void Add(std::unique_ptr<Allocation> allocation);
-  // The allocation that starts at `data`, or null.
-  const Allocation* StartingAt(const void* data) const;
-  std::unique_ptr<Allocation> Remove(const void* data);
+  Allocations& allocations() { return by_address_; }
 
   struct Location {
     Place place;
@@ -64,7 +60,7 @@ class Arena {
  private:
   const Segment& segment_;
   size_t next_;
-  std::map<const void*, std::unique_ptr<Allocation>> by_address_;
+  Allocations by_address_;
 };
 
 }  // namespace fusecomm::shm

@@ -1,54 +1,28 @@
 #include "comm/backend/shm/backend.h"
 
+#include "comm/memory/host/copy_list.h"
+
 namespace fusecomm::shm {
-namespace {
 
-class SharedMemoryBackend final : public Backend {
- public:
-  explicit SharedMemoryBackend(Host& host) : host_(host) {}
+absl::StatusOr<std::unique_ptr<Allocation>> SharedMemoryBackend::Allocate(ControlGroup& group,
+                                                                          size_t bytes) {
+  // All ranks see how much memory is free before any of them takes some.
+  absl::StatusOr<std::unique_ptr<SharedAllocation>> allocation = host_.arena.Prepare(bytes);
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, allocation.status()));
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, (*allocation)->Reserve()));
+  return allocation;
+}
 
-  const char* name() const override { return "shm"; }
-  int connections() const override { return 0; }
+Task SharedMemoryBackend::Run(const Operation& operation) {
+  const bool plain = operation.options->before == nullptr && operation.options->after == nullptr;
+  return plain ? RunCollective(*operation.call, operation.sequence) : RunBetweenCopies(operation);
+}
 
-  Task Run(const Call& call, uint64_t sequence) override {
-    return host_.collectives.Run(call, sequence);
-  }
-  void Finished(uint64_t sequence) override { host_.local_peers.NoteFinished(sequence); }
-
-  bool Awaits(int peer) const override { return host_.group.Awaits(peer); }
-  Link& LinkTo(int /*peer*/) override { return host_.pipes; }
-  void Watch(int /*peer*/) override {}
-
-  bool Progress(bool messages) override { return messages && host_.pipes.Progress(); }
-  void Settle() override { host_.local_peers.Settle(); }
-
-  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) override {
-    host_.CheckHealth(started, running, sequence);
-  }
-  Departure DepartureOf(int peer) const override { return host_.local_peers.DepartureOf(peer); }
-
-  void PingAll() override { host_.local_peers.PingAll(); }
-  PeerStatus StatusOf(int peer) const override { return host_.local_peers.StatusOf(peer); }
-
-  Task Leave(absl::Status reason) override {
-    host_.local_peers.Leave(reason);
-    return {};
-  }
-
-  bool PrepareToSleep(std::vector<pollfd>& descriptors) override {
-    host_.local_peers.PrepareToSleep(descriptors);
-    return true;
-  }
-  void Awaken() override { host_.local_peers.Awaken(); }
-
- private:
-  Host& host_;
-};
-
-}  // namespace
-
-std::unique_ptr<Backend> MakeBackend(Host& host) {
-  return std::make_unique<SharedMemoryBackend>(host);
+Task SharedMemoryBackend::RunBetweenCopies(const Operation& operation) {
+  const CallOptions& options = *operation.options;
+  if (options.before != nullptr) co_await kernels::RunCopies(*options.before);
+  co_await RunCollective(*operation.call, operation.sequence);
+  if (options.after != nullptr) co_await kernels::RunCopies(*options.after);
 }
 
 }  // namespace fusecomm::shm

@@ -25,13 +25,6 @@ struct Host {
         collectives(group, arena, health),
         pipes(segment, local_peers, listener, health) {}
 
-  // Afterwards, what a peer sent before it departed has been delivered.
-  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence) {
-    local_peers.CheckHealth(started, running, sequence);
-    for (size_t frame = 0; frame < kPipeFrames && pipes.Progress(); ++frame) {
-    }
-  }
-
   Segment segment;
   Arena arena;
   LocalPeers local_peers;

@@ -58,20 +58,11 @@ void LocalPeers::FindDepartures() {
   }
 }
 
-void LocalPeers::CheckHealth(uint64_t started, const Call* running, uint64_t sequence) {
+void LocalPeers::CheckHealth(uint64_t started) {
   own_.started.Raise(started);
   own_.heartbeat.Raise(own_.heartbeat.Read() + 1);
   FindDepartures();
   Settle();  // A rank that left because of a failure has reported it first, and is not to blame.
-  if (running == nullptr) return;
-  for (const Departure departure : {Departure::kVanished, Departure::kClosed}) {
-    for (int peer = 0; peer < segment_.size(); ++peer) {
-      if (departures_[peer] == departure && segment_.StateOf(peer).finished.Read() < sequence) {
-        return health_.Fail(PeerLost(Describe(*running, sequence), ": ",
-                                     DescribeDeparture(ranks_[peer], departure)));
-      }
-    }
-  }
 }
 
 void LocalPeers::PingAll() {

@@ -6,15 +6,15 @@
 #include <memory>
 #include <vector>
 
-#include "comm/backend/backend.h"
+#include "comm/backend/failure_detector.h"
 #include "comm/backend/shm/segment.h"
 #include "comm/core/health.h"
 #include "comm/os/process_handles.h"
 
 namespace fusecomm::shm {
 
-// Peers are given by local rank. The methods are those of Backend.
-class LocalPeers {
+// Peers are given by local rank.
+class LocalPeers final : public FailureDetector {
  public:
   LocalPeers(const Segment& segment, std::vector<int> ranks,
              std::vector<std::shared_ptr<const ProcessHandles>> processes, Health& health);
@@ -31,14 +31,19 @@ class LocalPeers {
     if (reporter_.Read() != 0) [[unlikely]]
       AdoptFailure();
   }
-  void CheckHealth(uint64_t started, const Call* running, uint64_t sequence);
-  Departure DepartureOf(int peer) const { return departures_[peer]; }
+  bool HasFinished(int peer, uint64_t sequence) const {
+    return segment_.StateOf(peer).finished.Read() >= sequence;
+  }
+
+  void CheckHealth(uint64_t started) override;
+  Departure DepartureOf(int peer) const override { return departures_[peer]; }
   // Whether its process has, whatever it did before.
   bool HasEnded(int peer) const {
     return WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time());
   }
-  void PingAll();
-  PeerStatus StatusOf(int peer) const;
+  void PingAll() override;
+  PeerStatus StatusOf(int peer) const override;
+
   void Leave(const absl::Status& reason);
   void PrepareToSleep(std::vector<pollfd>& descriptors);
   void Awaken();

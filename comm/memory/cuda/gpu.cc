@@ -46,12 +46,34 @@ Gpu::Scope::~Scope() {
   driver_.cuCtxPopCurrent_v2(&ours);
 }
 
-void Gpu::Recycle::operator()(void* event) const {
-  const std::scoped_lock lock(gpu->events_mutex_);
-  gpu->spare_events_.push_back(event);
-}
+// Events are recycled, so that a steady step creates none.
+class Gpu::PooledEvent final : public StreamEvent {
+ public:
+  PooledEvent(Gpu& gpu, Event event) : gpu_(gpu), event_(event) {}
+  ~PooledEvent() override {
+    const std::scoped_lock lock(gpu_.events_mutex_);
+    gpu_.spare_events_.push_back(event_);
+  }
 
-absl::StatusOr<Gpu::PooledEvent> Gpu::Record(Stream stream) {
+  absl::StatusOr<bool> HasPassed() const override {
+    const Scope scope(gpu_);
+    const int result = gpu_.driver_.cuEventQuery(event_);
+    if (result != kNotReady) FUSECOMM_RETURN_IF_ERROR(gpu_.driver_.Check("go on", result));
+    return result == 0;
+  }
+
+  absl::Status Order(Stream stream) const override {
+    const Scope scope(gpu_);
+    return gpu_.driver_.Check("make a stream wait",
+                              gpu_.driver_.cuStreamWaitEvent(stream, event_, 0));
+  }
+
+ private:
+  Gpu& gpu_;
+  Event event_;
+};
+
+absl::StatusOr<std::unique_ptr<StreamEvent>> Gpu::Record(Stream stream) {
   Event event = nullptr;
   if (const std::scoped_lock lock(events_mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
@@ -60,14 +82,10 @@ absl::StatusOr<Gpu::PooledEvent> Gpu::Record(Stream stream) {
   if (event == nullptr)
     FUSECOMM_RETURN_IF_ERROR(
         driver_.Check("create an event", driver_.cuEventCreate(&event, kDisableTiming)));
-  PooledEvent pooled(event, {this});
+  auto pooled = std::make_unique<PooledEvent>(*this, event);
   FUSECOMM_RETURN_IF_ERROR(driver_.Check("record an event (is the stream one of this GPU?)",
                                          driver_.cuEventRecord(event, stream)));
   return pooled;
-}
-
-absl::Status Gpu::Follow(Stream stream, Event event) const {
-  return driver_.Check("make a stream wait", driver_.cuStreamWaitEvent(stream, event, 0));
 }
 
 absl::StatusOr<Stream> Gpu::CreateUrgentStream() const {
@@ -89,6 +107,11 @@ absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes) const {
     const Scope freeing(*this);
     driver_.cuMemFree_v2(owned);
   });
+}
+
+absl::Status Gpu::Copy(const CopyList& copies, Stream stream) const {
+  const Scope scope(*this);
+  return launcher_->Copy(copies, {}, stream);
 }
 
 absl::Status Gpu::CopyNow(void* target, const void* source, size_t bytes, Stream stream) const {

@@ -9,11 +9,12 @@
 #include "absl/base/thread_annotations.h"
 #include "comm/memory/cuda/driver.h"
 #include "comm/memory/cuda/launcher.h"
+#include "comm/memory/memory.h"
 
 namespace fusecomm::cuda {
 
-// Lasts as long as the process. Any thread may use it, whatever its current context.
-class Gpu {
+// Any thread may use it, whatever its current context.
+class Gpu final : public Memory {
  public:
   static absl::StatusOr<Gpu*> Get(int ordinal);
 
@@ -29,28 +30,24 @@ class Gpu {
     int capture_mode_ = kRelaxedCapture;
   };
 
-  int ordinal() const { return ordinal_; }
+  int ordinal() const override { return ordinal_; }
+  bool free_may_block() const override { return true; }
   const Driver& driver() const { return driver_; }
   const Launcher& launcher() const { return *launcher_; }
 
-  // Events are recycled, so that a steady step creates none.
-  struct Recycle {
-    void operator()(void* event) const;
-    Gpu* gpu;
-  };
-  using PooledEvent = std::unique_ptr<void, Recycle>;
-  // These three need a Scope.
-  absl::StatusOr<PooledEvent> Record(Stream stream);
-  absl::Status Follow(Stream stream, Event event) const;
+  // These two need a Scope.
+  absl::StatusOr<std::unique_ptr<StreamEvent>> Record(Stream stream);
   absl::StatusOr<Stream> CreateUrgentStream() const;
 
-  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) const;
+  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) const override;
+  absl::Status Copy(const CopyList& copies, Stream stream) const override;
   // Between any two kinds of memory, after the stream's work. Returns when it is done.
   absl::Status CopyNow(void* target, const void* source, size_t bytes, Stream stream) const;
-  // Waits for the stream.
-  absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges, Stream stream);
+  absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges, Stream stream) override;
 
  private:
+  class PooledEvent;
+
   Gpu(const Driver& driver, int ordinal) : driver_(driver), ordinal_(ordinal) {}
   absl::Status Open();
 

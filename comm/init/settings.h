@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <string_view>
 
+#include "comm/monitor/logger.h"
 #include "comm/os/clock.h"
 #include "comm/os/status.h"
-#include "sharp/verdict.h"
+#include "sharp/policy.h"
 
 namespace fusecomm {
 
@@ -16,9 +16,6 @@ class Tracer;
 
 enum class BackendChoice : uint8_t { kAuto, kShm, kUcx };
 std::string_view Name(BackendChoice choice);
-
-// The numbers are those of the C ABI.
-enum class LogLevel : uint8_t { kError, kWarning, kInfo };
 
 struct Settings {
   BackendChoice backend = BackendChoice::kAuto;
@@ -35,14 +32,11 @@ struct Settings {
   sharp::Mode sharp = sharp::Mode::kOff;
   sharp::Mode data_parallel_sharp = sharp::Mode::kOff;  // FUSECOMM_SHARP.
 
-  std::function<void(LogLevel level, const std::string& message)> log;
+  LogFunction log;
   Tracer* tracer = nullptr;
 
   // The defaults, changed by the FUSECOMM_* variables.
   static absl::StatusOr<Settings> FromEnvironment();
-
-  absl::Status Validate() const;
-  void Log(LogLevel level, int rank, std::string_view message) const;
 };
 
 }  // namespace fusecomm

@@ -1,4 +1,4 @@
-#include "comm/core/settings.h"
+#include "comm/init/settings.h"
 
 #include <array>
 #include <cmath>
@@ -55,17 +55,6 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
     settings.timeout = FromSeconds(seconds);
   }
   return settings;
-}
-
-absl::Status Settings::Validate() const {
-  if (!reproducible || sharp == sharp::Mode::kOff) return absl::OkStatus();
-  return Invalid(
-      "reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one "
-      "of them");
-}
-
-void Settings::Log(LogLevel level, int rank, std::string_view message) const {
-  if (log) log(level, absl::StrCat("[", rank, "] ", message));
 }
 
 }  // namespace fusecomm

@@ -1,0 +1,82 @@
+// The back end for device memory. It starts NCCL when it is first needed.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "comm/backend/backend.h"
+#include "comm/backend/nccl/enqueuer.h"
+#include "comm/backend/nccl/init.h"
+#include "comm/backend/nccl/tracker.h"
+#include "comm/core/topology.h"
+#include "comm/progress/engine.h"
+#include "sharp/probe.h"
+
+namespace fusecomm::nccl {
+
+class NcclBackend final : public Backend, private sharp::Group {
+ public:
+  NcclBackend(ControlGroup& group, const Topology& topology, Engine& engine, Health& health,
+              Options options)
+      : Backend({.has_links = false, .compares_calls = false, .on_stream = true}),
+        group_(group),
+        topology_(topology),
+        engine_(engine),
+        health_(health),
+        options_(std::move(options)) {}
+
+  // Collective, before any other use.
+  absl::Status RequestSharp(sharp::Mode mode);
+  sharp::Report sharp() const;
+
+  const char* name() const override { return "nccl"; }
+  absl::Status Open(int ordinal) override;
+  Memory* memory() const override { return open_ ? &started_->session->gpu() : nullptr; }
+  absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group, size_t bytes) override;
+  absl::Status Prepare(const Operation& operation) override;
+  absl::Status Enqueue(Operation& operation) override {
+    return started_->enqueuer.Enqueue(operation);
+  }
+
+  Allocations& allocations() override { return allocations_; }
+  Task Run(const Operation& operation) override { return started_->tracker.Follow(operation); }
+  Duration LagBehind(int peer, Departure departure, const Operation& running) const override;
+  Task Leave(absl::Status reason, const OperationList& pending) override {
+    return open_ && !reason.ok() ? started_->tracker.Abort(pending) : Task();
+  }
+  Time PrepareToSleep(std::vector<pollfd>& /*descriptors*/) override {
+    return open_ ? started_->tracker.NextPoll() : Time::max();
+  }
+
+ private:
+  struct Started {
+    std::unique_ptr<Session> session;
+    Enqueuer enqueuer;
+    Tracker tracker;
+  };
+
+  absl::Status Start(const Options& options, bool collnet);
+
+  bool has_failed() const override { return !options_.meanwhile().ok(); }
+  absl::Status StartNccl(bool ask_for_sharp) override { return Start(options_, ask_for_sharp); }
+  absl::Status AllReduceOnGpus(size_t bytes) override;
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view text) override {
+    return GatherText(group_, text);
+  }
+  sharp::GroupInfo info() const override;
+  sharp::Evidence& evidence() override { return started_->session->evidence(); }
+
+  ControlGroup& group_;
+  const Topology& topology_;
+  Engine& engine_;
+  Health& health_;
+  const Options options_;
+  sharp::Verdict verdict_;
+
+  std::mutex opening_mutex_;
+  std::atomic<bool> open_ = false;  // Publishes `started_`. Both change under the engine's lock.
+  std::unique_ptr<Started> started_;
+  Allocations allocations_;
+};
+
+}  // namespace fusecomm::nccl

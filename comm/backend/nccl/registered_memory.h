@@ -1,0 +1,12 @@
+// Bucket memory on a GPU, which NCCL uses in place.
+#pragma once
+
+#include "comm/backend/backend.h"
+#include "comm/backend/nccl/session.h"
+
+namespace fusecomm::nccl {
+
+// Zeroed. `session` must outlive it.
+absl::StatusOr<std::unique_ptr<Allocation>> AllocateRegistered(Session& session, size_t bytes);
+
+}  // namespace fusecomm::nccl

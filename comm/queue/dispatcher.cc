@@ -1,0 +1,121 @@
+#include "comm/queue/dispatcher.h"
+
+#include <algorithm>
+#include <new>
+
+namespace fusecomm {
+
+using std::chrono::milliseconds;
+
+Dispatcher::Dispatcher(Engine& engine, Monitor& monitor, int rank, int size)
+    : rank_(rank), size_(size), shared_{engine, monitor} {
+  for (auto& queue : queues_) queue = std::make_unique<OperationQueue>(rank, shared_);
+}
+
+void Dispatcher::Admit(Request& request) {
+  auto& operation = static_cast<Operation&>(request);
+  if (state_.load(std::memory_order_relaxed) == State::kLeft) [[unlikely]] {
+    return shared_.engine.Finish(
+        operation, health().ok() ? Invalid("the communicator is closed") : health().status());
+  }
+  control()
+      .backend()
+      .Settle();  // A call must not succeed on a communicator that a peer has failed.
+  if (operation.call != nullptr) operation.sequence = ++started_;
+  QueueFor(operation.options->location.memory).Admit(operation);
+}
+
+bool Dispatcher::Progress() {
+  if (!health().ok() || closing_) [[unlikely]]
+    return ProgressLeaving();
+  if (pending() == 0) return false;
+  try {
+    bool worked = false;
+    for (const auto& queue : queues_) {
+      if (queue == queues_.front() || !queue->pending().in_order.empty())
+        worked |= queue->Progress(IsHeldBack(*queue));
+    }
+    return worked || !health().ok();
+  } catch (const std::bad_alloc&) {
+    health().Fail(Exhausted("rank ", rank_, " is out of memory"));
+    return true;
+  }
+}
+
+// A barrier follows all earlier collectives, whatever their memory.
+bool Dispatcher::IsHeldBack(const OperationQueue& queue) const {
+  const Operation* const first = queue.pending().in_order.front();
+  return first != nullptr && first->call != nullptr &&
+         first->call->collective == Collective::kBarrier &&
+         std::ranges::any_of(queues_, [first](const auto& other) {
+           return other->pending().in_order.HasCollectiveBefore(first->sequence);
+         });
+}
+
+// News of a failure in a later call can overtake the last message of a small one. That works on
+// copies, so it is right if it completes, and the failure then shows at the call that caused it.
+bool Dispatcher::MayStillFinish() {
+  constexpr milliseconds kGrace(20);
+  constexpr size_t kLargestCopiedBytes = 16 * kKiB;
+  const Operation* const running = control().running();
+  if (state_ != State::kOpen || running == nullptr) return false;
+  const Time now = Now();
+  failed_at_ = failed_at_.value_or(now);
+  return running->call->counts.empty() && running->call->bytes() <= kLargestCopiedBytes / size_ &&
+         now < *failed_at_ + kGrace;
+}
+
+// The peers hear of it first, so that they do not take what an abort leaves for a result.
+Task Dispatcher::Leave() {
+  if (!health().ok()) shared_.monitor.Failed(health().status());
+  for (const auto& queue : queues_)
+    co_await queue->backend().Leave(health().status(), queue->pending().in_order);
+}
+
+// Pending operations end only after the back ends have let go of their buffers.
+bool Dispatcher::ProgressLeaving() {
+  if (state_ == State::kLeft) return false;
+  Backend& backend = control().backend();
+  if (MayStillFinish()) {
+    const bool worked = control().StepInOrder() || backend.Progress(/*messages=*/false);
+    backend.Settle();
+    return worked;
+  }
+  if (state_.exchange(State::kLeaving) == State::kOpen) leaving_ = Leave();
+  const bool worked = leaving_.Step();
+  if (!leaving_.done()) return backend.Progress(/*messages=*/false) || worked;
+
+  const absl::Status failure = shared_.monitor.recorder().WithLastCollectives(health().status());
+  for (const auto& queue : queues_) queue->Clear(failure);
+  state_ = State::kLeft;
+  return true;
+}
+
+void Dispatcher::CheckHealth(Time now) {
+  constexpr int kMostTurns = 256;
+  if (state_ != State::kOpen) return;
+  detector_->CheckHealth(started_);
+  // Delivers what departed ranks sent last, and answers pings.
+  Backend& backend = control().backend();
+  for (int turn = 0; turn < kMostTurns && backend.Progress(/*messages=*/true); ++turn) {
+  }
+  backend.Settle();
+  std::array<const Pending*, kMemoryKinds.size()> all{};
+  std::ranges::transform(queues_, all.begin(), [](const auto& queue) { return &queue->pending(); });
+  health().Fail(shared_.monitor.watchdog().CheckHealth(now, all, *detector_));
+}
+
+Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {
+  // Health checks see to an idle communicator often enough, and its peers are spared the ringing.
+  if (state_ == State::kLeft || (pending() == 0 && state_ == State::kOpen)) return Time::max();
+  Time until = health().ok() ? Time::max() : Now() + milliseconds(2);
+  for (const auto& queue : queues_)
+    until = std::min(until, queue->backend().PrepareToSleep(descriptors));
+  return until;
+}
+
+void Dispatcher::Awaken() {
+  for (const auto& queue : queues_) queue->backend().Awaken();
+}
+
+}  // namespace fusecomm

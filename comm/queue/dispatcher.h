@@ -1,0 +1,60 @@
+// A communicator as the engine sees it: numbers its operations, hands each to the queue for its
+// kind of memory, and ends them all when the communicator fails or closes.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "comm/queue/operation_queue.h"
+
+namespace fusecomm {
+
+// Unless noted, methods need the engine's lock.
+class Dispatcher final : public Engine::Client {
+ public:
+  Dispatcher(Engine& engine, Monitor& monitor, int rank, int size);
+
+  // Before it is attached, it needs a detector, and each queue a back end.
+  void Connect(FailureDetector& detector) { detector_ = &detector; }
+  OperationQueue& QueueFor(MemoryKind kind) const { return *queues_[static_cast<size_t>(kind)]; }
+  const auto& queues() const { return queues_; }
+  Health& health() { return shared_.health; }
+
+  void Admit(Request& request) override;
+  bool Progress() override;
+  void CheckHealth(Time now) override;
+  Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
+  void Awaken() override;
+
+  // Leaves the communicator, with nothing pending unless it has failed.
+  void Close() { closing_ = true; }
+
+  // These three need no lock.
+  size_t pending() const { return shared_.pending.load(std::memory_order_relaxed); }
+  bool is_open() const { return state_.load(std::memory_order_acquire) == State::kOpen; }
+  bool has_left() const { return state_.load(std::memory_order_acquire) == State::kLeft; }
+
+ private:
+  enum class State : uint8_t { kOpen, kLeaving, kLeft };
+
+  // The host's, through which ranks also learn of failures.
+  OperationQueue& control() const { return *queues_.front(); }
+  bool IsHeldBack(const OperationQueue& queue) const;
+  bool MayStillFinish();
+  bool ProgressLeaving();
+  Task Leave();
+
+  const int rank_;
+  const int size_;
+  OperationQueue::Shared shared_;
+  std::array<std::unique_ptr<OperationQueue>, kMemoryKinds.size()> queues_;
+  FailureDetector* detector_ = nullptr;
+
+  std::atomic<State> state_ = State::kOpen;
+  bool closing_ = false;
+  uint64_t started_ = 0;  // Collectives, in all queues.
+  Task leaving_;
+  std::optional<Time> failed_at_;
+};
+
+}  // namespace fusecomm

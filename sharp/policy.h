@@ -1,0 +1,28 @@
+// Which groups ask for SHARP.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace fusecomm::sharp {
+
+enum class Mode : uint8_t { kOff, kAuto, kRequire };
+inline constexpr auto kModeNames = std::to_array<std::string_view>({"off", "auto", "require"});
+constexpr std::string_view Name(Mode mode) { return kModeNames[static_cast<size_t>(mode)]; }
+
+// A switch has room for few groups, so only those that reduce gradients get what the job asks for.
+constexpr Mode ModeOfGroup(Mode requested, bool reduces_gradients, int ranks) {
+  return reduces_gradients && ranks > 1 ? requested : Mode::kOff;
+}
+
+inline absl::Status CheckCompatible(Mode mode, bool reproducible) {
+  if (!reproducible || mode == Mode::kOff) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one "
+      "of them");
+}
+
+}  // namespace fusecomm::sharp

@@ -65,9 +65,11 @@ absl::Status GradientSync::SetUp() {
 }
 
 absl::Status GradientSync::Drain() {
-  Guard guard(mutex_);
-  std::vector<RequestPtr> pending = std::exchange(in_flight_, {});
-  guard.unlock();
+  std::vector<RequestPtr> pending;
+  {
+    const MutexLock lock(mutex_);
+    pending.swap(in_flight_);
+  }
   if (parameters_) std::ranges::copy(parameters_->requests(), std::back_inserter(pending));
   return sharded()
              ? DrainRequests(pending, {options_.shard_group.get(), options_.replica_group.get()})
@@ -75,7 +77,7 @@ absl::Status GradientSync::Drain() {
 }
 
 uint64_t GradientSync::collectives() const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return collectives_;
 }
 
@@ -100,7 +102,7 @@ absl::Status GradientSync::Bind(size_t tensor, void* data) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
   if (!options_.bound)
     return Invalid("the gradients live in the buckets; ask for bound memory at creation");
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (is_wanted_[plan_.PlacementOf(tensor).bucket]) {
     return Invalid("the bucket of '", plan_.tensors()[tensor].name,
                    "' has started; bind it between steps");
@@ -121,29 +123,29 @@ absl::Status GradientSync::ZeroWhere(absl::FunctionRef<bool(size_t tensor)> want
 }
 
 absl::Status GradientSync::Zero() {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (!wanted_.empty()) return Invalid("buckets have started; finish the step before zeroing");
   return ZeroWhere([](size_t) { return true; });
 }
 
 absl::Status GradientSync::SetMicroBatches(int count) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return readiness_.SetMicroBatches(count);
 }
 
 absl::Status GradientSync::NextMicroBatch() {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return readiness_.NextMicroBatch();
 }
 
 absl::Status GradientSync::SetTokenCount(double tokens) {
   if (!std::isfinite(tokens) || tokens < 0) return Invalid("the token count is ", tokens);
-  if (const Guard guard(mutex_); !wanted_.empty()) {
+  if (const MutexLock lock(mutex_); !wanted_.empty()) {
     return Invalid("buckets have started; give the token count before the last backward pass");
   }
   FUSECOMM_RETURN_IF_ERROR(SumAcross(*comm_, tokens, "fusecomm: tokens"));
   if (tokens == 0) return Invalid("no rank has any tokens, so there is no average");
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   total_tokens_ = tokens;
   return absl::OkStatus();
 }
@@ -156,21 +158,20 @@ Weighting GradientSync::CurrentWeighting() const {
 
 absl::Status GradientSync::MarkReady(size_t tensor) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
-  Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
   FUSECOMM_RETURN_IF_ERROR(readiness_.Claim(tensor).status());
-  return Deliver(guard, tensor);
+  return Deliver(tensor);
 }
 
 absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
   const Tensor& planned = plan_.tensors()[tensor];
   FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the gradient", gradient, planned.count, planned.dtype));
-  Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
   FUSECOMM_ASSIGN_OR_RETURN(const bool first, readiness_.Claim(tensor));
   const Elements home = store_.HomeOf(tensor);
-  guard.unlock();
   thread_local CopyList copy;  // Reused, so that a steady step does not allocate.
   copy.from = planned.dtype;
   copy.to = home.dtype;
@@ -178,15 +179,15 @@ absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
   copy.bytes_until_read =
       plan_.buckets()[plan_.PlacementOf(tensor).bucket].count * ElementBytes(home.dtype);
   copy.entries.assign(1, {static_cast<const std::byte*>(gradient), home.data, home.count});
-  FUSECOMM_RETURN_IF_ERROR(memory_->Copy(copy, options_.location.stream));
-  guard.lock();
-  return Deliver(guard, tensor);
+  FUSECOMM_RETURN_IF_ERROR(
+      mutex_.Unlocked([this] { return memory_->Copy(copy, options_.location.stream); }));
+  return Deliver(tensor);
 }
 
-absl::Status GradientSync::Deliver(Guard& guard, size_t tensor) {
+absl::Status GradientSync::Deliver(size_t tensor) {
   readiness_.Deliver(tensor, Now());
   if (!options_.manual_start) WantFullBuckets();
-  return StartWanted(guard);
+  return StartWanted();
 }
 
 // In plan order, so that all ranks agree whatever order their gradients came in.
@@ -198,16 +199,14 @@ void GradientSync::WantFullBuckets() {
   }
 }
 
-absl::Status GradientSync::StartWanted(Guard& guard) {
+absl::Status GradientSync::StartWanted() {
   if (starting_ || started_ == wanted_.size()) return absl::OkStatus();
   starting_ = true;
   absl::Status status;
   while (status.ok() && started_ < wanted_.size()) {
     const size_t bucket = wanted_[started_];
     const Weighting weighting = CurrentWeighting();
-    guard.unlock();
-    const absl::StatusOr<Reducer::Started> started = reducer_->Start(bucket, weighting);
-    guard.lock();
+    const auto started = mutex_.Unlocked([&] { return reducer_->Start(bucket, weighting); });
     status = started.status();
     if (!started.ok()) break;
     ++started_;
@@ -226,7 +225,7 @@ absl::Status GradientSync::StartWanted(Guard& guard) {
 
 absl::StatusOr<bool> GradientSync::IsReady(size_t bucket) const {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return readiness_.IsFull(bucket);
 }
 
@@ -234,7 +233,7 @@ absl::Status GradientSync::StartBucket(size_t bucket) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
   if (!options_.manual_start)
     return Invalid("buckets start by themselves; ask for manual start at creation");
-  Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (is_wanted_[bucket]) return Invalid("bucket ", bucket, " has started already");
   if (!readiness_.IsFull(bucket)) {
     return Invalid("bucket ", bucket, " still lacks the gradient of '",
@@ -242,36 +241,35 @@ absl::Status GradientSync::StartBucket(size_t bucket) {
   }
   wanted_.push_back(bucket);
   is_wanted_[bucket] = true;
-  return StartWanted(guard);
+  return StartWanted();
 }
 
 absl::StatusOr<RequestPtr> GradientSync::BucketRequest(size_t bucket) const {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckBucket(bucket));
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return results_[bucket];
 }
 
 absl::Status GradientSync::Flush() {
-  Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   FUSECOMM_RETURN_IF_ERROR(readiness_.CheckLastMicroBatch());
   FUSECOMM_RETURN_IF_ERROR(ZeroWhere([this](size_t tensor) {
+    mutex_.AssumeHeld();
     return !readiness_.IsProduced(tensor) && !is_wanted_[plan_.PlacementOf(tensor).bucket];
   }));
   readiness_.CloseStep();
   WantFullBuckets();
-  done_starting_.wait(guard, [this] { return !starting_; });
-  return StartWanted(guard);
+  while (starting_) done_starting_.wait(mutex_);
+  return StartWanted();
 }
 
 absl::Status GradientSync::Finish() {
   FUSECOMM_RETURN_IF_ERROR(Flush());
   absl::Status status;
-  Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   for (size_t i = 0; i < in_flight_.size(); ++i) {
     const RequestPtr request = in_flight_[i];
-    guard.unlock();
-    status.Update(request->Await(options_.location.stream));
-    guard.lock();
+    status.Update(mutex_.Unlocked([&] { return request->Await(options_.location.stream); }));
   }
   // Work on a device may go on, and must still be drained before the buckets are freed.
   std::erase_if(in_flight_, [](const RequestPtr& request) { return request->finished(); });
@@ -285,7 +283,7 @@ absl::Status GradientSync::Finish() {
 }
 
 absl::StatusOr<std::vector<int64_t>> GradientSync::LastArrivals() const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (readiness_.last_arrivals().empty() || !wanted_.empty()) return Invalid("finish a step first");
   return readiness_.last_arrivals();
 }
@@ -343,7 +341,7 @@ absl::StatusOr<std::byte*> GradientSync::ParameterView(size_t tensor) const {
 absl::Status GradientSync::GatherParameters() {
   FUSECOMM_RETURN_IF_ERROR(CheckParameters());
   FUSECOMM_RETURN_IF_ERROR(parameters_->StartGathering(options_.location));
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   collectives_ += parameters_->requests().size();
   return absl::OkStatus();
 }

@@ -1,14 +1,13 @@
 // Reduces a model's gradients across data-parallel ranks, step after step, in fused buckets.
-// capi/fusecomm/sync.h gives the contract of each method.
+// capi/include/fusecomm/sync.h gives the contract of each method.
 #pragma once
 
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
+#include "comm/os/mutex.h"
 #include "fusion/gradient_store.h"
 #include "fusion/parameter_store.h"
 #include "fusion/readiness.h"
@@ -68,8 +67,6 @@ class GradientSync {
   absl::Status Drain();
 
  private:
-  using Guard = std::unique_lock<std::mutex>;
-
   GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOptions options);
   absl::Status SetUp();
 
@@ -77,10 +74,10 @@ class GradientSync {
   absl::Status CheckBound(size_t tensor) const;
   absl::Status CheckParameters() const;
   absl::Status ZeroWhere(absl::FunctionRef<bool(size_t tensor)> wanted);
-  Weighting CurrentWeighting() const;
-  absl::Status Deliver(Guard& guard, size_t tensor);
-  void WantFullBuckets();
-  absl::Status StartWanted(Guard& guard);
+  Weighting CurrentWeighting() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Deliver(size_t tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WantFullBuckets() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status StartWanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Communicator> comm_;
   const Plan plan_;
@@ -90,7 +87,7 @@ class GradientSync {
   std::unique_ptr<Reducer> reducer_;
   std::optional<ParameterStore> parameters_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   ReadinessTracker readiness_ ABSL_GUARDED_BY(mutex_);
   std::optional<double> total_tokens_ ABSL_GUARDED_BY(mutex_);
   // The buckets to start, in order, and how many of them have been. One thread at a time starts
@@ -99,7 +96,7 @@ class GradientSync {
   std::vector<bool> is_wanted_ ABSL_GUARDED_BY(mutex_);
   size_t started_ ABSL_GUARDED_BY(mutex_) = 0;
   bool starting_ ABSL_GUARDED_BY(mutex_) = false;
-  std::condition_variable done_starting_;
+  std::condition_variable_any done_starting_;
   std::vector<RequestPtr> in_flight_ ABSL_GUARDED_BY(mutex_);
   std::vector<RequestPtr> results_ ABSL_GUARDED_BY(mutex_);
   uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -66,7 +66,7 @@ absl::StatusOr<std::shared_ptr<FusionQueue>> FusionQueue::Create(std::shared_ptr
 
 absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
   FUSECOMM_RETURN_IF_ERROR(comm_->Check(all_reduce));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_))
     FUSECOMM_RETURN_IF_ERROR(Flush());
   if (all_reduce.bytes() > bucket_bytes_)
@@ -77,7 +77,7 @@ absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
 }
 
 absl::Status FusionQueue::Flush() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<Batch> batch = std::exchange(open_, nullptr);
   if (batch == nullptr) return absl::OkStatus();
   latest_ = batch;
@@ -91,15 +91,17 @@ absl::Status FusionQueue::Flush() {
 }
 
 void FusionQueue::FlushIfOpen(const Batch* batch) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (open_.get() == batch) Flush().IgnoreError();  // The batch's own status tells.
 }
 
 absl::Status FusionQueue::Drain() {
   FUSECOMM_RETURN_IF_ERROR(Flush());
-  std::unique_lock lock(mutex_);
-  const RequestPtr latest = latest_;  // Buckets complete in order.
-  lock.unlock();
+  RequestPtr latest;  // Buckets complete in order.
+  {
+    const MutexLock lock(mutex_);
+    latest = latest_;
+  }
   return DrainRequests({&latest, 1}, {comm_.get()});
 }
 

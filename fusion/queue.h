@@ -2,9 +2,8 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
-#include "absl/base/thread_annotations.h"
+#include "comm/os/mutex.h"
 #include "fusion/bucket_memory.h"
 
 namespace fusecomm {
@@ -44,7 +43,7 @@ class FusionQueue : public std::enable_shared_from_this<FusionQueue> {
   const BucketMemory staging_;
 
   // Recursive, because starting a bucket may run callbacks that submit or wait.
-  std::recursive_mutex mutex_;
+  RecursiveMutex mutex_;
   std::shared_ptr<Batch> open_ ABSL_GUARDED_BY(mutex_);
   RequestPtr latest_ ABSL_GUARDED_BY(mutex_);
 };

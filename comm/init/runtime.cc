@@ -12,12 +12,12 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::Create() {
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
   // Communicators made apart must share an engine, and only the process can introduce them.
   struct Current {
-    std::mutex mutex;
+    Mutex mutex;
     std::weak_ptr<Runtime> runtime;
     uint32_t fork_generation = 0;
   };
   static Current& current = *new Current();
-  const std::scoped_lock lock(current.mutex);
+  const MutexLock lock(current.mutex);
   std::shared_ptr<Runtime> runtime =
       current.fork_generation == ForkGeneration() ? current.runtime.lock() : nullptr;
   if (runtime == nullptr) {
@@ -29,7 +29,7 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
 }
 
 absl::StatusOr<std::shared_ptr<const ucx::Context>> Runtime::UcxContext() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ucx_context_ == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(ucx_context_, ucx::Context::Create());
   }

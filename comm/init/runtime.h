@@ -3,11 +3,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 
-#include "absl/base/thread_annotations.h"
 #include "comm/backend/shm/handshake.h"
 #include "comm/os/machine.h"
+#include "comm/os/mutex.h"
 #include "comm/progress/engine.h"
 
 namespace fusecomm {
@@ -33,7 +32,7 @@ class Runtime {
   const uint64_t id_ = RandomIdentity();
   const std::shared_ptr<Engine> engine_;
   shm::ProcessHandleCache processes_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::shared_ptr<const ucx::Context> ucx_context_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -42,9 +42,9 @@ Tracer::Tracer(Descriptor file, int rank)
 absl::StatusOr<Tracer*> Tracer::OfThisProcess(int rank) {
   const std::optional<std::string> path = EnvironmentVariable("FUSECOMM_TRACE");
   if (!path) return nullptr;
-  static auto& mutex = *new std::mutex;
+  static auto& mutex = *new Mutex;
   static Tracer* current = nullptr;
-  const std::scoped_lock lock(mutex);
+  const MutexLock lock(mutex);
   if (current != nullptr && current->fork_generation_ == ForkGeneration()) return current;
 
   Descriptor file(
@@ -59,7 +59,7 @@ void Tracer::Record(std::string_view category, std::string_view name, Time start
   const std::string quoted =
       nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const bool compute = category == "pipeline";
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Time end = Now();
   const size_t track =
       std::ranges::find_if(
@@ -82,7 +82,7 @@ void Tracer::Record(std::string_view category, std::string_view name, Time start
 
 void Tracer::Flush() {
   if (fork_generation_ != ForkGeneration()) return;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   FlushLocked();
 }
 

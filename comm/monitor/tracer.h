@@ -1,13 +1,12 @@
 // FUSECOMM_TRACE: one file, in the JSON format that Perfetto reads, to which all ranks add.
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "comm/os/clock.h"
 #include "comm/os/descriptor.h"
+#include "comm/os/mutex.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
@@ -25,14 +24,14 @@ class Tracer {
 
  private:
   Tracer(Descriptor file, int rank);
-  void FlushLocked();
+  void FlushLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Descriptor file_;
   const int rank_;
   const uint32_t fork_generation_;
   const Duration wall_clock_lead_;  // Hosts share no other clock.
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::string events_ ABSL_GUARDED_BY(mutex_);
   // Perfetto drops what overlaps on one track, so each event takes the first that is free.
   struct Track {

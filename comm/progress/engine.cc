@@ -57,6 +57,7 @@ void Engine::Detach(Client& client) {
 }
 
 void Engine::Finish(Request& request, const absl::Status& status) {
+  mutex_.AssumeHeld();
   changed_ = true;
   if (request.engine_ == nullptr) {
     request.status_ = status;
@@ -73,7 +74,7 @@ void Engine::AdmitArrivals() {
     return;
   std::vector<Arrival> arrivals;
   {
-    const std::scoped_lock lock(arrivals_mutex_);
+    const MutexLock lock(arrivals_mutex_);
     arrivals.swap(arrivals_);
     has_arrivals_ = false;
   }
@@ -119,7 +120,7 @@ void Engine::Start(Client& client, const RequestPtr& request, bool urgent) {
     Unlock();
   } else {
     {
-      const std::scoped_lock lock(arrivals_mutex_);
+      const MutexLock lock(arrivals_mutex_);
       arrivals_.push_back({&client, request.get()});
       has_arrivals_ = true;
     }
@@ -166,9 +167,7 @@ bool Engine::Sleep(absl::FunctionRef<bool()> done, Time deadline) {
   Time until = std::min(deadline, Now() + kLongestSleep);
   if (ProgressClients() || changed_) return true;
   if (has_sleeper_) {
-    std::unique_lock held(mutex_, std::adopt_lock);
-    if (!done()) sleeper_woke_.wait_until(held, until);
-    held.release();
+    if (!done()) sleeper_woke_.wait_until(mutex_, until);
     return false;
   }
 

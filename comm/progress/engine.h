@@ -8,11 +8,10 @@
 #include <atomic>
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
+#include "comm/os/mutex.h"
 #include "comm/os/process_handles.h"
 #include "comm/progress/progress_thread.h"
 #include "comm/progress/request.h"
@@ -39,11 +38,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
 
   // Holds the engine's lock. Those who drive the engine step aside for it.
-  class Lock {
+  class ABSL_SCOPED_LOCKABLE Lock {
    public:
-    explicit Lock(Engine& engine);
+    explicit Lock(Engine& engine) ABSL_EXCLUSIVE_LOCK_FUNCTION(engine.mutex_);
     Lock(const Lock&) = delete;
-    ~Lock() { engine_.Unlock(); }
+    ~Lock() ABSL_UNLOCK_FUNCTION() { engine_.Unlock(); }
 
    private:
     Engine& engine_;
@@ -93,11 +92,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool Turn(Time now);
   bool Sleep(absl::FunctionRef<bool()> done, Time deadline);
 
-  // These need the lock.
-  void AdmitArrivals();
-  bool ProgressClients();
-  void CheckClients(Time now);
-  void Unlock();
+  void AdmitArrivals() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool ProgressClients() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckClients(Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unlock() ABSL_UNLOCK_FUNCTION(mutex_);
 
   const ProcessHandles handles_;
   std::atomic<bool> crowded_ = false;
@@ -105,7 +103,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<int> waiters_ = 0;
   std::atomic<size_t> pending_ = 0;  // Requests that were started without waiting.
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<Client*> clients_ ABSL_GUARDED_BY(mutex_);
   std::vector<RequestPtr> calling_back_ ABSL_GUARDED_BY(mutex_);
   Time next_health_check_ ABSL_GUARDED_BY(mutex_);
@@ -114,10 +112,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // One thread sleeps on the descriptors; others who want to sleep wait for it to wake.
   std::atomic<bool> has_sleeper_ = false;
   std::atomic<bool> rung_ = false;
-  std::condition_variable sleeper_woke_;
+  std::condition_variable_any sleeper_woke_;
   std::vector<pollfd> descriptors_;  // The sleeper's.
 
-  std::mutex arrivals_mutex_;
+  Mutex arrivals_mutex_;
   std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(arrivals_mutex_);
   std::atomic<bool> has_arrivals_ = false;
 

@@ -17,7 +17,7 @@ constexpr std::chrono::milliseconds kLongestRest(50);
 ProgressThread::~ProgressThread() {
   if (!thread_.joinable()) return;
   {
-    const std::scoped_lock lock(shared_->mutex);
+    const MutexLock lock(shared_->mutex);
     shared_->stopping = true;
   }
   shared_->changed.notify_one();
@@ -29,7 +29,7 @@ ProgressThread::~ProgressThread() {
 }
 
 void ProgressThread::Launch(std::function<void()> work) {
-  const std::scoped_lock lock(shared_->mutex);
+  const MutexLock lock(shared_->mutex);
   if (running_) return;
   // The thread inherits this mask, and so leaves the program's signals to the program's threads.
   sigset_t all;
@@ -48,24 +48,25 @@ void ProgressThread::Wake(bool urgent) {
   shared_->wanted = true;
   if (!urgent && !shared_->parked) return;
   {
-    const std::scoped_lock lock(shared_->mutex);
+    const MutexLock lock(shared_->mutex);
     shared_->urgent = true;
   }
   shared_->changed.notify_one();
 }
 
 void ProgressThread::Loop(Shared& shared, const std::function<void()>& work) {
-  std::unique_lock lock(shared.mutex);
+  const MutexLock lock(shared.mutex);
+  const auto roused = [&] {
+    shared.mutex.AssumeHeld();
+    return shared.urgent || shared.stopping;
+  };
   while (!shared.stopping) {
     shared.urgent = false;
     const bool was_wanted = shared.wanted.exchange(false);
-    lock.unlock();
-    work();
-    lock.lock();
-    const auto roused = [&] { return shared.urgent || shared.stopping; };
-    if (was_wanted) shared.changed.wait_for(lock, kShortRest, roused);
+    shared.mutex.Unlocked(std::cref(work));
+    if (was_wanted) shared.changed.wait_for(shared.mutex, kShortRest, roused);
     shared.parked = true;
-    shared.changed.wait_for(lock, kLongestRest, [&] { return roused() || shared.wanted; });
+    shared.changed.wait_for(shared.mutex, kLongestRest, [&] { return roused() || shared.wanted; });
     shared.parked = false;
   }
 }

@@ -5,10 +5,9 @@
 #include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <thread>
 
-#include "absl/base/thread_annotations.h"
+#include "comm/os/mutex.h"
 
 namespace fusecomm {
 
@@ -27,8 +26,8 @@ class ProgressThread {
 
  private:
   struct Shared {
-    std::mutex mutex;
-    std::condition_variable changed;
+    Mutex mutex;
+    std::condition_variable_any changed;
     std::atomic<bool> wanted = false;
     std::atomic<bool> parked = false;
     bool urgent ABSL_GUARDED_BY(mutex) = false;

@@ -32,7 +32,7 @@ absl::Status Request::Wait() {
 
 void Request::OnCompletion(Callback callback) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!finished()) return callbacks_.push_back(std::move(callback));
   }
   callback(status_);
@@ -44,7 +44,7 @@ absl::Status Request::OrderStream(void* /*stream*/) {
 
 bool Request::Finish(const absl::Status& status) {
   status_ = status;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   stage_.store(callbacks_.empty() ? Stage::kDone : Stage::kCallingBack);
   return !callbacks_.empty();
 }
@@ -52,7 +52,7 @@ bool Request::Finish(const absl::Status& status) {
 void Request::RunCallbacks() {
   std::vector<Callback> callbacks;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     callbacks.swap(callbacks_);
   }
   calling_back_ = std::this_thread::get_id();
@@ -75,7 +75,7 @@ void Promise::Resolve(const absl::Status& status) {
 
 void Promise::Follow(const RequestPtr& work) {
   {
-    const std::scoped_lock lock(work_mutex_);
+    const MutexLock lock(work_mutex_);
     work_ = work;
   }
   work->OnCompletion(
@@ -84,7 +84,7 @@ void Promise::Follow(const RequestPtr& work) {
 
 RequestPtr Promise::StartedWork() {
   StartIfDeferred();
-  const std::scoped_lock lock(work_mutex_);
+  const MutexLock lock(work_mutex_);
   return work_.lock();
 }
 

@@ -4,14 +4,13 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "comm/os/clock.h"
+#include "comm/os/mutex.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
@@ -66,7 +65,7 @@ class Request {
   std::shared_ptr<Engine> engine_;  // Null in a blocking call's request, which nobody else sees.
   std::shared_ptr<Request> self_;   // While pending.
   std::atomic<std::thread::id> calling_back_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<Callback> callbacks_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -90,7 +89,7 @@ class Promise : public Request, public std::enable_shared_from_this<Promise> {
   // Null if there is nothing to follow, yet or any more.
   RequestPtr StartedWork();
 
-  std::mutex work_mutex_;
+  Mutex work_mutex_;
   std::weak_ptr<Request> work_ ABSL_GUARDED_BY(work_mutex_);  // Pending work keeps itself alive.
 };
 

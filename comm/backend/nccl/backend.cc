@@ -22,7 +22,7 @@ absl::Status NcclBackend::Start(const Options& options, bool collnet) {
 
 absl::Status NcclBackend::Open(int ordinal) {
   if (!open_) {
-    const std::scoped_lock lock(opening_mutex_);
+    const MutexLock lock(opening_mutex_);
     Options options = options_;
     if (ordinal >= 0) options.gpu = ordinal;
     if (!open_) return Start(options, /*collnet=*/false);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include "comm/backend/backend.h"
 #include "comm/backend/nccl/enqueuer.h"
@@ -73,7 +72,7 @@ class NcclBackend final : public Backend, private sharp::Group {
   const Options options_;
   sharp::Verdict verdict_;
 
-  std::mutex opening_mutex_;
+  Mutex opening_mutex_;
   std::atomic<bool> open_ = false;  // Publishes `started_`. Both change under the engine's lock.
   std::unique_ptr<Started> started_;
   Allocations allocations_;

@@ -73,7 +73,7 @@ absl::StatusOr<LocalResources> Follow(const Descriptor& leader, size_t size, Tim
 
 std::shared_ptr<const ProcessHandles> ProcessHandleCache::Share(uint64_t process_id,
                                                                 ProcessHandles handles) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<const ProcessHandles> shared = known_[process_id].lock();
   if (shared == nullptr)

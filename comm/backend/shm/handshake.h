@@ -7,12 +7,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "comm/backend/shm/shared_file.h"
+#include "comm/os/mutex.h"
 #include "comm/os/process_handles.h"
 
 namespace fusecomm::shm {
@@ -24,7 +23,7 @@ class ProcessHandleCache {
   std::shared_ptr<const ProcessHandles> Share(uint64_t process_id, ProcessHandles handles);
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<uint64_t, std::weak_ptr<const ProcessHandles>> known_ ABSL_GUARDED_BY(mutex_);
 };
 

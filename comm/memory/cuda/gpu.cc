@@ -12,9 +12,9 @@ absl::StatusOr<Gpu*> Gpu::Get(int ordinal) {
   if (ordinal < 0 || ordinal >= driver->gpus) {
     return Invalid("there is no GPU ", ordinal, "; this process sees ", driver->gpus);
   }
-  static auto& mutex = *new std::mutex;
+  static auto& mutex = *new Mutex;
   static auto& opened = *new std::map<int, std::unique_ptr<Gpu>>;
-  const std::scoped_lock lock(mutex);
+  const MutexLock lock(mutex);
   if (!opened.contains(ordinal)) {
     std::unique_ptr<Gpu> gpu(new Gpu(*driver, ordinal));
     FUSECOMM_RETURN_IF_ERROR(gpu->Open());
@@ -30,6 +30,7 @@ absl::Status Gpu::Open() {
       driver_.Check("open the GPU", driver_.cuDevicePrimaryCtxRetain(&context_, device)));
   const Scope scope(*this);
   FUSECOMM_ASSIGN_OR_RETURN(launcher_, Launcher::Load(driver_));
+  const MutexLock lock(sums_mutex_);
   FUSECOMM_ASSIGN_OR_RETURN(sums_, Allocate(kSquareSums * sizeof(double)));
   return absl::OkStatus();
 }
@@ -51,7 +52,7 @@ class Gpu::PooledEvent final : public StreamEvent {
  public:
   PooledEvent(Gpu& gpu, Event event) : gpu_(gpu), event_(event) {}
   ~PooledEvent() override {
-    const std::scoped_lock lock(gpu_.events_mutex_);
+    const MutexLock lock(gpu_.events_mutex_);
     gpu_.spare_events_.push_back(event_);
   }
 
@@ -75,7 +76,7 @@ class Gpu::PooledEvent final : public StreamEvent {
 
 absl::StatusOr<std::unique_ptr<StreamEvent>> Gpu::Record(Stream stream) {
   Event event = nullptr;
-  if (const std::scoped_lock lock(events_mutex_); !spare_events_.empty()) {
+  if (const MutexLock lock(events_mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
@@ -124,7 +125,7 @@ absl::Status Gpu::CopyNow(void* target, const void* source, size_t bytes, Stream
 
 absl::StatusOr<double> Gpu::SumOfSquares(std::span<const Elements> ranges, Stream stream) {
   const Scope scope(*this);
-  const std::scoped_lock lock(sums_mutex_);
+  const MutexLock lock(sums_mutex_);
   std::vector<double> sums(kSquareSums);
   const size_t bytes = std::span(sums).size_bytes();
   FUSECOMM_RETURN_IF_ERROR(

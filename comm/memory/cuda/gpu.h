@@ -2,14 +2,13 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "comm/memory/cuda/driver.h"
 #include "comm/memory/cuda/launcher.h"
 #include "comm/memory/memory.h"
+#include "comm/os/mutex.h"
 
 namespace fusecomm::cuda {
 
@@ -56,9 +55,9 @@ class Gpu final : public Memory {
   Context context_ = nullptr;
   std::optional<Launcher> launcher_;
 
-  std::mutex events_mutex_;
+  Mutex events_mutex_;
   std::vector<Event> spare_events_ ABSL_GUARDED_BY(events_mutex_);
-  std::mutex sums_mutex_;
+  Mutex sums_mutex_;
   std::shared_ptr<std::byte> sums_ ABSL_GUARDED_BY(sums_mutex_);
 };
 

@@ -16,7 +16,7 @@ patchelf() { "$environment/bin/patchelf" "$@"; }
 bundle_dependencies() {
   local file=$1 needed copy
   for needed in $(patchelf --print-needed "$file"); do
-    [[ $needed =~ ^lib(absl_|hwy|sodium) ]] || continue
+    [[ $needed =~ ^lib(absl_|hwy|icu|sodium) ]] || continue
     copy=libfusecomm_${needed#lib}
     patchelf --replace-needed "$needed" "$copy" "$file"
     [[ -e $private/$copy ]] && continue
@@ -50,7 +50,7 @@ install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm
 install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"
 # A package's licences are only in the client's cache, which may have been cleaned.
-for package in cli11 libabseil libhwy libsodium nlohmann_json; do
+for package in cli11 icu inja libabseil libhwy libsodium nlohmann_json; do
   cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "$environment/conda-meta/$package"-*.json)
   [[ -d $cached/info/licenses ]] || continue
   mkdir -p "$target/share/doc/fusecomm/licenses/$package"

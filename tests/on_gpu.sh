@@ -16,7 +16,7 @@ if [[ ${1:-} == pack ]]; then
   mkdir -p "$bundle"
   for program in "${programs[@]}"; do
     install -s -m 755 "bazel-bin/${program/://}" "$bundle"
-    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|sodium|Catch2)/ { print $3 }' | xargs install -t "$bundle"
+    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|icu|sodium|Catch2)/ { print $3 }' | xargs install -t "$bundle"
   done
   exit
 fi

@@ -16,7 +16,7 @@ printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" \
     "${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"
 "${clang[@]}" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
-  "$packages"/lib/lib{sodium,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
+  "$packages"/lib/lib{sodium,icuuc,icui18n,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
 
 mkdir "$work/corpus"
 printf 'ttitle\nname,shape,dtype\n"a ""b""",(3, 4),fp32\nc,7x2,torch.bfloat16\n' >"$work/corpus/table"

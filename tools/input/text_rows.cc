@@ -1,31 +1,17 @@
 #include "tools/input/text_rows.h"
 
-#include <iconv.h>
+#include <unicode/ucsdet.h>
+#include <unicode/unistr.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/charset.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 
 namespace fusecomm::tools {
 namespace {
-
-std::optional<std::string> ToUtf8(std::string_view bytes, const char* encoding) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) return std::nullopt;
-  std::string text(bytes.size() * 3, '\0');
-  char* in = const_cast<char*>(bytes.data());
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  if (in_left > 0) return std::nullopt;
-  text.resize(text.size() - out_left);
-  return text;
-}
 
 bool IsBlank(char letter) { return letter == ' ' || letter == '\t'; }
 
@@ -50,28 +36,30 @@ absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  const auto is_plain = [](char letter) {
-    return (letter >= ' ' && letter <= '~') || letter == '\t' || letter == '\n';
-  };
-  if (std::ranges::all_of(bytes, is_plain)) return std::string(bytes);
-  std::optional<std::string> text;
-  if (bytes.size() >= 2 && (bytes.starts_with("\xff\xfe") || bytes[1] == '\0')) {
-    text = ToUtf8(bytes, "UTF-16LE");
-  } else if (bytes.starts_with("\xfe\xff") || bytes.starts_with('\0')) {
-    text = ToUtf8(bytes, "UTF-16BE");
-  } else {
-    text = ToUtf8(bytes, "UTF-8");
-    if (!text) text = ToUtf8(bytes, "WINDOWS-1252");
+  if (bytes.empty()) return std::string();
+  const auto length = static_cast<int32_t>(bytes.size());
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
+  ucsdet_setText(detector.getAlias(), bytes.data(), length, &status);
+  int32_t count = 0;
+  const UCharsetMatch* const* const ranked = ucsdet_detectAll(detector.getAlias(), &count, &status);
+  std::string text;
+  for (int32_t i = 0; i < count && text.empty(); ++i) {
+    // A few names are too little to tell legacy code pages apart, so only the Western one counts.
+    const char* const name = ucsdet_getName(ranked[i], &status);
+    if (!absl::StrContains("UTF-8 UTF-16LE UTF-16BE ISO-8859-1 windows-1252", name)) continue;
+    icu::UnicodeString(bytes.data(), length, name).toUTF8String(text);
   }
-  if (!text || text->find('\0') != std::string::npos) {
-    return Invalid("it is not a text file; give a TSV, CSV or .safetensors file");
+  if (text.empty() || text.find('\0') != std::string::npos) {
+    return Invalid(
+        "it is not a text file; give a TSV or CSV file in UTF-8, or a .safetensors file");
   }
-  return absl::StrReplaceAll(*text, {{"\r\n", "\n"},
-                                     {"\r", "\n"},
-                                     {"\ufeff", ""},
-                                     {"\u200b", ""},
-                                     {"\u00a0", " "},
-                                     {"\x1a", ""}});
+  return absl::StrReplaceAll(text, {{"\r\n", "\n"},
+                                    {"\r", "\n"},
+                                    {"\ufeff", ""},
+                                    {"\u200b", ""},
+                                    {"\u00a0", " "},
+                                    {"\x1a", ""}});
 }
 
 absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char separator) {

@@ -9,7 +9,7 @@
 
 namespace fusecomm::tools {
 
-// UTF-8 with "\n" line ends, from UTF-8, UTF-16 or Windows-1252 with any line ends.
+// UTF-8 with "\n" line ends, from Unicode or Windows-1252, as ICU recognises them. Up to 2 GiB.
 absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
 // Takes the first row off `text`, with trimmed cells. Quotes protect separators and line breaks,

@@ -76,6 +76,17 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, content, words):
     assert words in refusal("plan --tensors", saved(tmp_path, content))
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+@pytest.mark.parametrize("name", ["entrée", "größe", "año", "première"])
+@pytest.mark.parametrize("title", ["", "Modèle – poids\n"])
+def test_names_survive_the_encodings_that_windows_saves(tmp_path, encoding, name, title):
+    text = title + CLEAN.replace("wte", name).replace("x8", "×8")
+    buckets = report("plan --tensors", saved(tmp_path, text.encode(encoding)))["buckets"]
+    assert buckets == [PLAN[0], PLAN[1] | {"tensors": [name]}]
+
+
 def test_names_stay_text_in_json(tmp_path):
     name = 'a"b\\c</script>é'
     file = saved(tmp_path, safetensors(json.dumps({name: {"dtype": "F32", "shape": []}})))

@@ -1,5 +1,5 @@
 // The fusecomm command: parses the arguments, and runs a subcommand.
-#include <CLI/CLI.hpp>
+#include <CLI/App.hpp>
 #include <array>
 #include <iostream>
 
@@ -29,29 +29,6 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
      MakeDoctorCommand},
 });
 
-void AddFlag(CLI::App& parser, const Flag& flag) {
-  const auto set = [flag](const std::string& value) {
-    const absl::Status status = flag.set(value);
-    if (!status.ok()) throw CLI::ValidationError(flag.names, std::string(status.message()));
-  };
-  if (flag.value_name.empty()) {
-    parser.add_flag_callback(flag.names, [set] { set(""); }, flag.help);
-    return;
-  }
-  CLI::Option* option = parser.add_option(
-      flag.names,
-      [set](const CLI::results_t& values) {
-        std::ranges::for_each(values, set);
-        return true;
-      },
-      flag.help);
-  option->type_name(flag.value_name)->required(flag.required);
-  if (flag.repeated) {
-    option->expected(1, CLI::detail::expected_max_vector_size)->take_all();
-    parser.positionals_at_end();
-  }
-}
-
 Outcome Main(int argc, char** argv) {
   CLI::App parser("Fast, reproducible communication for distributed training.", "fusecomm");
   parser.set_version_flag("--version", std::string("fusecomm ") + fusecomm_version());
@@ -60,9 +37,7 @@ Outcome Main(int argc, char** argv) {
   for (const Subcommand& subcommand : kSubcommands) {
     auto& [its_parser, command] = commands.emplace_back(
         parser.add_subcommand(subcommand.name, subcommand.summary), subcommand.make());
-    Flags flags;
-    command->Declare(flags);
-    for (const Flag& flag : flags.all()) AddFlag(*its_parser, flag);
+    command->Declare(*its_parser);
   }
   try {
     parser.parse(argc, argv);

@@ -10,23 +10,24 @@ namespace {
 
 class BatchCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    flags.Count("--dp", given_.dp, "Ranks that see different data, on all hosts together");
-    flags.Count("--world-size", given_.world_size,
-                "All ranks; with --tp and --pp, instead of --dp");
-    flags.Count("--tp", given_.tp, "Tensor-parallel degree (default: 1)");
-    flags.Count("--pp", given_.pp, "Pipeline stages (default: 1)");
-    flags.Count("--global-batch", given_.global_batch, "Samples in an optimizer step");
-    flags.Count("--global-batch-tokens", given_.global_batch_tokens, "Tokens in an optimizer step");
-    flags.Count("--micro-batch", given_.micro_batch, "Samples in one rank's forward pass");
-    flags.Count("--accumulation", given_.accumulation, "Micro-batches in an optimizer step");
-    flags.Count("--seq-len,--sequence-length", given_.sequence_length, "Tokens in a sample");
-    flags.Count("--dataset-size,--dataset-samples", given_.dataset_samples,
-                "Samples in the data set");
-    flags.Count("--dataset-tokens", given_.dataset_tokens, "Tokens in the data set");
-    flags.Count("--epochs", given_.epochs, "Passes over the data set (default: 1)");
-    flags.Count("--token-budget", given_.token_budget, "Tokens to train on, instead of --epochs");
-    DeclareJson(flags, json_);
+  void Declare(CLI::App& app) override {
+    AddCount(app, "--dp", given_.dp, "Ranks that see different data, on all hosts together");
+    AddCount(app, "--world-size", given_.world_size,
+             "All ranks; with --tp and --pp, instead of --dp");
+    AddCount(app, "--tp", given_.tp, "Tensor-parallel degree (default: 1)");
+    AddCount(app, "--pp", given_.pp, "Pipeline stages (default: 1)");
+    AddCount(app, "--global-batch", given_.global_batch, "Samples in an optimizer step");
+    AddCount(app, "--global-batch-tokens", given_.global_batch_tokens,
+             "Tokens in an optimizer step");
+    AddCount(app, "--micro-batch", given_.micro_batch, "Samples in one rank's forward pass");
+    AddCount(app, "--accumulation", given_.accumulation, "Micro-batches in an optimizer step");
+    AddCount(app, "--seq-len,--sequence-length", given_.sequence_length, "Tokens in a sample");
+    AddCount(app, "--dataset-size,--dataset-samples", given_.dataset_samples,
+             "Samples in the data set");
+    AddCount(app, "--dataset-tokens", given_.dataset_tokens, "Tokens in the data set");
+    AddCount(app, "--epochs", given_.epochs, "Passes over the data set (default: 1)");
+    AddCount(app, "--token-budget", given_.token_budget, "Tokens to train on, instead of --epochs");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

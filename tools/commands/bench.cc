@@ -31,8 +31,8 @@ Json ToJson(const BenchTiming& timing) {
 
 // "all", or one value.
 template <typename Value>
-Flag::Setter OneOrAll(std::vector<Value>& values, Value last,
-                      absl::StatusOr<Value> (*parse)(std::string_view)) {
+auto OneOrAll(std::vector<Value>& values, Value last,
+              absl::StatusOr<Value> (*parse)(std::string_view)) {
   return [&values, last, parse](const std::string& text) {
     values.clear();
     if (absl::EqualsIgnoreCase(text, "all")) {
@@ -46,39 +46,40 @@ Flag::Setter OneOrAll(std::vector<Value>& values, Value last,
 
 class BenchCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    flags.Text("collective", "NAME", collective_, CollectiveNames()).required = true;
-    job_.Declare(flags);
-    flags.Bytes("-b,--minbytes", min_bytes_, "The first size (default: 32M)");
-    flags.Bytes("-e,--maxbytes", setting_.max_bytes, "The last size (default: 32M)");
-    flags.Bytes("-i,--stepbytes", step_bytes_, "What each size adds (default: 1M)");
-    flags.Integer("-f,--stepfactor", step_factor_, 1, 1 << 30,
-                  "What each size is multiplied by instead, if over 1");
-    flags.Integer("-n,--iters", setting_.iterations, 1, kMostRepeats, "Timed calls (default: 20)");
-    flags.Integer("-w,--warmup_iters", setting_.warmups, 0, kMostRepeats,
-                  "Calls before them (default: 1)");
-    flags.Integer("-m,--agg_iters", setting_.aggregated, 1, 100'000,
-                  "Calls in flight at once (default: 1)");
-    flags.Integer("-N,--run_cycles", cycles_, 1, kMostRepeats,
-                  "Times to run all sizes (default: 1)");
-    flags.Integer("-c,--check", setting_.checks, 0, kMostRepeats, "Checked calls (default: 1)");
-    flags.Custom("-o,--op", "OP|all", "sum (default), avg, min, max, prod, and, or, xor",
-                 OneOrAll(ops_, Op::kXor, ParseOp));
-    flags.Custom("-d,--datatype", "DTYPE|all", "Default: float32",
-                 OneOrAll(dtypes_, DType::kInt64, ParseDType));
-    flags.Integer("-r,--root", setting_.root, 0, 1 << 30, "Default: 0");
-    flags.Integer("-a,--average", setting_.average, 0, 3,
-                  "Report rank 0's time (0), the mean (1, default), least (2) or most (3)");
-    flags.Choice("--memory", bucket_memory_, {"user", "bucket"},
-                 "Ordinary memory (default), or that of fusecomm_alloc");
-    flags.Integer("-R,--local_register", bucket_memory_, 0, 1, "1 is --memory bucket");
-    flags.Integer(
-        "-z,--blocking", ignored_, 0, 1,
-        "Accepted for nccl-tests' sake: calls on the host always block, and on a GPU never");
-    flags.Integer("-g,--ngpus", ignored_, 1, 1, "Only 1: a rank is a process");
-    flags.Integer("-t,--nthreads", ignored_, 1, 1, "Only 1: a rank is a process");
-    flags.Text("-J,--output_file", "FILE", json_file_, "Also write the JSON to this file");
-    DeclareJson(flags, json_);
+  void Declare(CLI::App& app) override {
+    app.add_option("collective", collective_, CollectiveNames())->type_name("NAME")->required();
+    job_.Declare(app);
+    AddBytes(app, "-b,--minbytes", min_bytes_, "The first size (default: 32M)");
+    AddBytes(app, "-e,--maxbytes", setting_.max_bytes, "The last size (default: 32M)");
+    AddBytes(app, "-i,--stepbytes", step_bytes_, "What each size adds (default: 1M)");
+    AddInteger(app, "-f,--stepfactor", step_factor_, 1, 1 << 30,
+               "What each size is multiplied by instead, if over 1");
+    AddInteger(app, "-n,--iters", setting_.iterations, 1, kMostRepeats,
+               "Timed calls (default: 20)");
+    AddInteger(app, "-w,--warmup_iters", setting_.warmups, 0, kMostRepeats,
+               "Calls before them (default: 1)");
+    AddInteger(app, "-m,--agg_iters", setting_.aggregated, 1, 100'000,
+               "Calls in flight at once (default: 1)");
+    AddInteger(app, "-N,--run_cycles", cycles_, 1, kMostRepeats,
+               "Times to run all sizes (default: 1)");
+    AddInteger(app, "-c,--check", setting_.checks, 0, kMostRepeats, "Checked calls (default: 1)");
+    AddParsed(app, "-o,--op", "OP|all", "sum (default), avg, min, max, prod, and, or, xor",
+              OneOrAll(ops_, Op::kXor, ParseOp));
+    AddParsed(app, "-d,--datatype", "DTYPE|all", "Default: float32",
+              OneOrAll(dtypes_, DType::kInt64, ParseDType));
+    AddInteger(app, "-r,--root", setting_.root, 0, 1 << 30, "Default: 0");
+    AddInteger(app, "-a,--average", setting_.average, 0, 3,
+               "Report rank 0's time (0), the mean (1, default), least (2) or most (3)");
+    AddChoice(app, "--memory", bucket_memory_, {"user", "bucket"},
+              "Ordinary memory (default), or that of fusecomm_alloc");
+    AddInteger(app, "-R,--local_register", bucket_memory_, 0, 1, "1 is --memory bucket");
+    AddInteger(app, "-z,--blocking", ignored_, 0, 1,
+               "Accepted for nccl-tests' sake: calls on the host always block, and on a GPU never");
+    AddInteger(app, "-g,--ngpus", ignored_, 1, 1, "Only 1: a rank is a process");
+    AddInteger(app, "-t,--nthreads", ignored_, 1, 1, "Only 1: a rank is a process");
+    app.add_option("-J,--output_file", json_file_, "Also write the JSON to this file")
+        ->type_name("FILE");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

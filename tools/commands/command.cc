@@ -36,18 +36,19 @@ int ExitStatusOf(const std::function<Outcome()>& body) {
   }
 }
 
-void DeclareJson(Flags& flags, bool& json) {
-  flags.Switch("--json", json, "Print one JSON object, and nothing else");
+void DeclareJson(CLI::App& app, bool& json) {
+  app.add_flag("--json", json, "Print one JSON object, and nothing else");
 }
 
 void PrintJson(const Json& object) {
   std::cout << object.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
 }
 
-void ModelFlags::Declare(Flags& flags) {
-  flags.Text("--model", "NAME", model_, "A built-in model: " + ModelNames());
-  flags.Text("--tensors", "FILE", file_,
-             "A TSV or CSV table of name, shape and dtype, or a .safetensors file");
+void ModelFlags::Declare(CLI::App& app) {
+  app.add_option("--model", model_, "A built-in model: " + ModelNames())->type_name("NAME");
+  app.add_option("--tensors", file_,
+                 "A TSV or CSV table of name, shape and dtype, or a .safetensors file")
+      ->type_name("FILE");
 }
 
 absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
@@ -57,15 +58,15 @@ absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
   return model_.empty() ? ReadTensorFile(file_) : ModelTensors(model_);
 }
 
-void JobFlags::Declare(Flags& flags) {
-  flags.Integer("--ranks", ranks, 1, kMaxLaunchedRanks,
-                "Start this many local ranks; without it, join a launcher's job");
-  flags.Choice("--device", memory, {"cpu", "cuda"}, "Where the data is (default: cpu)");
-  flags.Choice("--sharp", sharp, {"off", "auto", "require"},
-               "Whether GPUs reduce in the switch (default: FUSECOMM_SHARP, or off)");
-  flags.Switch("--reproducible", reproducible, "GPUs sum in the fixed order too");
-  flags.Number("-T,--timeout", timeout_seconds,
-               "Seconds that a call may take (default: FUSECOMM_TIMEOUT, or 1800)");
+void JobFlags::Declare(CLI::App& app) {
+  AddInteger(app, "--ranks", ranks, 1, kMaxLaunchedRanks,
+             "Start this many local ranks; without it, join a launcher's job");
+  AddChoice(app, "--device", memory, {"cpu", "cuda"}, "Where the data is (default: cpu)");
+  AddChoice(app, "--sharp", sharp, {"off", "auto", "require"},
+            "Whether GPUs reduce in the switch (default: FUSECOMM_SHARP, or off)");
+  app.add_flag("--reproducible", reproducible, "GPUs sum in the fixed order too");
+  AddNumber(app, "-T,--timeout", timeout_seconds,
+            "Seconds that a call may take (default: FUSECOMM_TIMEOUT, or 1800)");
 }
 
 Outcome JobFlags::Run(const std::function<Outcome()>& body) const {

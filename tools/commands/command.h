@@ -9,7 +9,7 @@
 
 #include "fusecomm.hpp"
 #include "fusion/plan/plan.h"
-#include "tools/commands/flags.h"
+#include "tools/commands/options.h"
 #include "tools/measure/benchmark_group.h"
 
 namespace fusecomm::tools {
@@ -24,7 +24,7 @@ using Json = nlohmann::ordered_json;
 class Command {
  public:
   virtual ~Command() = default;
-  virtual void Declare(Flags& flags) = 0;
+  virtual void Declare(CLI::App& app) = 0;
   virtual Outcome Run() = 0;
 };
 
@@ -40,13 +40,13 @@ std::unique_ptr<Command> MakeSyncCommand();
 // Runs `body`, prints its failure or exception to stderr, and returns the exit status.
 int ExitStatusOf(const std::function<Outcome()>& body);
 
-void DeclareJson(Flags& flags, bool& json);
+void DeclareJson(CLI::App& app, bool& json);
 void PrintJson(const Json& object);
 
 // --model or --tensors.
 class ModelFlags {
  public:
-  void Declare(Flags& flags);
+  void Declare(CLI::App& app);
   absl::StatusOr<std::vector<Tensor>> Read() const;
   const std::string& name() const { return model_.empty() ? file_ : model_; }
 
@@ -57,7 +57,7 @@ class ModelFlags {
 
 // --ranks and the like, for the commands that communicate.
 struct JobFlags {
-  void Declare(Flags& flags);
+  void Declare(CLI::App& app);
   // Runs `body` in each of --ranks new processes, or here as one rank of a launcher's job.
   Outcome Run(const std::function<Outcome()>& body) const;
   // Collective. The group counts as data-parallel.

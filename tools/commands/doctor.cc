@@ -54,7 +54,7 @@ std::vector<std::string> Warnings() {
 
 class DoctorCommand final : public Command {
  public:
-  void Declare(Flags& flags) override { DeclareJson(flags, json_); }
+  void Declare(CLI::App& app) override { DeclareJson(app, json_); }
 
   Outcome Run() override {
     const std::vector<BackendDiagnosis> diagnoses = DiagnoseBackends();

@@ -11,18 +11,18 @@ namespace {
 
 class GridCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    flags.Integer("--tp", shape_.tp, 1, kMaxWorldSize, "Tensor-parallel degree (default: 1)");
-    flags.Integer("--dp", shape_.dp, 1, kMaxWorldSize,
-                  "Ranks that see different data (default: 1, or what --world-size leaves)");
-    flags.Integer("--pp", shape_.pp, 1, kMaxWorldSize, "Pipeline stages (default: 1)");
-    flags.Integer("--sharding", shape_.sharding, 1, kMaxWorldSize,
-                  "Ranks that hold one replica; divides dp (default: 1)");
-    flags.Integer("--world-size,--ranks", world_size_, 1, kMaxWorldSize,
-                  "The ranks that the degrees must fit");
-    flags.Text("--order", "ORDER", shape_.order,
-               "The axis of adjacent ranks first (default: tp-dp-pp)");
-    DeclareJson(flags, json_);
+  void Declare(CLI::App& app) override {
+    AddInteger(app, "--tp", shape_.tp, 1, kMaxWorldSize, "Tensor-parallel degree (default: 1)");
+    AddInteger(app, "--dp", shape_.dp, 1, kMaxWorldSize,
+               "Ranks that see different data (default: 1, or what --world-size leaves)");
+    AddInteger(app, "--pp", shape_.pp, 1, kMaxWorldSize, "Pipeline stages (default: 1)");
+    AddInteger(app, "--sharding", shape_.sharding, 1, kMaxWorldSize,
+               "Ranks that hold one replica; divides dp (default: 1)");
+    AddInteger(app, "--world-size,--ranks", world_size_, 1, kMaxWorldSize,
+               "The ranks that the degrees must fit");
+    app.add_option("--order", shape_.order, "The axis of adjacent ranks first (default: tp-dp-pp)")
+        ->type_name("ORDER");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

@@ -1,7 +1,8 @@
-// A subcommand's flags. Only main.cc sees the parser, which is slow to compile.
+// CLI11 options for the kinds of value that the commands take. Its own conversions would not do:
+// they read 010 as 8, 32MB as 32,000,000 bytes, and no "300B" or "524,288" as a count.
 #pragma once
 
-#include <cstdint>
+#include <CLI/App.hpp>
 #include <functional>
 #include <string>
 #include <vector>
@@ -10,34 +11,22 @@
 
 namespace fusecomm::tools {
 
-struct Flag {
-  using Setter = std::function<absl::Status(const std::string& value)>;
-
-  std::string names;       // "-b,--minbytes", or a bare word for a positional argument.
-  std::string value_name;  // Empty for a switch.
-  std::string help;
-  Setter set;
-  bool required = false;
-  bool repeated = false;
-};
-
 // The references must outlive parsing. A value that is not given stays as it is.
-class Flags {
- public:
-  Flag& Custom(std::string names, std::string value_name, std::string help, Flag::Setter set);
-  Flag& Switch(std::string names, bool& value, std::string help);
-  Flag& Text(std::string names, std::string value_name, std::string& value, std::string help);
-  Flag& Bytes(std::string names, size_t& value, std::string help);
-  Flag& Integer(std::string names, int& value, int least, int most, std::string help);
-  Flag& Count(std::string names, int64_t& value, std::string help);  // Positive.
-  Flag& Number(std::string names, double& value, std::string help);  // Not negative.
-  // Sets `index` to the position of the word.
-  Flag& Choice(std::string names, int& index, std::vector<std::string> words, std::string help);
-
-  const std::vector<Flag>& all() const { return flags_; }
-
- private:
-  std::vector<Flag> flags_;
-};
+CLI::Option* AddParsed(CLI::App& app, const std::string& names, const std::string& type_name,
+                       const std::string& help,
+                       std::function<absl::Status(const std::string&)> parse);
+CLI::Option* AddBytes(CLI::App& app, const std::string& names, size_t& value,
+                      const std::string& help);
+CLI::Option* AddInteger(CLI::App& app, const std::string& names, int& value, int least, int most,
+                        const std::string& help);
+// Positive.
+CLI::Option* AddCount(CLI::App& app, const std::string& names, int64_t& value,
+                      const std::string& help);
+// Not negative.
+CLI::Option* AddNumber(CLI::App& app, const std::string& names, double& value,
+                       const std::string& help);
+// Sets `index` to the position of the word.
+CLI::Option* AddChoice(CLI::App& app, const std::string& names, int& index,
+                       std::vector<std::string> words, const std::string& help);
 
 }  // namespace fusecomm::tools

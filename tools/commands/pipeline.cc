@@ -25,29 +25,27 @@ const char* OnOrOff(bool on) { return on ? "on" : "off"; }
 
 class PipelineCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
+  void Declare(CLI::App& app) override {
     constexpr int kMost = kMaxForwardSteps;
-    flags.Integer("--stages", shape_.stages, 1, kMaxStages, "Ranks in the pipeline").required =
-        true;
-    flags.Integer("--micro-batches", shape_.micro_batches, 1, kMost, "In a step").required = true;
-    flags.Integer("--chunks", shape_.chunks, 1, kMost,
-                  "Parts of the model on each rank; over 1 interleaves (default: 1)");
-    flags.Integer(
-        "--contiguous", shape_.contiguous, 1, kMost,
-        "Micro-batches that a chunk takes in a row (default: the fewest that always work)");
-    flags.Choice("--schedule", order_, {"1f1b", "afab"},
-                 "1F1B (default), or all forward and then all backward");
-    flags.Number("--forward-ms", setting_.ms.forward,
-                 "One chunk's forward step on one micro-batch (default: 4)");
-    flags.Number("--backward-ms", setting_.ms.backward, "Its backward step (default: 8)");
-    flags.Number("--transfer-ms", setting_.ms.transfer,
-                 "One transfer; --run emulates it on top of the real link (default: 2)");
-    flags.Text("--html", "FILE", html_file_, "Also draw the timelines in this page");
-    flags.Switch("--run", run_,
+    AddInteger(app, "--stages", shape_.stages, 1, kMaxStages, "Ranks in the pipeline")->required();
+    AddInteger(app, "--micro-batches", shape_.micro_batches, 1, kMost, "In a step")->required();
+    AddInteger(app, "--chunks", shape_.chunks, 1, kMost,
+               "Parts of the model on each rank; over 1 interleaves (default: 1)");
+    AddInteger(app, "--contiguous", shape_.contiguous, 1, kMost,
+               "Micro-batches that a chunk takes in a row (default: the fewest that always work)");
+    AddChoice(app, "--schedule", order_, {"1f1b", "afab"},
+              "1F1B (default), or all forward and then all backward");
+    AddNumber(app, "--forward-ms", setting_.ms.forward,
+              "One chunk's forward step on one micro-batch (default: 4)");
+    AddNumber(app, "--backward-ms", setting_.ms.backward, "Its backward step (default: 8)");
+    AddNumber(app, "--transfer-ms", setting_.ms.transfer,
+              "One transfer; --run emulates it on top of the real link (default: 2)");
+    app.add_option("--html", html_file_, "Also draw the timelines in this page")->type_name("FILE");
+    app.add_flag("--run", run_,
                  "Also run it on real ranks, local ones or a launcher's, and verify the gradients");
-    flags.Bytes("--message-size", setting_.message_bytes, "What --run transfers (default: 64K)");
-    flags.Integer("--steps", setting_.steps, 1, kMost, "Steps that --run times (default: 3)");
-    DeclareJson(flags, json_);
+    AddBytes(app, "--message-size", setting_.message_bytes, "What --run transfers (default: 64K)");
+    AddInteger(app, "--steps", setting_.steps, 1, kMost, "Steps that --run times (default: 3)");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

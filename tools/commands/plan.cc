@@ -48,24 +48,24 @@ void PrintTable(const std::string& name, const Plan& plan) {
 
 class PlanCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    model_.Declare(flags);
-    flags.Bytes("--bucket-size", policy_.bucket_bytes, "The bound on a bucket (default: 32M)");
-    flags.Bytes("--first-bucket-size", policy_.first_bucket_bytes,
-                "A smaller bound on the first bucket");
-    flags.Integer("--sharding", policy_.shards, 1, kMaxLaunchedRanks,
-                  "Pad each bucket to this many equal shards");
-    flags.Switch(
+  void Declare(CLI::App& app) override {
+    model_.Declare(app);
+    AddBytes(app, "--bucket-size", policy_.bucket_bytes, "The bound on a bucket (default: 32M)");
+    AddBytes(app, "--first-bucket-size", policy_.first_bucket_bytes,
+             "A smaller bound on the first bucket");
+    AddInteger(app, "--sharding", policy_.shards, 1, kMaxLaunchedRanks,
+               "Pad each bucket to this many equal shards");
+    app.add_flag(
         "--predict", predict_,
         "Also model a step's exposed communication on a cluster, and suggest a bucket size");
-    flags.Integer("--hosts", hosts_, 1, 1 << 20, "For --predict (default: 2)");
-    flags.Number("--latency-us", latency_us_, "For --predict: from host to host (default: 5)");
-    flags.Number("--bandwidth-gbs", bandwidth_gbs_,
-                 "For --predict: a host's, in gigabytes a second each way (default: 12.5, which is "
-                 "100 Gbit/s)");
-    flags.Number("--backward-ms", backward_ms_,
-                 "For --predict: the backward pass, which hides communication (default: 0)");
-    DeclareJson(flags, json_);
+    AddInteger(app, "--hosts", hosts_, 1, 1 << 20, "For --predict (default: 2)");
+    AddNumber(app, "--latency-us", latency_us_, "For --predict: from host to host (default: 5)");
+    AddNumber(app, "--bandwidth-gbs", bandwidth_gbs_,
+              "For --predict: a host's, in gigabytes a second each way (default: 12.5, which is "
+              "100 Gbit/s)");
+    AddNumber(app, "--backward-ms", backward_ms_,
+              "For --predict: the backward pass, which hides communication (default: 0)");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

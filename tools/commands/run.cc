@@ -26,19 +26,20 @@ bool CanRun(const std::string& program) {
 
 class RunCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    flags.Integer("-n,--ranks", ranks_, 1, kMaxLaunchedRanks, "How many ranks to start").required =
-        true;
-    flags.Switch("--no-bind", no_bind_, "Do not bind each rank to its share of the cores");
-    Flag& program = flags.Custom("program", "PROGRAM ARGS", "What each rank runs",
-                                 [this](const std::string& word) {
-                                   words_.push_back(word);
-                                   return absl::OkStatus();
-                                 });
-    program.required = program.repeated = true;
+  void Declare(CLI::App& app) override {
+    AddInteger(app, "-n,--ranks", ranks_, 1, kMaxLaunchedRanks, "How many ranks to start")
+        ->required();
+    app.add_flag("--no-bind", no_bind_, "Do not bind each rank to its share of the cores");
+    // Not a positional option, in which CLI11 would take a word such as "[a,b]" for a list.
+    app.prefix_command(CLI::PrefixCommandMode::PositionalOnly);
+    app.usage("fusecomm run [OPTIONS] -- PROGRAM ARGS");
+    app.callback([this, &app] { words_ = app.remaining(); });
   }
 
   Outcome Run() override {
+    if (!words_.empty() && words_[0] == "--") words_.erase(words_.begin());
+    if (words_.empty()) return Invalid("a program is required: run -n N -- PROGRAM ARGS");
+    if (words_[0].starts_with('-')) return Invalid(words_[0], " is not an option (see --help)");
     if (!CanRun(words_[0]))
       return Invalid("cannot run '", words_[0], "': it was not found, or is not executable");
     std::vector<char*> arguments(words_.size() + 1);

@@ -22,30 +22,30 @@ struct Variant {
 
 class SyncCommand final : public Command {
  public:
-  void Declare(Flags& flags) override {
-    model_.Declare(flags);
-    job_.Declare(flags);
-    flags.Custom("--bucket-size", "SIZE|auto",
-                 "The bound on a bucket, or auto to measure and choose (default: 32M)",
-                 [this](const std::string& text) {
-                   tune_ = absl::EqualsIgnoreCase(text, "auto");
-                   FUSECOMM_ASSIGN_OR_RETURN(policy_.bucket_bytes,
-                                             tune_ ? kDefaultBucketBytes : ParseBytes(text));
-                   return absl::OkStatus();
-                 });
-    flags.Bytes("--first-bucket-size", policy_.first_bucket_bytes,
-                "A smaller bound on the first bucket");
-    flags.Integer("--sharding", policy_.shards, 1, kMaxLaunchedRanks,
-                  "Ranks that hold one replica between them");
-    flags.Switch("--whole-tensors", policy_.whole_tensors, "Shards are whole tensors, not slices");
-    flags.Switch("--bind", bound_, "The fused gradients stay in their own memory, and are packed");
-    flags.Choice("--wire-dtype", wire_, {"float32", "bfloat16", "float16"},
-                 "How fused float32 gradients travel");
-    flags.Number("--backward-ms", backward_ms_,
-                 "Emulate a backward pass this long, and report the exposed time");
-    flags.Switch("--sweep", sweep_, "Also compare bucket sizes from 256K to 256M, and auto");
-    flags.Integer("--steps", steps_, 1, 1'000'000, "Timed steps (default: 5)");
-    DeclareJson(flags, json_);
+  void Declare(CLI::App& app) override {
+    model_.Declare(app);
+    job_.Declare(app);
+    AddParsed(app, "--bucket-size", "SIZE|auto",
+              "The bound on a bucket, or auto to measure and choose (default: 32M)",
+              [this](const std::string& text) {
+                tune_ = absl::EqualsIgnoreCase(text, "auto");
+                FUSECOMM_ASSIGN_OR_RETURN(policy_.bucket_bytes,
+                                          tune_ ? kDefaultBucketBytes : ParseBytes(text));
+                return absl::OkStatus();
+              });
+    AddBytes(app, "--first-bucket-size", policy_.first_bucket_bytes,
+             "A smaller bound on the first bucket");
+    AddInteger(app, "--sharding", policy_.shards, 1, kMaxLaunchedRanks,
+               "Ranks that hold one replica between them");
+    app.add_flag("--whole-tensors", policy_.whole_tensors, "Shards are whole tensors, not slices");
+    app.add_flag("--bind", bound_, "The fused gradients stay in their own memory, and are packed");
+    AddChoice(app, "--wire-dtype", wire_, {"float32", "bfloat16", "float16"},
+              "How fused float32 gradients travel");
+    AddNumber(app, "--backward-ms", backward_ms_,
+              "Emulate a backward pass this long, and report the exposed time");
+    app.add_flag("--sweep", sweep_, "Also compare bucket sizes from 256K to 256M, and auto");
+    AddInteger(app, "--steps", steps_, 1, 1'000'000, "Timed steps (default: 5)");
+    DeclareJson(app, json_);
   }
 
   Outcome Run() override {

@@ -65,3 +65,10 @@ def test_real_launchers_start_a_job(launcher):
     }
     result = report(BENCH, prefix=prefix[launcher].split())
     assert result["ranks"] == 3 and result["rows"][0]["wrong"] == 0
+
+
+@pytest.mark.parametrize("separator", [["--"], []])
+def test_a_program_gets_its_arguments_as_they_are(separator):
+    words = ["[a,b]", "[[aa]]", "", "--", "-n", "sync"]
+    printed = run("run -n 1", *separator, "printf", "<%s>", *words).stdout
+    assert printed == "".join(f"<{word}>" for word in words)

@@ -5,4 +5,4 @@ from fusecomm._abi import Error
 from fusecomm.arithmetic import Batch, grid_ranks, solve_batch
 
 __all__ = ["Batch", "Error", "grid_ranks", "solve_batch"]
-__version__: str = _abi.library.fusecomm_version().decode()
+__version__: str = _abi.api.fusecomm_version().decode()

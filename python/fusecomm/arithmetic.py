@@ -4,7 +4,7 @@ from ctypes import byref, c_int, c_size_t
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from fusecomm import _abi
+from fusecomm import _abi, _binding
 
 Axis = Literal["tp", "dp", "pp", "sharding", "replica"]
 
@@ -44,8 +44,8 @@ def solve_batch(
     token_budget: int = 0,
 ) -> Batch:
     """From dp and any two of the global batch, the micro-batch and accumulation, gives the rest."""
-    question = _abi.BatchQuestion(**locals())
-    answer = _abi.fill(_abi.BatchAnswer(), "batch_solve", byref(question))
+    question = _binding.BatchQuestion(**locals())
+    answer = _abi.fill(_binding.BatchAnswer(), "batch_solve", byref(question))
     values = {field.name: getattr(answer, field.name) for field in fields(Batch)}
     return Batch(**{**values, "working": answer.working.decode()})
 
@@ -63,7 +63,7 @@ def grid_ranks(
     """The members of `rank`'s group along an axis, numbered as in Megatron-LM."""
     if axis not in _abi.AXES:
         raise ValueError(f"the axis is {axis!r}; it must be one of {', '.join(_abi.AXES)}")
-    options = _abi.GridOptions(tp=tp, pp=pp, sharding=sharding, order=order.encode())
+    options = _binding.GridOptions(tp=tp, pp=pp, sharding=sharding, order=order.encode())
     ranks, count = (c_int * max(world_size, 0))(), c_size_t()
     position = _abi.AXES.index(axis)
     _abi.call(
@@ -73,7 +73,7 @@ def grid_ranks(
         rank,
         position,
         ranks,
-        c_size_t(len(ranks)),
+        len(ranks),
         byref(count),
     )
     return list(ranks[: count.value])

@@ -4,9 +4,16 @@ import ctypes
 
 import torch
 
+from fusecomm import _binding
+
 # One type for all sizes, since ctypes would keep one for each.
 _AnyBytes = ctypes.c_byte * (1 << 48)
-_DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+_DTYPES = {
+    torch.float32: _binding.FLOAT32,
+    torch.float64: _binding.FLOAT64,
+    torch.float16: _binding.FLOAT16,
+    torch.bfloat16: _binding.BFLOAT16,
+}
 
 
 def abi_dtype(dtype: torch.dtype) -> int:
@@ -26,7 +33,7 @@ def location(device: torch.device) -> dict[str, int]:
         return {}
     if device.type != "cuda":
         raise ValueError(f"the model is on {device}; only cpu and cuda work")
-    return {"memory": 1, "stream": torch.cuda.current_stream(device).cuda_stream}
+    return {"memory": _binding.DEVICE, "stream": torch.cuda.current_stream(device).cuda_stream}
 
 
 class _DeviceBytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusecomm import _abi
+from fusecomm import _abi, _binding
 from fusecomm.torch._memory import abi_count, abi_dtype, location, tensor_at
 from fusecomm.torch.communicator import Communicator
 
@@ -18,20 +18,20 @@ class Sync:
         self.parameters = list(named.values())
         self.device = self.parameters[0].device
         self._location = location(self.device)
-        tensors = (_abi.Tensor * len(named))(
+        tensors = (_binding.Tensor * len(named))(
             *(
-                _abi.Tensor(name.encode(), abi_count(p), abi_dtype(p.dtype))
+                _binding.Tensor(name.encode(), abi_count(p), abi_dtype(p.dtype))
                 for name, p in named.items()
             )
         )
-        given = _abi.SyncOptions(**options, **self._location)
+        given = _binding.SyncOptions(**options, **self._location)
         self.handle = _abi.Handle(
             "sync",
-            _abi.get("sync_create", comm, tensors, c_size_t(len(tensors)), byref(given)),
+            _abi.get("sync_create", comm, tensors, len(tensors), byref(given)),
             comm,
         )
-        self._plan = c_void_p(_abi.library.fusecomm_sync_plan(self.handle))
-        self.buckets: int = _abi.library.fusecomm_plan_bucket_count(self._plan)
+        self._plan = c_void_p(_abi.api.fusecomm_sync_plan(self.handle))
+        self.buckets: int = _abi.api.fusecomm_plan_bucket_count(self._plan)
 
     def call(self, name: str, *arguments: Any) -> None:
         _abi.call("sync_" + name, self.handle, *arguments)
@@ -42,7 +42,7 @@ class Sync:
     def view(self, kind: str, index: int) -> torch.Tensor:
         """A gradient's "view" or the "parameter_view", with the parameter's shape and strides."""
         like = torch.empty_like(self.parameters[index], device="meta")
-        address = _abi.get("sync_" + kind, self.handle, c_size_t(index)).value
+        address = _abi.get("sync_" + kind, self.handle, index).value
         # Detached, because PyTorch's own zero_grad refuses gradients that are views.
         return (
             self._tensor(address, like.numel(), index)
@@ -52,7 +52,7 @@ class Sync:
 
     def shard(self, index: int) -> tuple[int, torch.Tensor, torch.Tensor]:
         """Where this rank's elements of a parameter start, their values and their gradient."""
-        shard = _abi.fill(_abi.Shard(), "sync_shard", self.handle, c_size_t(index))
+        shard = _abi.fill(_binding.Shard(), "sync_shard", self.handle, index)
         lanes = 2 if self.parameters[index].is_complex() else 1
         if shard.start % lanes or shard.count % lanes:
             raise ValueError("complex parameters can be sharded only with whole_tensors=True")
@@ -68,15 +68,15 @@ class Sync:
             raise RuntimeError(
                 "run the model on the CUDA stream that was current when it was wrapped"
             )
-        self.call("mark_ready", c_size_t(index))
+        self.call("mark_ready", index)
 
     def add(self, index: int, gradient: torch.Tensor) -> None:
-        self.call("add", c_size_t(index), c_void_p(gradient.data_ptr()))
+        self.call("add", index, c_void_p(gradient.data_ptr()))
 
     def finish(self) -> None:
         self.call("flush")
         if not self._location:
-            _abi.wait(_abi.get("sync_bucket_request", self.handle, c_size_t(self.buckets - 1)))
+            _abi.wait(_abi.get("sync_bucket_request", self.handle, self.buckets - 1))
         self.call("finish")
 
     def unused(self) -> bytes:
@@ -92,16 +92,16 @@ class Sync:
 
     def bucket_of(self, index: int) -> int:
         bucket = c_size_t()
-        _abi.call("plan_locate", self._plan, c_size_t(index), byref(bucket), None)
+        _abi.call("plan_locate", self._plan, index, byref(bucket), None)
         return bucket.value
 
     def await_parameters(self, bucket: int) -> None:
-        request = _abi.get("sync_parameter_request", self.handle, c_size_t(bucket))
+        request = _abi.get("sync_parameter_request", self.handle, bucket)
         if request and self._location:
-            status = _abi.library.fusecomm_stream_wait(
+            status = _abi.api.fusecomm_stream_wait(
                 request, c_void_p(location(self.device)["stream"])
             )
-            _abi.library.fusecomm_request_release(request)
+            _abi.api.fusecomm_request_release(request)
             _abi.check(status)
         elif request:
             _abi.wait(request)

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusecomm import _abi
-
-_UINT8, _INT64 = 5, 8
-_MISSING, _FAILED = -1, -2
+from fusecomm import _abi, _binding
 
 
 class Communicator:
@@ -20,8 +17,8 @@ class Communicator:
     def __init__(self, pointer: c_void_p, owner: object) -> None:
         self._as_parameter_ = pointer
         self._owner = owner
-        self.rank: int = _abi.library.fusecomm_comm_rank(pointer)
-        self.size: int = _abi.library.fusecomm_comm_size(pointer)
+        self.rank: int = _abi.api.fusecomm_comm_rank(pointer)
+        self.size: int = _abi.api.fusecomm_comm_size(pointer)
 
     @staticmethod
     def of(
@@ -31,7 +28,9 @@ class Communicator:
         on_gpu = device is not None and device.type == "cuda"
         gpu = {"gpu": device.index + 1, "sharp": sharp} if device and on_gpu else {}
         if isinstance(group, Communicator):
-            pointer = _abi.get("comm_split", group, 0, group.rank, byref(_abi.CommOptions(**gpu)))
+            pointer = _abi.get(
+                "comm_split", group, 0, group.rank, byref(_binding.CommOptions(**gpu))
+            )
         else:
             pointer = _create_through_store(
                 group or dist.distributed_c10d._get_default_group(), gpu
@@ -46,7 +45,7 @@ class Communicator:
             parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in batch]
             flat = torch.cat(parts).cpu()
             data = c_void_p(flat.data_ptr())
-            _abi.call("broadcast", self, data, data, c_size_t(flat.numel()), _UINT8, 0, None, None)
+            _abi.call("broadcast", self, data, data, flat.numel(), _binding.UINT8, 0, None, None)
             if self.rank == 0:
                 continue
             for tensor, part in zip(batch, flat.split([len(part) for part in parts]), strict=True):
@@ -58,10 +57,10 @@ class Communicator:
         torch.save(value, file)
         sizes = (c_size_t * self.size)()
         _abi.call(
-            "all_gather", self, byref(c_size_t(file.tell())), sizes, c_size_t(1), _INT64, None, None
+            "all_gather", self, byref(c_size_t(file.tell())), sizes, 1, _binding.INT64, None, None
         )
         gathered = ctypes.create_string_buffer(sum(sizes))
-        _abi.call("all_gatherv", self, file.getvalue(), gathered, sizes, _UINT8, None, None)
+        _abi.call("all_gatherv", self, file.getvalue(), gathered, sizes, _binding.UINT8, None, None)
         everything = io.BytesIO(gathered)
         return [
             torch.load(io.BytesIO(everything.read(size)), "cpu", weights_only=True)
@@ -86,27 +85,27 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
             return 0
         except BaseException as failure:
             failures.append(failure)
-            return _FAILED
+            return _binding.STORE_FAILED
 
     def get_value(_: int, key: bytes, value: int, capacity: int) -> int:
         try:
             if not store.check([key.decode()]):
-                return _MISSING
+                return _binding.STORE_MISSING
             found = store.get(key.decode())
             if len(found) <= capacity:
                 ctypes.memmove(value, found, len(found))
             return len(found)
         except BaseException as failure:
             failures.append(failure)
-            return _FAILED
+            return _binding.STORE_FAILED
 
-    callbacks = _abi.Store(set=_abi.StoreSet(set_value), get=_abi.StoreGet(get_value))
+    callbacks = _binding.Store(set=_binding.StoreSet(set_value), get=_binding.StoreGet(get_value))
     backend: Any = group._get_backend(group._device_types[0])
     timeout = backend.options._timeout.total_seconds() if hasattr(backend, "options") else 0
-    given = _abi.CommOptions(
+    given = _binding.CommOptions(
         rank=group.rank(),
         world_size=group.size(),
-        store=ctypes.pointer(callbacks),
+        store=ctypes.addressof(callbacks),
         timeout_seconds=timeout,
         **options,
     )
@@ -126,9 +125,11 @@ class Grid:
     ) -> None:
         world = Communicator.of(group)
         # DataParallel asks for SHARP itself, when it knows that the model is on a GPU.
-        options = _abi.GridOptions(tp=tp, pp=pp, order=order.encode(), sharp=_abi.sharp_mode("off"))
+        options = _binding.GridOptions(
+            tp=tp, pp=pp, order=order.encode(), sharp=_abi.sharp_mode("off")
+        )
         grid = _abi.Handle("grid", _abi.get("grid_create", world, byref(options)), world)
         self.tp, self.dp, self.pp = (
-            Communicator(c_void_p(_abi.library.fusecomm_grid_comm(grid, axis)), grid)
+            Communicator(c_void_p(_abi.api.fusecomm_grid_comm(grid, axis)), grid)
             for axis in range(3)
         )

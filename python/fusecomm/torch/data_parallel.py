@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fusecomm import _abi
+from fusecomm import _abi, _binding
 from fusecomm.torch._memory import abi_dtype
 from fusecomm.torch._sync import Sync
 from fusecomm.torch.backend import Sharp
@@ -54,7 +54,7 @@ class DataParallel(torch.nn.Module):
             )
         if bucket_size < 1:
             raise ValueError(f"bucket_size is {bucket_size}; it must be at least 1 byte")
-        mode = _abi.SHARP_DATA_PARALLEL if sharp is None else _abi.sharp_mode(sharp)
+        mode = _binding.SHARP_DATA_PARALLEL if sharp is None else _abi.sharp_mode(sharp)
         self._comm = Communicator.of(group, devices.pop(), mode)
         self._options = {
             "bucket_bytes": bucket_size,
@@ -79,7 +79,7 @@ class DataParallel(torch.nn.Module):
     @property
     def collectives(self) -> int:
         """How many it has started for gradients and parameters."""
-        return int(_abi.library.fusecomm_sync_collectives(self._sync.handle))
+        return int(_abi.api.fusecomm_sync_collectives(self._sync.handle))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from fusecomm import _abi
+from fusecomm import _abi, _binding
 from fusecomm.torch._memory import abi_count, abi_dtype, location, tensor_at
 from fusecomm.torch.communicator import Communicator, Group
 from fusecomm.torch.data_parallel import DataParallel
@@ -69,7 +69,7 @@ class Pipeline:
         self._shape = (
             activation_shape if callable(activation_shape) else lambda *_: activation_shape
         )
-        options = _abi.PipelineOptions(
+        options = _binding.PipelineOptions(
             schedule=_SCHEDULES.index(schedule),
             micro_batches=micro_batches,
             chunks=len(chunks),
@@ -142,7 +142,7 @@ class Pipeline:
         failures: list[BaseException] = []
         training = function == "pipeline_train"
 
-        def forward(turn: _abi.Turn) -> int:
+        def forward(turn: _binding.Turn) -> int:
             micro_batch, part = turn.micro_batch, turn.part
             given = (
                 inputs[micro_batch]
@@ -167,7 +167,7 @@ class Pipeline:
                 held[micro_batch, part] = given, output
             return 0
 
-        def backward(turn: _abi.Turn) -> int:
+        def backward(turn: _binding.Turn) -> int:
             micro_batch, part = turn.micro_batch, turn.part
             given, output = held.pop((micro_batch, part))
             # A copy, since autograd may keep it as a gradient, and the runner reuses it.
@@ -196,13 +196,17 @@ class Pipeline:
         syncs = (c_void_p * len(self._chunks))(
             *(chunk._sync.handle._as_parameter_ for chunk in self._replicated)
         )
-        work = _abi.PipelineWork(
-            output_bytes=_abi.OutputBytes(
+        work = _binding.PipelineWork(
+            output_bytes=_binding.PipelineWorkOutputBytes(
                 guarded(lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize)
             ),
-            forward=_abi.Compute(guarded(lambda turn: forward(turn.contents))),
-            backward=_abi.Compute(guarded(lambda turn: backward(turn.contents))),
-            syncs=ctypes.cast(syncs, ctypes.POINTER(c_void_p)),
+            forward=_binding.PipelineWorkForward(
+                guarded(lambda turn: forward(_binding.Turn.from_address(turn)))
+            ),
+            backward=_binding.PipelineWorkBackward(
+                guarded(lambda turn: backward(_binding.Turn.from_address(turn)))
+            ),
+            syncs=ctypes.addressof(syncs),
             **self._tied_gradient(),
         )
         loss = c_double()

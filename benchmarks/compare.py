@@ -70,7 +70,7 @@ def table(suite: Suite, times: Times) -> str:
     }
     peers = [column.title for column in suite.peers if column.title in times]
     ours = [column.title for column in suite.ours]
-    hidden = [] if suite.show_every_peer else peers
+    hidden = peers if suite.sizes_across else []
     shown = [
         column.title
         for column in suite.columns
@@ -95,6 +95,54 @@ def table(suite: Suite, times: Times) -> str:
     control = [again / once for again, once in zip(medians[CONTROL], medians[ours[0]], strict=True)]
     body = markdown(header, lines)
     return f"{body}\n\nControl, against itself: {min(control):.2f}x to {max(control):.2f}x."
+
+
+def summary(suite: Suite, times: Times) -> str:
+    """The table for the docs: only the best peer, with the cases side by side."""
+    median = statistics.median
+    rows = range(len(suite.rows))
+    best = [
+        min((median(times[peer.title][row]), peer.title) for peer in suite.peers) for row in rows
+    ]
+    speedups = {
+        ours.title: [best[row][0] / median(times[ours.title][row]) for row in rows]
+        for ours in suite.ours
+    }
+    control = [
+        median(times[CONTROL][row]) / median(times[suite.ours[0].title][row]) for row in rows
+    ]
+    notes = f"Control: {min(control):.2f}x to {max(control):.2f}x."
+    if suite.sizes_across:
+        title = suite.ours[0].title
+        grid: dict[str, dict[str, str]] = {}
+        for row, label in enumerate(suite.rows):
+            name, size = label.split(", ")
+            grid.setdefault(name, {})[size] = (
+                f"**{speedups[title][row]:.2f}x** ({cell(times[title][row])})"
+            )
+        sizes = list(next(iter(grid.values())))
+        lines = [
+            [name, *cells.values(), *[""] * (len(sizes) - len(cells))]
+            for name, cells in grid.items()
+        ]
+        mean = f"Geometric mean: {statistics.geometric_mean(speedups[title]):.2f}x."
+        return f"{markdown(['Speed-up (µs)', *sizes], lines)}\n\n{mean} {notes}"
+    only = suite.peers[0].title if len(suite.peers) == 1 else ""
+    lines = [
+        [
+            only or "Best peer",
+            *(
+                cell(times[best[row][1]][row]) + ("" if only else f" ({best[row][1]})")
+                for row in rows
+            ),
+        ]
+    ]
+    lines += [[column.title, *map(cell, times[column.title])] for column in suite.marks]
+    lines += [
+        [title, *(f"**{ratios[row]:.2f}x** ({cell(times[title][row])})" for row in rows)]
+        for title, ratios in speedups.items()
+    ]
+    return f"{markdown(['µs', *suite.rows], lines)}\n\n{notes}"
 
 
 def replace_section(page: Path, name: str, text: str) -> None:
@@ -146,25 +194,30 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the peers that match")
     parser.add_argument(
+        "--against", type=Path, metavar="DIR", help="the peer is the fusecomm installed there"
+    )
+    parser.add_argument(
         "--write", action="store_true", help="also update docs/performance.md and its plot"
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(names)}")
-    if options.rounds < 1 or (options.write and options.only):
+    if options.rounds < 1 or (options.write and (options.only or options.against)):
         parser.error("--rounds must be at least 1, and --write needs every peer")
     for name in options.suites or names:
         if name in JOBS:
-            text = JOBS[name](options.rounds)
+            text = short = JOBS[name](options.rounds)
         else:
             suite = SUITES[name]()
+            if options.against:
+                suite = suite.against(options.against)
             times = measure(name, suite, options.rounds, options.only)
-            text = table(suite, times)
+            text, short = table(suite, times), summary(suite, times)
             if options.write and name == "all_reduce":
                 plot(suite, times, ROOT / "docs/all_reduce.png")
         print(f"## {name}\n\n{text}\n", flush=True)
         if options.write:
-            replace_section(ROOT / "docs/performance.md", name, text)
+            replace_section(ROOT / "docs/performance.md", name, short)
 
 
 if __name__ == "__main__":

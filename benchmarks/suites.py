@@ -3,7 +3,8 @@
 import json
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import contestants
 from contestants import Contestant
@@ -37,11 +38,20 @@ class Suite:
     ours: list[Column]  # Each is compared with the best of `peers`.
     peers: list[Column]
     marks: list[Column] = field(default_factory=list)  # Shown, but not competing.
-    show_every_peer: bool = True
+    sizes_across: bool = False  # Rows are "NAME, SIZE", and too many to show every peer.
 
     @property
     def columns(self) -> list[Column]:
         return [*self.peers, *self.marks, *self.ours]
+
+    def against(self, installed: Path) -> "Suite":
+        """All our cases in one column, with the same program on another build as the peer."""
+        own = self.ours[0].contestant
+        library = {"LD_PRELOAD": str((installed / "lib/libfusecomm.so.0").resolve(strict=True))}
+        other = replace(own, name="Other build", environment=own.environment | library)
+        rows = [f"{row} ({column.title})" for column in self.ours for row in self.rows]
+        cases = [each for column in self.ours for each in column.cases]
+        return Suite(rows, columns([own], cases), columns([other], cases))
 
 
 def size_name(size: int) -> str:
@@ -109,10 +119,10 @@ def collectives() -> Suite:
     work = [(name, size) for name in COLLECTIVES for size in (KIB, MIB, 32 * MIB)]
     cases = [case([size], name) for name, size in work] + [case([0], "barrier")]
     return Suite(
-        [f"{name}, {size_name(size)}" for name, size in work] + ["barrier"],
+        [f"{name}, {size_name(size)}" for name, size in work] + ["barrier, no data"],
         columns([contestants.ours()], cases),
         columns(contestants.shared_memory_peers(ring=False), cases),
-        show_every_peer=False,
+        sizes_across=True,
     )
 
 

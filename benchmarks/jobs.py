@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,8 @@ def _across(hosts: Hosts, arguments: str) -> Any:
 def _delayed_hosts() -> Hosts:
     if reason := why_not():
         raise SystemExit(f"a delayed link cannot be made: {reason}")
+    if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        raise SystemExit("a delayed link needs Debian's vde-switch and vde-wirefilter")
     return Hosts(2, DELAY_MS)
 
 

@@ -74,19 +74,19 @@ void TimeStarting(fusecomm_comm* comm, cuda::Gpu& gpu, int calls) {
   const std::shared_ptr<std::byte> in = gpu.Allocate(kCount * sizeof(float)).value();
   const std::shared_ptr<std::byte> out = gpu.Allocate(kCount * sizeof(float)).value();
   const nccl::Api& api = *nccl::Api::Get().value();
-  nccl::Session bare(api, gpu, 0, 1, [] { return absl::OkStatus(); });
+  const auto session = std::make_shared<nccl::Session>(api, gpu, 0, 1, absl::OkStatus);
+  nccl::Session& bare = *session;
   nccl::UniqueId id{};
   Require(api.Check("make a unique id", api.ncclGetUniqueId(&id)));
-  Require(bare.Join(id, false));
+  Require(bare.Join(id, /*collnet=*/false, /*blocking=*/true));
   while (!bare.IsIdle().value()) {
   }
   const double theirs = MedianMicroseconds(
       calls,
       [&] {
-        Require(bare.Group([&](nccl::Session::Note note) {
-          note(api.ncclAllReduce(in.get(), out.get(), kCount, *nccl::TypeOf(DType::kFloat32), 0,
-                                 bare.comm(), bare.stream()));
-        }));
+        Require(api.Check(
+            "reduce", api.ncclAllReduce(in.get(), out.get(), kCount, *nccl::TypeOf(DType::kFloat32),
+                                        0, bare.comm(), bare.stream())));
       },
       [&] { gpu.driver().cuStreamSynchronize(bare.stream()); }, false);
 
@@ -101,6 +101,7 @@ void TimeStarting(fusecomm_comm* comm, cuda::Gpu& gpu, int calls) {
       [&] { cpp::Wait(std::move(request)); }, false);
   std::printf("starting an all-reduce: %.2f us, %.2f us more than NCCL alone\n", ours,
               ours - theirs);
+  bare.Close();
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "capi/boundary.h"
+#include "comm/memory/cuda/gpu.h"
 
 using namespace fusecomm;
 using namespace fusecomm::capi;
@@ -52,7 +53,19 @@ fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_shar
          .nvls = static_cast<fusecomm_evidence>(report.nvls),
          .in_switch = report.in_switch,
          .fallbacks = report.fallbacks,
-         .reason = report.verdict.reason.c_str()},
+         .reason = report.verdict.reason.c_str(),
+         .reduce_scatter = static_cast<fusecomm_evidence>(report.verdict.reduce_scatter),
+         .all_gather = static_cast<fusecomm_evidence>(report.verdict.all_gather)},
         status);
+  });
+}
+
+void fusecomm_offer_profiler(void) { sharp::OfferProfiler(); }
+
+fusecomm_status fusecomm_gpu_check(int ordinal, const float** failed) {
+  return Guarded([&] {
+    cuda::Gpu* const gpu = cuda::Gpu::Find(ordinal);
+    if (failed != nullptr) *failed = gpu != nullptr ? gpu->failure_flag().on_device() : nullptr;
+    return gpu != nullptr ? gpu->failure_flag().status() : absl::OkStatus();
   });
 }

@@ -160,6 +160,13 @@ fusecomm_status fusecomm_sync_next_micro_batch(fusecomm_sync* sync) {
   return WithSync(sync, std::mem_fn(&GradientSync::NextMicroBatch));
 }
 
+fusecomm_status fusecomm_sync_set_stream(fusecomm_sync* sync, void* stream) {
+  return WithSync(sync, [&](GradientSync& self) {
+    self.SetStream(stream);
+    return absl::OkStatus();
+  });
+}
+
 fusecomm_status fusecomm_sync_set_micro_batches(fusecomm_sync* sync, int count) {
   return WithSync(sync, [&](GradientSync& self) { return self.SetMicroBatches(count); });
 }

@@ -11,8 +11,10 @@ constexpr std::chrono::seconds kTimeToFinishOnClose(1);
 // From this size on, waking the progress thread costs little beside the work itself.
 constexpr size_t kUrgentBytes = 64 * kKiB;
 
-absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started) {
-  return started.ok() ? (*started)->Wait() : started.status();
+absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started, void* stream) {
+  FUSECOMM_RETURN_IF_ERROR(started.status());
+  // What is captured in a graph has finished at once, and only the stream can wait for it.
+  return (*started)->finished() ? (*started)->OrderStream(stream) : (*started)->Wait();
 }
 
 }  // namespace
@@ -42,7 +44,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
   comm->monitor_.log(LogLevel::kInfo, "joined ", comm->size(), " ranks on ", hosts, " hosts over ",
                      comm->BackendFor(MemoryKind::kHost).name());
 
-  FUSECOMM_RETURN_IF_ERROR(comm->backends_->RequestSharp(settings.sharp));
+  FUSECOMM_RETURN_IF_ERROR(comm->backends_->RequestSharp(settings.sharp, settings.sharp_use));
   const sharp::Verdict verdict = comm->backends_->sharp().verdict;
   if (settings.sharp != sharp::Mode::kOff && verdict.state != sharp::State::kActive) {
     comm->monitor_.log(LogLevel::kWarning, "SHARP is not active: ", verdict.reason);
@@ -81,7 +83,7 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
 
 absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
   if (BackendFor(options.location.memory).traits.on_stream) [[unlikely]]
-    return WaitFor(Start(call, options));
+    return WaitFor(Start(call, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(call));
   Operation operation;
   operation.call = &call;
@@ -92,7 +94,7 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
 
 absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
   if (BackendFor(options.location.memory).traits.on_stream) [[unlikely]]
-    return WaitFor(Start(messages, options));
+    return WaitFor(Start(messages, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
   std::array<Operation::Transfer, 2> few;
   std::vector<Operation::Transfer> many(messages.size() > few.size() ? messages.size() : 0);
@@ -104,28 +106,43 @@ absl::Status Communicator::Run(std::span<const Message> messages, const CallOpti
   return operation.status();
 }
 
-absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<Operation> operation, bool urgent) {
-  const CallOptions& options = *operation->options;
-  Backend& backend = BackendFor(options.location.memory);
-  FUSECOMM_RETURN_IF_ERROR(backend.Prepare(*operation));
-  if (operation->call != nullptr && !backend.traits.compares_calls &&
-      (settings_.compare_gpu_calls || options.always_compare)) {
-    const uint64_t after_comparing = monitor_.counters().collectives + 2;
-    const absl::Status compared = CompareCalls(*this, *operation->call, after_comparing);
-    if (!compared.ok()) return Fail(compared);
+// For a back end that does not do so itself.
+absl::Status Communicator::Compare(OwningOperation& operation) {
+  CallOptions& options = operation.own_options;
+  if (operation.call == nullptr) {
+    FUSECOMM_ASSIGN_OR_RETURN(options.prerequisite, CompareLengths(*this, engine(), operation));
+    return absl::OkStatus();
   }
+  if (!settings_.compare_gpu_calls && !options.always_compare) return absl::OkStatus();
+  const uint64_t after_comparing = monitor_.counters().collectives + 2;
+  const absl::Status compared = CompareCalls(*this, *operation.call, after_comparing);
+  return compared.ok() ? compared : Fail(compared);
+}
+
+absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation> operation,
+                                                bool urgent) {
+  Backend& backend = BackendFor(operation->options->location.memory);
+  FUSECOMM_RETURN_IF_ERROR(backend.Prepare(*operation));
+  if (!backend.traits.compares_calls && !operation->captured)
+    FUSECOMM_RETURN_IF_ERROR(Compare(*operation));
   if (settings_.progress_thread) engine().EnableProgressThread();
   if (!backend.traits.on_stream) {
     engine().Start(dispatcher_, operation, urgent);
     return operation;
   }
-  // The queue has it first, because enqueueing can wait for peers, and so needs a deadline.
   operation->enqueueing = operation->on_stream = true;
-  engine().Start(dispatcher_, operation, /*urgent=*/false);
-  if (const absl::Status status = backend.Enqueue(*operation); !status.ok()) {
-    Fail(WithContext(absl::StrCat("rank ", rank()), status)).IgnoreError();
-  }
+  // The queue has it first, because enqueueing can wait for peers, and so needs a deadline.
+  if (!operation->captured) engine().Start(dispatcher_, operation, /*urgent=*/false);
+  if (const absl::Status status = backend.Enqueue(*operation); !status.ok())
+    operation->enqueued = WithContext(absl::StrCat("rank ", rank()), status);
   operation->enqueueing = false;
+  if (!operation->captured) {
+    engine().WakeSleeper();
+    return operation;
+  }
+  if (!operation->enqueued.ok()) return Fail(operation->enqueued);
+  const Engine::Lock lock(engine());
+  engine().Finish(*operation, absl::OkStatus());
   return operation;
 }
 
@@ -161,18 +178,24 @@ absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, MemoryKind kind)
 
 absl::Status Communicator::Free(void* data) {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
-  Allocations::node_type freed;  // It goes after the lock is released.
-  const Engine::Lock lock(engine());
-  for (const auto& queue : dispatcher_.queues()) {
-    Allocations& allocations = queue->backend().allocations();
-    const auto found = allocations.find(data);
-    if (found == allocations.end()) continue;
-    if (queue->Uses(found->second->memory))
+  for (;; engine().WaitUntil([] { return false; }, Now() + std::chrono::milliseconds(1))) {
+    Allocations::node_type freed;  // It goes after the lock is released.
+    const Engine::Lock lock(engine());
+    const auto owns = [data](const auto& queue) {
+      return queue->backend().allocations().contains(data);
+    };
+    const auto* const queue = std::ranges::find_if(dispatcher_.queues(), owns);
+    if (queue == dispatcher_.queues().end())
+      return Invalid("free: this communicator did not allocate that address");
+    Backend& backend = (*queue)->backend();
+    if (!(*queue)->Uses(backend.allocations()[data]->memory)) {
+      freed = backend.allocations().extract(data);
+      return absl::OkStatus();
+    }
+    // A caller who only makes streams wait cannot know when the work ends.
+    if (!backend.traits.on_stream)
       return Invalid("free: a pending request still uses that memory; wait for it first");
-    freed = allocations.extract(found);
-    return absl::OkStatus();
   }
-  return Invalid("free: this communicator did not allocate that address");
 }
 
 absl::Status Communicator::Fail(const absl::Status& failure) {
@@ -193,7 +216,13 @@ absl::Status Communicator::Close() {
   {
     const Engine::Lock admit_arrivals(engine());
   }
+  const bool was_open = dispatcher_.is_open() && dispatcher_.pending_on_streams() > 0;
+  engine().WaitUntil([this] { return dispatcher_.pending_on_streams() == 0; });
   absl::Status result;
+  if (was_open && !dispatcher_.is_open()) {
+    const Engine::Lock lock(engine());
+    result = dispatcher_.health().status();
+  }
   if (!engine().WaitUntil([this] { return dispatcher_.pending() == 0; },
                           Now() + kTimeToFinishOnClose)) {
     const std::string reason =
@@ -213,11 +242,16 @@ absl::Status Communicator::Close() {
 
 absl::Status DrainRequests(std::span<const RequestPtr> requests,
                            std::initializer_list<Communicator*> comms) {
+  absl::Status on_streams;
+  for (const RequestPtr& request : requests) {
+    if (request != nullptr && !request->finished() && request->IsOnStream())
+      on_streams.Update(request->Wait());
+  }
   const Time deadline = Now() + kTimeToFinishOnClose;
   const bool finished = std::ranges::all_of(requests, [deadline](const RequestPtr& request) {
     return request == nullptr || request->WaitUntil(deadline);
   });
-  if (finished) return absl::OkStatus();
+  if (finished) return on_streams;
   for (Communicator* comm : comms)
     comm->Abort("something was destroyed while its requests were pending");
   return WaitAll(requests);

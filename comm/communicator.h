@@ -44,7 +44,7 @@ class Communicator final : public ControlGroup {
   // Only the buffers, receipts and copy lists must outlive the request.
   absl::StatusOr<RequestPtr> Start(const Call& call, const CallOptions& options = {});
   absl::StatusOr<RequestPtr> Start(std::span<const Message> messages,
-                                   const CallOptions& options = {});
+                                   const CallOptions& options) override;
 
   // Collective. Zeroed memory that the back end reduces in place; it lasts until Free or
   // destruction.
@@ -53,8 +53,8 @@ class Communicator final : public ControlGroup {
 
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
-  // Leaves the group. Pending operations get a second to finish; then they are aborted, and that is
-  // the result.
+  // Leaves the group. Operations on streams have until their deadlines, and others a second; then
+  // they are aborted, and that is the result.
   absl::Status Close();
 
  private:
@@ -62,7 +62,8 @@ class Communicator final : public ControlGroup {
 
   Engine& engine() const { return runtime_->engine(); }
   absl::Status Check(std::span<const Message> messages) const;
-  absl::StatusOr<RequestPtr> Launch(std::shared_ptr<Operation> operation, bool urgent);
+  absl::StatusOr<RequestPtr> Launch(std::shared_ptr<OwningOperation> operation, bool urgent);
+  absl::Status Compare(OwningOperation& operation);
   absl::Status Fail(const absl::Status& failure);
 
   const std::shared_ptr<Runtime> runtime_;
@@ -74,8 +75,8 @@ class Communicator final : public ControlGroup {
   bool open_ = false;
 };
 
-// For the owner of memory that `requests` use, before it goes. They get a second to finish; then
-// their communicators, `comms`, are aborted to end them, and that is the result.
+// For the owner of memory that `requests` use, before it goes. They have as long as in Close();
+// then their communicators, `comms`, are aborted to end them, and that is the result.
 absl::Status DrainRequests(std::span<const RequestPtr> requests,
                            std::initializer_list<Communicator*> comms);
 

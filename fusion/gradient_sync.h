@@ -35,6 +35,7 @@ class GradientSync {
   absl::Status Bind(size_t tensor, void* data);
   absl::Status Zero();
 
+  void SetStream(void* stream) { options_.location.stream = stream; }
   absl::Status SetMicroBatches(int count);
   absl::Status NextMicroBatch();
   absl::Status SetTokenCount(double tokens);

@@ -42,6 +42,7 @@ mkdir -p "$private" "$target/include"
 rm -f "$private"/libfusecomm_*
 install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
+install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
 ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
 cp -RL "$root/capi/include/." "$target/include"

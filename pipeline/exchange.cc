@@ -116,7 +116,8 @@ absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool eval
   if (last == 0 || (comm.rank() != 0 && comm.rank() != last))
     return Promise::Resolved(comm.runtime()->engine());
   return comm.Start(std::array{comm.rank() == 0 ? Message::Recv(loss, sizeof(*loss), last, kLossTag)
-                                                : Message::Send(loss, sizeof(*loss), 0, kLossTag)});
+                                                : Message::Send(loss, sizeof(*loss), 0, kLossTag)},
+                    {});
 }
 
 }  // namespace fusecomm::pipeline

@@ -71,11 +71,16 @@ class Ticks {
 };
 
 void AddPostings(const Schedule& schedule, const Ticks& ticks, Mode mode, RankProgram& rank) {
-  const int ahead = mode.overlap && !mode.batch ? kTicksAhead : 0;
+  // On streams a step may wait for the recv, so its sender must not in turn wait for that step.
+  const auto ahead = [&](const Step& source, const Step& step) {
+    if (!mode.overlap || mode.batch) return 0;
+    if (!mode.on_streams) return kTicksAhead;
+    return schedule.RankOf(source) < schedule.RankOf(step) ? 1 : 0;
+  };
   std::map<int, std::vector<P2pOp>> by_tick;
   for (const Step& step : rank.steps) {
     if (const std::optional<Step> source = schedule.SourceOf(step))
-      by_tick[ticks.Of(*source) - ahead].push_back({*source, false});
+      by_tick[ticks.Of(*source) - ahead(*source, step)].push_back({*source, false});
     if (schedule.TargetOf(step)) by_tick[ticks.Of(step)].push_back({step, true});
   }
   size_t before = 0;

@@ -11,6 +11,8 @@ namespace fusecomm::pipeline {
 struct Mode {
   bool overlap = true;  // Otherwise a rank waits for what it has posted before it goes on.
   bool batch = false;   // What is posted together is one request.
+  // Transfers are kernels, and a step that waits for the whole GPU waits for all that are posted.
+  bool on_streams = false;
 };
 
 // The send or the recv of the output of `producer`.

@@ -190,6 +190,7 @@ absl::StatusOr<Runner> Runner::Create(const std::shared_ptr<Communicator>& comm,
   if (shape.stages != comm->size())
     return Invalid("there are ", shape.stages, " stages, but the communicator has ", comm->size(),
                    " ranks");
+  options.mode.on_streams = comm->BackendFor(options.location.memory).traits.on_stream;
   Shape forward_only = shape;
   forward_only.order = Order::kForwardOnly;
   FUSECOMM_ASSIGN_OR_RETURN(Program training, Program::Create(shape, options.mode));

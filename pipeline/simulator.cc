@@ -56,6 +56,7 @@ class Simulation {
   struct Rank {
     double now = 0;
     size_t posted = 0;
+    size_t drained = 0;
     P2pOps awaited;
     std::array<Channel, 4> channels;
   };
@@ -128,6 +129,10 @@ class Simulation {
     }
     if (computed.size() == program.steps.size()) return false;
 
+    for (; one_at_a_time_ && program_.mode.on_streams && rank.drained < rank.posted;
+         ++rank.drained) {
+      if (!Await(rank, program.postings[rank.drained].ops)) return false;
+    }
     const Step& step = program.steps[computed.size()];
     if (const std::optional<Step> source = schedule_.SourceOf(step); source && ranks_.size() > 1) {
       const P2pOps request = transfers_[schedule_.IndexOf(*source)].recv_request;

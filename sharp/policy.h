@@ -13,6 +13,9 @@ enum class Mode : uint8_t { kOff, kAuto, kRequire };
 inline constexpr auto kModeNames = std::to_array<std::string_view>({"off", "auto", "require"});
 constexpr std::string_view Name(Mode mode) { return kModeNames[static_cast<size_t>(mode)]; }
 
+// What a group needs the switch for.
+enum class Use : uint8_t { kAllReduce, kShards /* Reduce-scatter and all-gather. */ };
+
 // A switch has room for few groups, so only those that reduce gradients get what the job asks for.
 constexpr Mode ModeOfGroup(Mode requested, bool reduces_gradients, int ranks) {
   return reduces_gradients && ranks > 1 ? requested : Mode::kOff;

@@ -16,4 +16,7 @@ struct GroupInfo {
 // What on this machine would keep SHARP from a group like this, if anything is known to.
 std::optional<std::string> FindObstacle(const GroupInfo& group);
 
+// Asks the network plugin, which NCCL must have started.
+bool PluginHasDevice();
+
 }  // namespace fusecomm::sharp

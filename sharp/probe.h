@@ -9,6 +9,8 @@
 
 namespace fusecomm::sharp {
 
+enum class Function : uint8_t { kAllReduce, kReduceScatter, kAllGather };
+
 // The ranks that decide together.
 class Group {
  public:
@@ -16,7 +18,7 @@ class Group {
 
   // These three are collective. A start replaces the NCCL communicator of an earlier one.
   virtual absl::Status StartNccl(bool ask_for_sharp) = 0;
-  virtual absl::Status AllReduceOnGpus(size_t bytes) = 0;
+  virtual absl::Status RunOnGpus(Function function, size_t bytes) = 0;
   virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string_view text) = 0;
 
   // These two need a start.
@@ -28,6 +30,6 @@ class Group {
 };
 
 // Collective. With Mode::kRequire, any verdict but "active" is a failure.
-absl::StatusOr<Verdict> Request(Mode mode, Group& group);
+absl::StatusOr<Verdict> Request(Mode mode, Use use, Group& group);
 
 }  // namespace fusecomm::sharp

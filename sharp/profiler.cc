@@ -15,45 +15,65 @@ extern "C" const size_t fusecomm_embedded_profiler_bytes;     // NOLINT
 namespace fusecomm::sharp {
 namespace {
 
-constexpr const char* kVariable = "NCCL_PROFILER_PLUGIN";
+constexpr const char* kKeepNetPlugin = "NCCL_NET_PLUGIN_REF_COUNT";
 
-struct Plugin {
-  std::string path;
-  WatchFunction* watch = nullptr;  // Null if it cannot be loaded.
-  std::mutex mutex;
-  int offers = 0;
-  bool variable_is_ours = false;
+struct Profiler {
+  WatchFunction* watch = nullptr;  // Null unless it is ours.
+  const char* obstacle = nullptr;
 };
 
-// It is loaded from memory, and stays, so no file has to be installed or found.
-Plugin& ThePlugin() {
-  static Plugin& plugin = *[] {
-    auto* const loaded = new Plugin;
-    const int file = memfd_create("fusecomm-profiler", MFD_CLOEXEC);
-    if (write(file, fusecomm_embedded_profiler, fusecomm_embedded_profiler_bytes) < 0)
-      return loaded;
-    loaded->path = absl::StrCat("/proc/self/fd/", file);
-    if (void* const library = dlopen(loaded->path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      loaded->watch = reinterpret_cast<WatchFunction*>(dlsym(library, kWatchSymbol));
-    }
-    return loaded;
-  }();
-  return plugin;
+// From memory, so that no file has to be found. Its soname is NCCL's default.
+void* LoadEmbedded() {
+  const int file = memfd_create("fusecomm-profiler", MFD_CLOEXEC);
+  if (write(file, fusecomm_embedded_profiler, fusecomm_embedded_profiler_bytes) < 0) return nullptr;
+  return dlopen(absl::StrCat("/proc/self/fd/", file).c_str(), RTLD_NOW);
 }
+
+// The one that NCCL will find.
+Profiler Load() {
+  const std::string named(absl::NullSafeStringView(std::getenv("NCCL_PROFILER_PLUGIN")));
+  void* library = dlopen(named.empty() ? "libnccl-profiler.so" : named.c_str(), RTLD_NOW);
+  if (library == nullptr && !named.empty())
+    library = dlopen(absl::StrCat("libnccl-profiler-", named, ".so").c_str(), RTLD_NOW);
+  if (library == nullptr && named.empty() && (library = LoadEmbedded()) == nullptr) {
+    return {.obstacle =
+                "this system does not let fusecomm load its profiler from memory; set "
+                "NCCL_PROFILER_PLUGIN to fusecomm's lib/libnccl-profiler-fusecomm.so"};
+  }
+  if (void* const watch = library == nullptr ? nullptr : dlsym(library, kWatchSymbol))
+    return {reinterpret_cast<WatchFunction*>(watch)};
+  return {.obstacle =
+              named.empty()
+                  ? "another libnccl-profiler.so is on the library path, and NCCL takes only one "
+                    "profiler"
+                  : "NCCL_PROFILER_PLUGIN is set, and NCCL takes only one profiler; unset it"};
+}
+
+const Profiler& ThePlugin() {
+  static const Profiler kProfiler = Load();
+  return kProfiler;
+}
+
+std::mutex scopes_mutex;
+int scopes = 0;
+bool variable_is_ours = false;
 
 }  // namespace
 
-ProfilerOffer::ProfilerOffer() {
-  Plugin& plugin = ThePlugin();
-  const std::scoped_lock lock(plugin.mutex);
-  if (++plugin.offers > 1 || plugin.watch == nullptr || std::getenv(kVariable) != nullptr) return;
-  plugin.variable_is_ours = setenv(kVariable, plugin.path.c_str(), 0) == 0;
+void OfferProfiler() { ThePlugin(); }
+
+PluginScope::PluginScope() {
+  OfferProfiler();
+  const std::scoped_lock lock(scopes_mutex);
+  if (++scopes > 1 || std::getenv("NCCL_NET_PLUGIN") == nullptr ||
+      std::getenv(kKeepNetPlugin) != nullptr)
+    return;
+  variable_is_ours = setenv(kKeepNetPlugin, "1", 0) == 0;
 }
 
-ProfilerOffer::~ProfilerOffer() {
-  Plugin& plugin = ThePlugin();
-  const std::scoped_lock lock(plugin.mutex);
-  if (--plugin.offers == 0 && std::exchange(plugin.variable_is_ours, false)) unsetenv(kVariable);
+PluginScope::~PluginScope() {
+  const std::scoped_lock lock(scopes_mutex);
+  if (--scopes == 0 && std::exchange(variable_is_ours, false)) unsetenv(kKeepNetPlugin);
 }
 
 ProfilerSubscription::ProfilerSubscription() : name_(absl::StrCat("fusecomm-", absl::Hex(this))) {
@@ -65,15 +85,10 @@ ProfilerSubscription::~ProfilerSubscription() {
 }
 
 std::string WhyNoEvidence() {
-  Plugin& plugin = ThePlugin();
-  const std::scoped_lock lock(plugin.mutex);
-  if (plugin.watch == nullptr)
-    return "this system does not let fusecomm load its profiler plug-in from memory";
-  if (!plugin.variable_is_ours && std::getenv(kVariable) != nullptr) {
-    return "NCCL_PROFILER_PLUGIN is set, and NCCL takes only one profiler; unset it";
-  }
-  return "NCCL did not load fusecomm's profiler; create this group before the process's other NCCL "
-         "communicators";
+  if (ThePlugin().obstacle != nullptr) return ThePlugin().obstacle;
+  return "NCCL started before fusecomm could offer its profiler; import fusecomm.torch or call "
+         "fusecomm_offer_profiler first, or set NCCL_PROFILER_PLUGIN to fusecomm's "
+         "lib/libnccl-profiler-fusecomm.so";
 }
 
 }  // namespace fusecomm::sharp

@@ -8,14 +8,17 @@
 
 namespace fusecomm::sharp {
 
-// NCCL looks for a profiler when a communicator starts, only in the environment, and never again if
-// it finds none. So every start, with SHARP or without, happens inside one of these: it sets
-// NCCL_PROFILER_PLUGIN unless the user has, and unsets it afterwards.
-class ProfilerOffer {
+// NCCL looks for a profiler when the process's first communicator starts, and never again. This
+// loads ours under the name that it tries by default, unless the user has one of their own.
+void OfferProfiler();
+
+// Every start of NCCL happens inside one of these. It offers the profiler; and since NCCL before
+// 2.30 forgets NCCL_NET_PLUGIN when its last communicator goes, it has NCCL keep that plugin.
+class PluginScope {
  public:
-  ProfilerOffer();
-  ProfilerOffer(const ProfilerOffer&) = delete;
-  ~ProfilerOffer();
+  PluginScope();
+  PluginScope(const PluginScope&) = delete;
+  ~PluginScope();
 };
 
 // Counts for the NCCL communicator that is given name(). It must outlive that.

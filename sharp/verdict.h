@@ -17,6 +17,8 @@ inline constexpr auto kStateNames = std::to_array<std::string_view>({"no", "yes"
 struct Verdict {
   State state = State::kInactive;
   std::string reason;  // Empty if it is active.
+  State reduce_scatter = State::kInactive;
+  State all_gather = State::kInactive;
 };
 
 struct Report {
@@ -37,8 +39,13 @@ class Evidence {
   void NoteBypass() { ++bypasses_; }
   void NoteUnsupportedOp() { had_unsupported_op_ = true; }
 
-  // This rank's verdict. From now on, collectives count as being in the switch or as fallbacks.
-  Verdict EndProbe(GroupInfo group);
+  // A reduce-scatter or all-gather that had to be made of other calls.
+  void NoteUnevenParts() { ++uneven_; }
+
+  // Whether the call since the last probe was in the switch. Later ones count in the report.
+  State EndProbe();
+  // Why the probe of an all-reduce had that result.
+  std::string Explain(State state, GroupInfo group) const;
   Report ReportWith(const Verdict& verdict) const;
 
  private:
@@ -46,6 +53,7 @@ class Evidence {
   uint64_t probes_in_switch_ = 0;
   uint64_t probes_elsewhere_ = 0;
   std::atomic<uint64_t> bypasses_ = 0;
+  std::atomic<uint64_t> uneven_ = 0;
   std::atomic<bool> had_unsupported_op_ = false;
 };
 

@@ -48,8 +48,8 @@ class Backend {
                                                                size_t bytes) = 0;
 
   // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
-  virtual absl::Status Prepare(const Operation& /*operation*/) { return absl::OkStatus(); }
-  // After it has joined. A failure is the communicator's.
+  virtual absl::Status Prepare(Operation& /*operation*/) { return absl::OkStatus(); }
+  // After it has joined. A failure is the communicator's, and is Run()'s to report.
   virtual absl::Status Enqueue(Operation& /*operation*/) { return absl::OkStatus(); }
 
   // ---- Under the engine's lock. Failures go to the communicator's Health. ----
@@ -72,6 +72,8 @@ class Backend {
   // Wakes sleeping peers if there is news for them, and takes up a failure that a peer has found.
   virtual void Settle() {}
 
+  // The communicator has just failed. Leave() follows, perhaps much later.
+  virtual void NoteFailure(const absl::Status& /*failure*/) {}
   // Tells the peers why this rank leaves (OK: it is done), and lets go of all callers' buffers.
   // Until the task is done, Progress() and sleeping go on; afterwards they do nothing.
   virtual Task Leave(absl::Status reason, const OperationList& pending) = 0;

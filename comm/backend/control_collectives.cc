@@ -75,4 +75,34 @@ absl::Status CompareCalls(ControlGroup& group, const Call& call, uint64_t sequen
   return DescribeMismatch(sequence, ranks, all);
 }
 
+absl::StatusOr<RequestPtr> CompareLengths(ControlGroup& group, Engine& engine,
+                                          const Operation& batch) {
+  constexpr uint64_t kLengthTag = kFirstReservedTag + 4;
+  struct Length {
+    Message message;
+    size_t sent;
+  };
+  const auto lengths = std::make_shared<std::vector<Length>>();
+  std::vector<Message> messages;
+  lengths->reserve(batch.transfers.size());
+  for (const Operation::Transfer& transfer : batch.transfers) {
+    const Message& message = transfer.message;
+    size_t& sent = lengths->emplace_back(message, message.bytes()).sent;
+    messages.push_back({message.is_send, message.peer, kLengthTag, &sent, sizeof(sent)});
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr exchange,
+                            group.Start(messages, {.timeout = batch.options->timeout}));
+  const auto compared = std::make_shared<Promise>(engine);
+  exchange->OnCompletion([compared, lengths, rank = group.rank()](absl::Status status) {
+    for (const auto& [message, sent] : *lengths) {
+      if (sent == message.bytes()) continue;
+      status.Update(Mismatch("rank ", message.peer, " sends ", sent, " bytes to rank ", rank,
+                             ", whose recv has ", message.bytes(),
+                             "; on a GPU the two must be equal"));
+    }
+    compared->Resolve(status);
+  });
+  return compared;
+}
+
 }  // namespace fusecomm

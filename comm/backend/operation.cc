@@ -6,8 +6,8 @@ namespace fusecomm {
 
 absl::Status Operation::OrderStream(void* stream) {
   if (!on_stream) return Request::OrderStream(stream);
-  if (finished()) return status();
-  return end != nullptr ? end->Order(stream) : Wait();
+  if (finished() && !captured) return status();
+  return enqueued.ok() ? end->Order(stream) : Wait();
 }
 
 size_t Operation::bytes() const {

@@ -50,7 +50,7 @@ struct Message {
 struct CallOptions {
   BufferLocation location;
   Duration timeout{};  // Zero: the communicator's.
-  // A collective starts only after this request, of any communicator, and fails if that does.
+  // The operation follows this request, of any communicator, and fails if that does.
   RequestPtr prerequisite;
   // Copies made when a collective's turn has come, and right after it. They must outlive it.
   const CopyList* before = nullptr;
@@ -71,7 +71,7 @@ struct Operation : Request {
   };
 
   absl::Status OrderStream(void* stream) override;
-  absl::Status Await(void* stream) override { return on_stream ? OrderStream(stream) : Wait(); }
+  bool IsOnStream() override { return on_stream; }
   size_t bytes() const;
   // Whether it is a collective, or has a message for or from `peer`.
   bool Involves(int peer) const;
@@ -82,8 +82,10 @@ struct Operation : Request {
   uint64_t serial = 0;    // Among all operations.
   Time started;           // Only when tracing.
   bool on_stream = false;
+  bool captured = false;                 // It goes into a graph, and so has nothing to wait for.
   std::atomic<bool> enqueueing = false;  // Its thread is still putting it there.
   std::unique_ptr<StreamEvent> end;      // Follows all that was enqueued, even after a failure.
+  absl::Status enqueued;
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;
   // Set by the first health check that sees it, which saves small calls from reading the clock.

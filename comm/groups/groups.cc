@@ -90,6 +90,7 @@ Settings GroupSettings(const Communicator& parent) {
   Settings settings = parent.settings();
   settings.is_group = true;
   settings.sharp = sharp::Mode::kOff;
+  settings.sharp_use = sharp::Use::kAllReduce;
   if (const Memory* gpu = parent.BackendFor(MemoryKind::kDevice).memory())
     settings.gpu = gpu->ordinal();
   return settings;
@@ -144,6 +145,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> CreateGridGroup(Communicator& worl
   const bool data_parallel =
       axis == Axis::kData || (sharded && (axis == Axis::kSharding || axis == Axis::kReplica));
   settings.sharp = sharp::ModeOfGroup(sharp, data_parallel, grid.Degree(axis));
+  if (axis == Axis::kSharding) settings.sharp_use = sharp::Use::kShards;
   absl::StatusOr<std::shared_ptr<Communicator>> group =
       CreateGroup(world, grid.GroupOf(axis, world.rank()), settings);
   // One group's failure is all groups', or the others would wait for its ranks along the next axis.

@@ -112,13 +112,15 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
   };
   backends->nccl_ = std::make_unique<nccl::NcclBackend>(
       group, backends->topology_, runtime.engine(), health,
-      nccl::Options{settings.gpu, settings.local_rank, settings.reproducible, settings.timeout,
-                    meanwhile});
+      nccl::Options{settings.gpu, settings.local_rank, settings.reproducible,
+                    settings.progress_thread, settings.timeout, meanwhile});
   dispatcher.QueueFor(MemoryKind::kDevice).Connect(*backends->nccl_);
   return backends;
 }
 
-absl::Status Backends::RequestSharp(sharp::Mode mode) { return nccl_->RequestSharp(mode); }
+absl::Status Backends::RequestSharp(sharp::Mode mode, sharp::Use use) {
+  return nccl_->RequestSharp(mode, use);
+}
 sharp::Report Backends::sharp() const { return nccl_->sharp(); }
 
 absl::StatusOr<std::unique_ptr<OutOfBandChannel>> Backends::TakeOutOfBandChannel() {

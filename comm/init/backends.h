@@ -33,7 +33,7 @@ class Backends {
   const Topology& topology() const { return topology_; }
 
   // Collective, once the communicator works.
-  absl::Status RequestSharp(sharp::Mode mode);
+  absl::Status RequestSharp(sharp::Mode mode, sharp::Use use);
   sharp::Report sharp() const;
 
   // For shrinking. It works once.

@@ -30,6 +30,7 @@ struct Settings {
   bool reproducible = false;
   bool compare_gpu_calls = false;
   sharp::Mode sharp = sharp::Mode::kOff;
+  sharp::Use sharp_use = sharp::Use::kAllReduce;
   sharp::Mode data_parallel_sharp = sharp::Mode::kOff;  // FUSECOMM_SHARP.
 
   LogFunction log;

@@ -63,7 +63,9 @@ void Watchdog::NoteWait(Time now, const Operation* waiting, const Backend& backe
 absl::Status Watchdog::CheckDeparted(Time now, Operation& running, const Backend& backend,
                                      FailureDetector& detector) const {
   // Where the back end has no connections that tell of a death, those around a ring do.
-  if (!backend.traits.has_links) detector.Watch((rank_ + 1) % size_);
+  for (int peer = 0; peer < size_ && !backend.traits.has_links; ++peer) {
+    if (peer == (rank_ + 1) % size_ || backend.Awaits(peer)) detector.Watch(peer);
+  }
   for (const Operation::Transfer& transfer : running.transfers)
     detector.Watch(transfer.message.peer);
 

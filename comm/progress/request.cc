@@ -93,9 +93,9 @@ absl::Status Promise::OrderStream(void* stream) {
   return work != nullptr ? work->OrderStream(stream) : Wait();
 }
 
-absl::Status Promise::Await(void* stream) {
+bool Promise::IsOnStream() {
   const RequestPtr work = StartedWork();
-  return work != nullptr ? work->Await(stream) : Wait();
+  return work != nullptr && work->IsOnStream();
 }
 
 std::optional<size_t> WaitAny(std::span<Request* const> requests, Time deadline) {

@@ -41,10 +41,12 @@ class Request {
   // otherwise on the thread that finishes it.
   void OnCompletion(Callback callback);
 
-  // Makes later work on a CUDA stream follow this device operation, without blocking the host.
+  // Whether the operation runs on a stream, where the host may be far ahead of it.
+  virtual bool IsOnStream() { return false; }
+  // Makes later work on `stream` follow such an operation, without blocking the host.
   virtual absl::Status OrderStream(void* stream);
-  // The same if the operation runs on a stream, and otherwise Wait().
-  virtual absl::Status Await(void* /*stream*/) { return Wait(); }
+  // That if it runs on a stream, and otherwise Wait().
+  absl::Status Await(void* stream) { return IsOnStream() ? OrderStream(stream) : Wait(); }
 
  protected:
   // Someone is about to test or wait.
@@ -83,7 +85,7 @@ class Promise : public Request, public std::enable_shared_from_this<Promise> {
   void Follow(const RequestPtr& work);
 
   absl::Status OrderStream(void* stream) override;
-  absl::Status Await(void* stream) override;
+  bool IsOnStream() override;
 
  private:
   // Null if there is nothing to follow, yet or any more.

@@ -58,11 +58,9 @@ bool Dispatcher::MayStillFinish() {
   constexpr milliseconds kGrace(20);
   constexpr size_t kLargestCopiedBytes = 16 * kKiB;
   const Operation* const running = control().running();
-  if (state_ != State::kOpen || running == nullptr) return false;
-  const Time now = Now();
-  failed_at_ = failed_at_.value_or(now);
+  if (state_ != State::kOpen || running == nullptr || !failed_at_) return false;
   return running->call->counts.empty() && running->call->bytes() <= kLargestCopiedBytes / size_ &&
-         now < *failed_at_ + kGrace;
+         Now() < *failed_at_ + kGrace;
 }
 
 // The peers hear of it first, so that they do not take what an abort leaves for a result.
@@ -75,6 +73,10 @@ Task Dispatcher::Leave() {
 // Pending operations end only after the back ends have let go of their buffers.
 bool Dispatcher::ProgressLeaving() {
   if (state_ == State::kLeft) return false;
+  if (!health().ok() && !failed_at_) {
+    failed_at_ = Now();
+    for (const auto& queue : queues_) queue->backend().NoteFailure(health().status());
+  }
   Backend& backend = control().backend();
   if (MayStillFinish()) {
     const bool worked = control().StepInOrder() || backend.Progress(/*messages=*/false);

@@ -29,7 +29,8 @@ class Dispatcher final : public Engine::Client {
   // Leaves the communicator, with nothing pending unless it has failed.
   void Close() { closing_ = true; }
 
-  // These three need no lock.
+  // These four need no lock.
+  size_t pending_on_streams() const { return shared_.pending_on_streams; }
   size_t pending() const { return shared_.pending.load(std::memory_order_relaxed); }
   bool is_open() const { return state_.load(std::memory_order_acquire) == State::kOpen; }
   bool has_left() const { return state_.load(std::memory_order_acquire) == State::kLeft; }

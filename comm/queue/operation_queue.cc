@@ -10,6 +10,7 @@ void OperationQueue::Connect(Backend& backend) {
 void OperationQueue::Admit(Operation& operation) {
   shared_.pending.store(shared_.pending.load(std::memory_order_relaxed) + 1,
                         std::memory_order_relaxed);
+  if (operation.on_stream) ++shared_.pending_on_streams;
   shared_.monitor.Started(operation);
   if (operation.call != nullptr || !backend().traits.has_links)
     return pending_.in_order.Append(operation);
@@ -21,6 +22,7 @@ void OperationQueue::Finish(OperationList& list, Operation& operation, const abs
   list.Remove(operation);
   shared_.pending.store(shared_.pending.load(std::memory_order_relaxed) - 1,
                         std::memory_order_relaxed);
+  if (operation.on_stream) --shared_.pending_on_streams;
   shared_.monitor.Ended(operation, status.ok());
   shared_.engine.Finish(operation, status);
 }

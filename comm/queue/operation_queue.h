@@ -16,7 +16,9 @@ class OperationQueue {
     Engine& engine;
     Monitor& monitor;
     Health health;
-    std::atomic<size_t> pending = 0;  // May be read without the lock.
+    // These two may be read without the lock.
+    std::atomic<size_t> pending = 0;
+    std::atomic<size_t> pending_on_streams = 0;
   };
 
   OperationQueue(int rank, Shared& shared) : shared_(shared), matcher_(rank, shared.health) {}

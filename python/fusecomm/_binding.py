@@ -89,7 +89,7 @@ NO = 0
 YES = 1
 UNKNOWN = 2
 class SharpStatus(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("requested", c.c_int32), ("active", c.c_int32), ("nvls", c.c_int32), ("reserved", c.c_int32), ("in_switch", c.c_uint64), ("fallbacks", c.c_uint64), ("reason", c.c_char_p)]
+    _fields_ = [("struct_size", c.c_size_t), ("requested", c.c_int32), ("active", c.c_int32), ("nvls", c.c_int32), ("reserved", c.c_int32), ("in_switch", c.c_uint64), ("fallbacks", c.c_uint64), ("reason", c.c_char_p), ("reduce_scatter", c.c_int32), ("all_gather", c.c_int32)]
 class Tensor(c.Structure):
     _fields_ = [("name", c.c_char_p), ("count", c.c_size_t), ("dtype", c.c_int32)]
 class SyncOptions(Sized):
@@ -172,6 +172,8 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "comm_last_calls": [c.c_int32, c.c_void_p, c.c_void_p],
     "comm_get_counters": [c.c_int32, c.c_void_p, c.c_void_p],
     "comm_get_sharp": [c.c_int32, c.c_void_p, c.c_void_p],
+    "offer_profiler": [None],
+    "gpu_check": [c.c_int32, c.c_int, c.c_void_p],
     "plan_create": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "plan_destroy": [None, c.c_void_p],
     "plan_bucket_count": [c.c_size_t, c.c_void_p],
@@ -187,6 +189,7 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "sync_mark_ready": [c.c_int32, c.c_void_p, c.c_size_t],
     "sync_add": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "sync_next_micro_batch": [c.c_int32, c.c_void_p],
+    "sync_set_stream": [c.c_int32, c.c_void_p, c.c_void_p],
     "sync_set_micro_batches": [c.c_int32, c.c_void_p, c.c_int],
     "sync_set_token_count": [c.c_int32, c.c_void_p, c.c_double],
     "sync_bucket_ready": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <list>
 #include <memory>
-#include <thread>
 
 #include "comm/memory/cuda/kernel_bodies.h"
 #include "tests/doubles/device.h"
@@ -14,6 +13,7 @@
 struct CUevent_st {
   CUstream stream = CUstream_st::Of(nullptr);
   size_t steps = 0;
+  CUgraph capture = nullptr;
 };
 
 namespace fusecomm::doubles {
@@ -96,7 +96,8 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char** text) {
-  return Give<const char*>(text, "out of memory");
+  return Give<const char*>(
+      text, error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "operation not permitted");
 }
 CUresult cuModuleLoadData(CUmodule* module, const void* image) { return Give(module, CUmodule{}); }
 CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
@@ -117,7 +118,23 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   const auto lock = EnterContext("cuMemFree");
+  WaitForDevice();
   Free(PointerOf(address));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
+  const auto lock = EnterContext("cuMemHostAlloc");
+  return Give<void*>(data, Reach(Allocate(bytes)));
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned flags) {
+  return Give(address, std::bit_cast<CUdeviceptr>(DevicePointerOf(data)));
+}
+
+CUresult cuCtxSynchronize() {
+  const auto lock = EnterContext("cuCtxSynchronize");
+  WaitForDevice();
   return CUDA_SUCCESS;
 }
 
@@ -134,7 +151,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
   return CUDA_SUCCESS;
 }
 
+// This is what loads the kernel, and so waits as a first launch otherwise would.
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  const auto lock = EnterContext("cuModuleGetFunction");
+  WaitForDevice();
   const auto* const kernel = std::ranges::find(kKernels, name);
   return kernel == kKernels.end()
              ? CUDA_ERROR_NOT_FOUND
@@ -163,23 +183,50 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-  return Give(&stream->capturing, true);
+  static auto& graphs = *new std::list<CUgraph_st>;
+  const auto lock = EnterContext("cuStreamBeginCapture");
+  return Give(&stream->capture, &graphs.emplace_back(CUgraph_st{.streams = {stream}}));
+}
+
+CUresult cuStreamEndCapture(CUstream origin, CUgraph* graph) {
+  const auto lock = EnterContext("cuStreamEndCapture");
+  *graph = origin->capture;
+  (*graph)->ended = true;
+  CUresult result = CUDA_SUCCESS;
+  for (CUstream stream : (*graph)->streams) {
+    if (stream != origin && stream->joined < stream->captured)
+      result = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+    stream->capture = nullptr;
+    stream->captured = stream->joined = 0;
+  }
+  return result;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph,
+                                     unsigned long long flags) {
+  return Give(executable, reinterpret_cast<CUgraphExec>(graph));
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) { return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return CUDA_SUCCESS; }
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  const auto lock = EnterContext("cuGraphLaunch");
+  for (const Step& step : reinterpret_cast<CUgraph>(executable)->steps) Enqueue(stream, step);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   const auto lock = EnterContext("cuStreamIsCapturing");
-  return Give(status, CUstream_st::Of(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                         : CU_STREAM_CAPTURE_STATUS_NONE);
+  return Give(status, CUstream_st::Of(stream)->capture != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                                  : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  auto lock = EnterContext("cuStreamSynchronize");
+  const auto lock = EnterContext("cuStreamSynchronize");
   stream = CUstream_st::Of(stream);
-  for (const size_t end = stream->end(); !RunUntil(stream, end); lock.lock()) {
-    RunUrgentStreams();  // The peer may be waiting for one of them first.
-    lock.unlock();
-    std::this_thread::yield();
-  }
+  if (stream->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  WaitUntil([stream, end = stream->end()] { return RunUntil(stream, end); });
   return CUDA_SUCCESS;
 }
 
@@ -191,16 +238,31 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   const auto lock = EnterContext("cuEventRecord");
-  return Give(event, {CUstream_st::Of(stream), CUstream_st::Of(stream)->end()});
+  stream = CUstream_st::Of(stream);
+  return Give(event, {stream, stream->capture != nullptr ? stream->captured : stream->end(),
+                      stream->capture});
 }
 
 CUresult cuEventQuery(CUevent event) {
   const auto lock = EnterContext("cuEventQuery");
+  if (event->capture != nullptr) return CUDA_ERROR_CAPTURED_EVENT;
   return RunUntil(event->stream, event->steps) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+// Captures follow "Cross-stream Dependencies and Events" in the CUDA programming guide.
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   const auto lock = EnterContext("cuStreamWaitEvent");
+  stream = CUstream_st::Of(stream);
+  if (event->capture != nullptr) {
+    if (event->capture->ended) return CUDA_ERROR_INVALID_VALUE;
+    if (std::exchange(stream->capture, event->capture) == nullptr)
+      event->capture->streams.push_back(stream);
+    event->stream->joined = std::max(event->stream->joined, event->steps);
+    return CUDA_SUCCESS;
+  }
+  if (stream->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+  // For showing that a test would notice.
+  if (Variable("DOUBLES_DROP_STREAM_WAITS") == "1") return CUDA_SUCCESS;
   Enqueue(stream, [recorded = *event] { return RunUntil(recorded.stream, recorded.steps); });
   return CUDA_SUCCESS;
 }

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "tests/doubles/device.h"
+
 namespace fusecomm::doubles {
 namespace {
 
@@ -39,40 +41,59 @@ struct Profiler {
   int (*start_event)(void* context, void** handle, Event* event);
 };
 
-std::string_view Variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-// Like NCCL, it looks only once, with the process's first communicator.
+// ncclProfilerPluginLoad looks only once, with the process's first communicator.
 const Profiler* TheProfiler() {
-  static void* const library = Variable("NCCL_PROFILER_PLUGIN").empty()
-                                   ? nullptr
-                                   : dlopen(std::getenv("NCCL_PROFILER_PLUGIN"), RTLD_NOW);
+  const char* const named = std::getenv("NCCL_PROFILER_PLUGIN");
+  static void* const library = dlopen(named != nullptr ? named : "libnccl-profiler.so", RTLD_NOW);
   return library == nullptr ? nullptr
                             : static_cast<const Profiler*>(dlsym(library, "ncclProfiler_v5"));
 }
 
+// ncclNetPluginUnload forgets the name when its count, from NCCL_NET_PLUGIN_REF_COUNT, reaches
+// zero.
+int plugin_users = -1;
+bool plugin_forgotten = false;
+
+int CountDevices(int* count) {
+  *count = Variable("DOUBLES_FABRIC") == "no-device" ? 0 : 1;
+  return 0;
+}
+
 }  // namespace
 
-extern "C" const int ncclCollNetPlugin_v10 = 0;
+struct CollNetPlugin {
+  const char* name;
+  void* init;
+  int (*devices)(int* count);
+};
+extern "C" const CollNetPlugin ncclCollNetPlugin_v10{"double", nullptr, CountDevices};
 
-Fabric::Fabric(const ncclConfig_t& config, int nodes, int ranks, int rank) {
+Fabric::Fabric(const ncclConfig_t& config, const Wire& wire, int ranks, int rank) {
+  if (plugin_users < 0) plugin_users = Variable("NCCL_NET_PLUGIN_REF_COUNT") == "1" ? 1 : 0;
+  ++plugin_users;
   const std::string_view fabric = Variable("DOUBLES_FABRIC");
   const std::string_view forced = Variable("NCCL_COLLNET_ENABLE");
   const bool asked = forced.empty() ? config.collnetEnable == 1 : forced == "1";
-  const bool granted = fabric == "sharp" || (fabric == "sharp-refusing-rank-1" && rank != 1);
-  has_sharp_ = asked && granted && nodes > 1 && !Variable("NCCL_NET_PLUGIN").empty();
-  has_nvls_ = fabric == "nvls" && nodes == 1;
+  const bool has_plugin = !plugin_forgotten && Variable("NCCL_NET_PLUGIN").find("libgpu_doubles") !=
+                                                   std::string_view::npos;
+  has_sharp_ = asked && has_plugin && wire.nodes() > 1 && fabric.starts_with("sharp");
+  if (fabric == "sharp-except-rank-1" && rank == 1) has_sharp_ = false;
+  if (fabric == "sharp-refusing-node-1" && wire.node() == 1) has_sharp_ = false;
+  stalls_ = fabric == "sharp-refusing-node-1" && has_sharp_;
+  has_nvls_ = fabric == "nvls" && wire.nodes() == 1;
   if (TheProfiler() != nullptr)
-    TheProfiler()->init(&profiler_context_, 0, &event_mask_, config.commName, nodes, ranks, rank,
-                        nullptr);
+    TheProfiler()->init(&profiler_context_, 0, &event_mask_, config.commName, wire.nodes(), ranks,
+                        rank, nullptr);
 }
+
+Fabric::~Fabric() { plugin_forgotten |= --plugin_users == 0; }
 
 void Fabric::Announce(const char* function, size_t bytes, ncclRedOp_t op) const {
   constexpr size_t kSmallestInSwitch = 1024;
   if ((event_mask_ & kCollectiveEvent) == 0) return;
-  const bool suits = op == ncclSum && bytes >= kSmallestInSwitch;
+  const bool suits = op == ncclSum && bytes >= kSmallestInSwitch &&
+                     (function == std::string_view("AllReduce") ||
+                      Variable("DOUBLES_FABRIC") != "sharp-for-all-reduce");
   const char* const algorithm = suits && has_sharp_  ? "COLLNET_DIRECT"
                                 : suits && has_nvls_ ? "NVLS"
                                                      : "RING";

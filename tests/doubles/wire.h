@@ -12,7 +12,8 @@ namespace fusecomm::doubles {
 // One side of a message. Nothing is buffered: a send ends only after its recv has taken it all.
 struct Transfer {
   bool is_send;
-  bool is_collective;  // Collectives and messages have connections of their own.
+  // Zero for a message; otherwise it tells collectives apart. Each kind has its own connections.
+  size_t signature;
   int peer;
   std::byte* data;
   size_t bytes;
@@ -35,22 +36,29 @@ class Wire {
 
   bool AllHaveJoined() const;
   int nodes() const;
+  int node() const;
 
+  // Offers this end of the connections. Returns whether the other ends have been offered too.
+  bool Connect(const std::vector<Transfer>& transfers);
   // Moves what it can, in order on each connection. Returns whether all are done.
   bool Advance(std::vector<Transfer>& transfers);
-  bool lengths_differed() const { return lengths_differed_; }
+
+  void TellOfAbort();
+  bool HasAborted(int peer) const;
+  bool IsDead(int peer) const;
 
  private:
   struct Connection;
   struct Shared;
 
-  void Advance(Transfer& transfer, Connection& connection);
+  Connection& ConnectionOf(const Transfer& transfer);
+  static void Advance(Transfer& transfer, Connection& connection);
 
   Shared* shared_;
   int rank_;
   int size_;
-  int own_file_ = -1;
-  bool lengths_differed_ = false;
+  int file_;
+  int named_file_ = -1;
 };
 
 }  // namespace fusecomm::doubles

@@ -11,8 +11,8 @@ namespace {
 TEST_CASE("the bits are the reference's for every bucket size, arrival order and kind of memory",
           "[long]") {
   const int ranks = GENERATE(2, 3, 4);
-  const World world =
-      EveryPlace(ranks).at(GENERATE_COPY(range<size_t>(0, EveryPlace(ranks).size())));
+  const World world = EveryPlace(ranks, /*fixed_order=*/true)
+                          .at(GENERATE_COPY(range<size_t>(0, EveryPlace(ranks, true).size())));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm(), self.world.memory);
     const std::vector<size_t> counts = {1, 90'001, 0, 768, 7, 5000, 33, 20'000};

@@ -22,6 +22,11 @@ struct Chain {
   static int Forward(void* context, fusecomm_turn* turn) {
     const Chain& chain = *static_cast<Chain*>(context);
     const size_t width = Width(turn->micro_batch);
+    // As cudaFree does, or a kernel's first launch.
+    if (chain.self.world.memory == FUSECOMM_DEVICE) {
+      const cuda::Gpu::Scope scope(GpuOf(chain.self));
+      GpuOf(chain.self).driver().cuCtxSynchronize();
+    }
     Floats values = turn->input != nullptr ? Fetch(chain.self, turn->input, width)
                                            : Floats(width, chain.Output(turn->micro_batch, -1));
     for (float& value : values) value = -(value + static_cast<float>(turn->part + 1));

@@ -9,8 +9,14 @@
 namespace fusecomm::pipeline {
 namespace {
 
-constexpr auto kModes =
-    std::to_array<Mode>({{true, false}, {true, true}, {false, false}, {false, true}});
+constexpr auto kModes = std::to_array<Mode>({{true, false},
+                                             {true, true},
+                                             {false, false},
+                                             {false, true},
+                                             {true, false, true},
+                                             {true, true, true},
+                                             {false, false, true},
+                                             {false, true, true}});
 
 TEST_CASE("schedules have Megatron-LM's order") {
   const auto configs = nlohmann::json::parse(std::ifstream("tests/data/schedules.json"))["configs"];

@@ -72,11 +72,21 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
       {WithFabric("ab", "sharp").With("NCCL_COLLNET_ENABLE", "0"),
        "NCCL_COLLNET_ENABLE=0 overrides"},
       {WithFabric("ab", "silent").With("DOUBLES_NCCL_VERSION", "22600"), "before release 2.27"},
-      {WithFabric("ab", "sharp-refusing-rank-1"), "rank 1: "},
+      {WithFabric("ab", "sharp-except-rank-1"), "rank 1: NCCL ran the probe without it"},
+      {WithFabric("ab", "sharp-refusing-node-1").With("FUSECOMM_TIMEOUT", "3"),
+       "the switch refuses only some nodes"},
+      {WithFabric("ab", "no-device"), "has found no device"},
+      {WithFabric("ab", "silent").With("NCCL_NET_PLUGIN", std::string("absent,") + kDoubles),
+       "NCCL ran the probe without it"},
+      {WithFabric("ab", "silent").With("NCCL_ALGO", "NVLS"), "NCCL ran the probe without it"},
+      {WithFabric("ab", "silent").With("NCCL_ALGO", "^CollNetChain"),
+       "NCCL ran the probe without it"},
+      {WithFabric("ab", "silent").With("NCCL_ALGO", "CollNetDirect;allreduce:Ring,Tree"),
+       "allreduce:Ring,Tree overrides"},
       {WithFabric("ab", "sharp").With("NCCL_PROFILER_PLUGIN", "theirs.so"),
        "NCCL_PROFILER_PLUGIN is set", FUSECOMM_UNKNOWN},
   };
-  const Fallback& fallback = fallbacks[GENERATE(range(0, 7))];
+  const Fallback& fallback = fallbacks[GENERATE_COPY(range<size_t>(0, fallbacks.size()))];
   RunRanks(fallback.world, [&](Rank&) {
     cpp::Comm comm;
     EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, fallback.reason);
@@ -86,6 +96,61 @@ TEST_CASE("auto falls back and require fails, on every rank and with the reason"
     EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == fallback.active &&
            status.in_switch == 0);
     EXPECT(std::string(status.reason).find(fallback.reason) != std::string::npos);
+  });
+}
+
+TEST_CASE(
+    "with the profiler offered in time, the verdict is true after another library's NCCL "
+    "communicator") {
+  const bool offered = GENERATE(true, false);
+  RunRanks(WithFabric("ab", "sharp"), [offered](Rank&) {
+    if (offered) fusecomm_offer_profiler();
+    std::array<char, 128> id{};
+    void* foreign = nullptr;
+    CallDriver("ncclGetUniqueId", &id);
+    CallDriver("ncclCommInitRankConfig", &foreign, 1, id, 0, nullptr);
+    cpp::Comm comm;
+    EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
+    EXPECT(StatusOf(comm.get()).active == (offered ? FUSECOMM_YES : FUSECOMM_UNKNOWN));
+    if (!offered)
+      EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED,
+                   "fusecomm_offer_profiler");
+  });
+}
+
+TEST_CASE("the network plugin outlasts the last communicator") {
+  RunRanks(WithFabric("ab", "sharp"), [](Rank&) {
+    for (int turn = 0; turn < 2; ++turn) {
+      cpp::Comm comm;
+      EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
+    }
+  });
+}
+
+TEST_CASE("a sharding group needs the switch for its own calls, and uneven shards are fallbacks") {
+  const bool does_shards = GENERATE(true, false);
+  RunRanks(WithFabric("ab", does_shards ? "sharp" : "sharp-for-all-reduce"), [does_shards](Rank&) {
+    cpp::Comm comm;
+    EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
+    const fusecomm_evidence expected = does_shards ? FUSECOMM_YES : FUSECOMM_NO;
+    EXPECT(StatusOf(comm.get()).reduce_scatter == expected &&
+           StatusOf(comm.get()).all_gather == expected);
+    const fusecomm_grid_options options{
+        .struct_size = sizeof(options), .sharding = 2, .sharp = FUSECOMM_SHARP_REQUIRE};
+    fusecomm_grid* grid = nullptr;
+    if (!does_shards)
+      return EXPECT_ERROR(fusecomm_grid_create(comm.get(), &options, &grid), FUSECOMM_UNSUPPORTED,
+                          "reduce-scatter");
+
+    const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
+                                           .memory = FUSECOMM_DEVICE};
+    auto* const data =
+        static_cast<float*>(cpp::Get(fusecomm_alloc, comm.get(), 40'000, &on_device));
+    const std::array<size_t, 2> counts = {1000, 2000};
+    EXPECT_OK(fusecomm_reduce_scatterv(comm.get(), data, data + 5000, counts.data(),
+                                       FUSECOMM_FLOAT32, FUSECOMM_SUM, &kOnDevice, nullptr));
+    EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
+           std::string(StatusOf(comm.get()).reason).find("uneven") != std::string::npos);
   });
 }
 

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "comm/os/clock.h"
+
 namespace fusecomm::test {
 namespace {
 
@@ -23,18 +25,44 @@ World OnGpus(World world) {
                       : OnDoubles(world);
 }
 
-std::vector<World> EveryPlace(int ranks) {
+std::vector<World> EveryPlace(int ranks, bool fixed_order) {
   std::vector<World> worlds = HasRealGpu() ? std::vector<World>() : EveryBackend(ranks);
   if (HasRealGpu() || std::filesystem::exists(kDoubles)) {
     worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
+    if (!fixed_order) worlds.push_back(OnGpus({std::string(ranks, 'a'), {}}));
   }
   return worlds;
 }
 
+fusecomm_status Sum(fusecomm_comm* comm, void* data, size_t count,
+                    const fusecomm_call_options& options, fusecomm_request** request) {
+  return fusecomm_all_reduce(comm, data, data, count, FUSECOMM_FLOAT32, FUSECOMM_SUM, &options,
+                             request);
+}
+
+cuda::Gpu& GpuOf(Rank& self) {
+  return *cuda::Gpu::Get(cpp::Get(fusecomm_comm_get_info, self.comm()).gpu).value();
+}
+
+cuda::Stream NewStream(const cuda::Gpu& gpu) {
+  const cuda::Gpu::Scope scope(gpu);
+  cuda::Stream stream = nullptr;
+  EXPECT(gpu.driver().cuStreamCreateWithPriority(&stream, cuda::kNonBlocking, 0) == 0);
+  return stream;
+}
+
+void* DriverSymbol(const char* name) {
+  static void* const library = dlopen(cuda::Driver::Get().value()->path.c_str(), RTLD_NOW);
+  return dlsym(library, name);
+}
+
+void LaunchSlowKernel(cuda::Stream stream, int milliseconds) {
+  LaunchKernel(stream, nullptr,
+               [end = Now() + std::chrono::milliseconds(milliseconds)] { return Now() > end; });
+}
+
 long CallsOfDouble(const char* function) {
-  static const auto calls = reinterpret_cast<long (*)(const char*)>(
-      dlsym(dlopen(kDoubles, RTLD_NOW), "fusecomm_doubles_calls"));
-  return calls(function);
+  return CallDriver<long>("fusecomm_doubles_calls", function);
 }
 
 }  // namespace fusecomm::test

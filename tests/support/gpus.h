@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "comm/memory/cuda/gpu.h"
 #include "tests/support/ranks.h"
 
 namespace fusecomm::test {
@@ -13,8 +14,38 @@ inline constexpr const char* kDoubles = "tests/doubles/libgpu_doubles.so";
 World OnGpus(World world);
 World OnDoubles(World world);
 
-// Every host back end, and GPUs where there are any, in their reproducible mode.
-std::vector<World> EveryPlace(int ranks);
+// Every host back end, and GPUs where there are any: in their reproducible mode, and unless a test
+// needs the `fixed_order`, in the default one.
+std::vector<World> EveryPlace(int ranks, bool fixed_order = false);
+
+inline constexpr fusecomm_call_options kOnDevice{.struct_size = sizeof(kOnDevice),
+                                                 .memory = FUSECOMM_DEVICE};
+
+// An all-reduce of floats, in place.
+fusecomm_status Sum(fusecomm_comm* comm, void* data, size_t count,
+                    const fusecomm_call_options& options = kOnDevice,
+                    fusecomm_request** request = nullptr);
+
+cuda::Gpu& GpuOf(Rank& self);
+cuda::Stream NewStream(const cuda::Gpu& gpu);
+
+// A function of the driver in use, real or double, that the library itself has no need for.
+void* DriverSymbol(const char* name);
+template <typename Result = int, typename... Arguments>
+Result CallDriver(const char* name, Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(DriverSymbol(name))(arguments...);
+}
+
+// On the doubles: a kernel that runs until it returns true, and what it may do with a device
+// pointer.
+inline void LaunchKernel(cuda::Stream stream, const char* name,
+                         const std::function<bool()>& kernel) {
+  CallDriver<void>("fusecomm_doubles_launch", stream, name, &kernel);
+}
+void LaunchSlowKernel(cuda::Stream stream, int milliseconds);
+inline float& Reach(const void* on_device) {
+  return *CallDriver<float*>("fusecomm_doubles_reach", on_device);
+}
 
 // How often this process has called a function of the doubles.
 long CallsOfDouble(const char* function);

@@ -13,6 +13,8 @@ Json SharpJson(fusecomm_comm* comm) {
   return {{"requested", sharp::kModeNames[status.requested - FUSECOMM_SHARP_OFF]},
           {"active", sharp::kStateNames[status.active]},
           {"nvls", sharp::kStateNames[status.nvls]},
+          {"reduce_scatter", sharp::kStateNames[status.reduce_scatter]},
+          {"all_gather", sharp::kStateNames[status.all_gather]},
           {"in_switch", status.in_switch},
           {"fallbacks", status.fallbacks},
           {"reason", status.reason}};

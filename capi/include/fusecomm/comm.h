@@ -77,8 +77,8 @@ typedef struct fusecomm_comm_options {
 fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusecomm_comm** comm);
 
 /* Local; peers lose only the operations that still need this rank. Frees the communicator's memory.
- * Pending requests get a second to complete; after that they are aborted, and the status is
- * FUSECOMM_ABORTED. The handle is gone either way. NULL is fine. */
+ * Pending requests get a second to complete, and those on a GPU until their deadline; after that
+ * they are aborted, and the status says so. The handle is gone either way. NULL is fine. */
 fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
 
 /* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */
@@ -141,7 +141,8 @@ typedef struct fusecomm_alloc_options {
 fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
                                const fusecomm_alloc_options* options, void** data);
 
-/* Local. Refused while a request of this communicator uses the memory. NULL is fine. */
+/* Local. While a request of this communicator uses the memory, that of the host is refused, and
+ * that of a GPU is waited for; it outlasts every kernel that has been launched. NULL is fine. */
 fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data);
 
 #ifdef __cplusplus

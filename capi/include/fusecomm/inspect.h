@@ -48,9 +48,23 @@ typedef struct fusecomm_sharp_status {
   /* Why it is not active, or why calls fell back; otherwise empty. Valid until this thread's next
    * call of this function. */
   const char* reason;
+  /* `active` is about all-reduce, except in a sharding group, where it takes both of these. */
+  fusecomm_evidence reduce_scatter;
+  fusecomm_evidence all_gather;
 } fusecomm_sharp_status;
 
 fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_sharp_status* status);
+
+/* The evidence of SHARP comes from a profiler, which NCCL looks for only once. Call this before the
+ * process starts NCCL in any other way. */
+void fusecomm_offer_profiler(void);
+
+/* When a communicator fails with work on a GPU, streams that wait for that work go on with garbage.
+ * From before then until that communicator is destroyed, this returns its failure, and the float at
+ * `*failed` is 1 instead of 0. So gate an optimizer's kernels on that float, which the GPU
+ * `ordinal` can read; or synchronise the stream, and then call this. `*failed` is NULL if the
+ * library has not used that GPU; `failed` itself may be. Never waits. */
+fusecomm_status fusecomm_gpu_check(int ordinal, const float** failed);
 
 #ifdef __cplusplus
 }

@@ -112,6 +112,10 @@ fusecomm_status fusecomm_sync_add(fusecomm_sync* sync, size_t tensor, const void
 /* Call it between micro-batches. Only the last one starts communication. */
 fusecomm_status fusecomm_sync_next_micro_batch(fusecomm_sync* sync);
 
+/* Replaces the option `stream`. Work on the earlier one that this step needs must precede the new
+ * one's. Not beside other calls on the sync. */
+fusecomm_status fusecomm_sync_set_stream(fusecomm_sync* sync, void* stream);
+
 /* Between steps. */
 fusecomm_status fusecomm_sync_set_micro_batches(fusecomm_sync* sync, int count);
 
@@ -131,8 +135,8 @@ fusecomm_status fusecomm_sync_bucket_request(fusecomm_sync* sync, size_t bucket,
  * produced in any micro-batch counts as zero. */
 fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync);
 
-/* Flushes, waits for all buckets and ends the step. With device memory it is the stream that waits.
- */
+/* Flushes, waits for all buckets and ends the step. With device memory it is the stream that waits,
+ * so a failure may show only later: see fusecomm_gpu_check(). */
 fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync);
 
 /* ---- After a step. Each of these is collective. ---- */

@@ -5,18 +5,15 @@
 namespace fusecomm::nccl {
 
 absl::Status NcclBackend::Start(const Options& options, bool collnet) {
-  // Returns the earlier one, so that it ends after the lock is released.
-  const auto install = [this](Started* started) {
-    const Engine::Lock lock(engine_);
-    std::unique_ptr<Started> earlier(started);
-    started_.swap(earlier);
-    open_ = started != nullptr;
-    return earlier;
-  };
-  install(nullptr);
-  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<Session> owned, StartSession(group_, options, collnet));
-  Session& session = *owned;
-  install(new Started{std::move(owned), {session, options.reproducible}, {session, health_}});
+  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session,
+                            StartSession(group_, options, collnet));
+  // It ends up holding the earlier one, which goes after the lock is released.
+  std::unique_ptr<Started> started(
+      new Started{session, {*session, options.reproducible}, {*session, health_}});
+  const Engine::Lock lock(engine_);
+  started_.swap(started);
+  open_ = true;
+  if (!health_.ok()) session->Refuse();
   return absl::OkStatus();
 }
 
@@ -39,20 +36,29 @@ absl::StatusOr<std::unique_ptr<Allocation>> NcclBackend::Allocate(ControlGroup& 
   return allocation;
 }
 
-absl::Status NcclBackend::Prepare(const Operation& operation) {
+absl::Status NcclBackend::Prepare(Operation& operation) {
   FUSECOMM_RETURN_IF_ERROR(Enqueuer::Check(operation));
   FUSECOMM_RETURN_IF_ERROR(Open(-1));
-  return started_->enqueuer.CheckStream(operation.options->location.stream);
+  const cuda::Gpu::Scope scope(started_->session->gpu());
+  FUSECOMM_ASSIGN_OR_RETURN(
+      operation.captured, started_->session->gpu().IsCapturing(operation.options->location.stream));
+  return absl::OkStatus();
+}
+
+absl::Status NcclBackend::Enqueue(Operation& operation) {
+  if (!operation.captured) started_->tracker.Expect();
+  return started_->enqueuer.Enqueue(operation);
 }
 
 // NCCL does not tell what it waits for, and a GPU may be this far behind a peer that has finished.
 Duration NcclBackend::LagBehind(int /*peer*/, Departure departure,
                                 const Operation& /*running*/) const {
+  if (started_->tracker.has_error()) return {};
   return std::chrono::milliseconds(departure == Departure::kClosed ? 10'000 : 400);
 }
 
-absl::Status NcclBackend::RequestSharp(sharp::Mode mode) {
-  FUSECOMM_ASSIGN_OR_RETURN(verdict_, sharp::Request(mode, *this));
+absl::Status NcclBackend::RequestSharp(sharp::Mode mode, sharp::Use use) {
+  FUSECOMM_ASSIGN_OR_RETURN(verdict_, sharp::Request(mode, use, *this));
   return absl::OkStatus();
 }
 
@@ -60,15 +66,21 @@ sharp::Report NcclBackend::sharp() const {
   return open_ ? started_->session->evidence().ReportWith(verdict_) : sharp::Report{verdict_};
 }
 
-absl::Status NcclBackend::AllReduceOnGpus(size_t bytes) {
+absl::Status NcclBackend::RunOnGpus(sharp::Function function, size_t bytes) {
   FUSECOMM_ASSIGN_OR_RETURN(const std::unique_ptr<Allocation> bucket, Allocate(group_, bytes));
-  return group_.Run(Call{.collective = Collective::kAllReduce,
-                         .dtype = DType::kFloat32,
-                         .in = bucket->memory.data(),
-                         .out = bucket->memory.data(),
-                         .count = bytes / sizeof(float),
-                         .label = "fusecomm: SHARP probe"},
-                    {.location = {MemoryKind::kDevice}});
+  auto* const whole = reinterpret_cast<float*>(bucket->memory.data());
+  Call call{Collective::kAllReduce, DType::kFloat32, Op::kSum, 0, whole, whole,
+            bytes / sizeof(float)};
+  call.label = "fusecomm: SHARP probe";
+  if (function != sharp::Function::kAllReduce) call.count /= group_.size();
+  if (function == sharp::Function::kReduceScatter) {
+    call.collective = Collective::kReduceScatter;
+    call.out = whole + group_.rank() * call.count;
+  } else if (function == sharp::Function::kAllGather) {
+    call.collective = Collective::kAllGather;
+    call.in = whole + group_.rank() * call.count;
+  }
+  return group_.Run(call, {.location = {MemoryKind::kDevice}});
 }
 
 sharp::GroupInfo NcclBackend::info() const {

@@ -25,20 +25,22 @@ class NcclBackend final : public Backend, private sharp::Group {
         options_(std::move(options)) {}
 
   // Collective, before any other use.
-  absl::Status RequestSharp(sharp::Mode mode);
+  absl::Status RequestSharp(sharp::Mode mode, sharp::Use use);
   sharp::Report sharp() const;
 
   const char* name() const override { return "nccl"; }
   absl::Status Open(int ordinal) override;
   Memory* memory() const override { return open_ ? &started_->session->gpu() : nullptr; }
   absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group, size_t bytes) override;
-  absl::Status Prepare(const Operation& operation) override;
-  absl::Status Enqueue(Operation& operation) override {
-    return started_->enqueuer.Enqueue(operation);
-  }
+  absl::Status Prepare(Operation& operation) override;
+  absl::Status Enqueue(Operation& operation) override;
 
   Allocations& allocations() override { return allocations_; }
   Task Run(const Operation& operation) override { return started_->tracker.Follow(operation); }
+  bool Awaits(int /*peer*/) const override { return started_->tracker.has_error(); }
+  void NoteFailure(const absl::Status& failure) override {
+    if (open_) started_->tracker.NoteFailure(failure);
+  }
   Duration LagBehind(int peer, Departure departure, const Operation& running) const override;
   Task Leave(absl::Status reason, const OperationList& pending) override {
     return open_ && !reason.ok() ? started_->tracker.Abort(pending) : Task();
@@ -49,7 +51,9 @@ class NcclBackend final : public Backend, private sharp::Group {
 
  private:
   struct Started {
-    std::unique_ptr<Session> session;
+    ~Started() { session->Close(); }
+
+    std::shared_ptr<Session> session;
     Enqueuer enqueuer;
     Tracker tracker;
   };
@@ -58,7 +62,7 @@ class NcclBackend final : public Backend, private sharp::Group {
 
   bool has_failed() const override { return !options_.meanwhile().ok(); }
   absl::Status StartNccl(bool ask_for_sharp) override { return Start(options_, ask_for_sharp); }
-  absl::Status AllReduceOnGpus(size_t bytes) override;
+  absl::Status RunOnGpus(sharp::Function function, size_t bytes) override;
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view text) override {
     return GatherText(group_, text);
   }

@@ -64,6 +64,7 @@ absl::Status Collectives::ReduceNatively(const Call& call, int type, int op) {
     if (call.collective == Collective::kReduceScatter && call.counts.empty()) {
       return note(api.ncclReduceScatter(call.in, call.out, call.count, type, op, comm, stream));
     }
+    if (call.collective == Collective::kReduceScatter) session_.evidence().NoteUnevenParts();
     for (int owner = 0; owner < session_.size(); ++owner) {
       const Piece part = layout_.sends[owner];
       if (part.bytes == 0) continue;
@@ -77,6 +78,8 @@ absl::Status Collectives::ReduceNatively(const Call& call, int type, int op) {
 absl::Status Collectives::Move(const Call& call) {
   const Api& api = session_.api();
   const bool all_gather = call.collective == Collective::kAllGather && call.counts.empty();
+  if (!all_gather && call.collective == Collective::kAllGather)
+    session_.evidence().NoteUnevenParts();
   if (!all_gather && call.collective != Collective::kBroadcast)
     return Exchange(call.in_bytes(), call.out_bytes());
   return session_.Group([&](Session::Note note) {

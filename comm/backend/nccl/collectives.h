@@ -16,8 +16,8 @@ class Collectives {
   Collectives(Session& session, bool reproducible)
       : session_(session), reproducible_(reproducible) {}
 
-  // Puts the copies, which may be null, and the call between them on the session's stream. Needs an
-  // Entry.
+  // Puts the copies, which may be null, and the call between them on the session's stream. Needs
+  // the GPU to be current.
   absl::Status Enqueue(const Call& call, const CopyList* before, const CopyList* after);
 
  private:

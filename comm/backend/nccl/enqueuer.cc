@@ -1,6 +1,28 @@
 #include "comm/backend/nccl/enqueuer.h"
 
 namespace fusecomm::nccl {
+namespace {
+
+// CUDA refuses a wait for a captured event once its capture has ended.
+class CapturedEvent final : public StreamEvent {
+ public:
+  CapturedEvent(const cuda::Gpu& gpu, void* origin, std::unique_ptr<StreamEvent> event)
+      : gpu_(gpu), origin_(origin), event_(std::move(event)) {}
+
+  absl::StatusOr<bool> HasPassed() const override { return true; }
+  absl::Status Order(void* stream) const override {
+    const cuda::Gpu::Scope scope(gpu_);
+    FUSECOMM_ASSIGN_OR_RETURN(const bool capturing, gpu_.IsCapturing(origin_));
+    return capturing ? event_->Order(stream) : absl::OkStatus();
+  }
+
+ private:
+  const cuda::Gpu& gpu_;
+  void* origin_;
+  std::unique_ptr<StreamEvent> event_;
+};
+
+}  // namespace
 
 absl::Status Enqueuer::Check(const Operation& operation) {
   for (const Operation::Transfer& transfer : operation.transfers) {
@@ -19,30 +41,24 @@ absl::Status Enqueuer::Check(const Operation& operation) {
                  ElementBytes(call->dtype), " bytes");
 }
 
-absl::Status Enqueuer::CheckStream(void* stream) const {
-  const cuda::Gpu::Scope scope(session_.gpu());
-  int capturing = 0;
-  FUSECOMM_RETURN_IF_ERROR(session_.gpu().driver().Check(
-      "use the stream", session_.gpu().driver().cuStreamIsCapturing(stream, &capturing)));
-  if (capturing == 0) return absl::OkStatus();
-  return Unsupported(
-      "CUDA graph capture is not supported: a replay would have no request and no deadline; make "
-      "this call outside the graph");
-}
-
 absl::Status Enqueuer::Enqueue(Operation& operation) {
-  const Session::Entry entry(session_);
+  const MutexLock lock(mutex_);
+  cuda::Gpu& gpu = session_.gpu();
+  const cuda::Gpu::Scope scope(gpu);
   const absl::Status status = EnqueueWork(operation);
-  FUSECOMM_ASSIGN_OR_RETURN(operation.end, session_.gpu().Record(session_.stream()));
+  FUSECOMM_ASSIGN_OR_RETURN(operation.end, gpu.Record(session_.stream()));
+  if (operation.captured)
+    operation.end = std::make_unique<CapturedEvent>(gpu, operation.options->location.stream,
+                                                    std::move(operation.end));
   return status;
 }
 
 absl::Status Enqueuer::EnqueueWork(const Operation& operation) {
-  FUSECOMM_RETURN_IF_ERROR(session_.IsIdle().status());
+  if (session_.refusing()) return Error(absl::StatusCode::kAborted, "the communicator has failed");
   const CallOptions& options = *operation.options;
   FUSECOMM_ASSIGN_OR_RETURN(const auto ready, session_.gpu().Record(options.location.stream));
   FUSECOMM_RETURN_IF_ERROR(ready->Order(session_.stream()));
-  if (options.prerequisite != nullptr)
+  if (options.prerequisite != nullptr && options.prerequisite->IsOnStream())
     FUSECOMM_RETURN_IF_ERROR(options.prerequisite->OrderStream(session_.stream()));
   if (operation.call != nullptr) {
     return collectives_.Enqueue(*operation.call, options.before, options.after);

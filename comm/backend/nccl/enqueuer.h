@@ -14,16 +14,16 @@ class Enqueuer {
 
   // What NCCL cannot do, though the host back ends can.
   static absl::Status Check(const Operation& operation);
-  absl::Status CheckStream(void* stream) const;
 
   // Sets the operation's `end`.
   absl::Status Enqueue(Operation& operation);
 
  private:
-  absl::Status EnqueueWork(const Operation& operation);
+  absl::Status EnqueueWork(const Operation& operation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Session& session_;
-  Collectives collectives_;
+  RecursiveMutex mutex_;  // A callback may run inside a call, and make another.
+  Collectives collectives_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fusecomm::nccl

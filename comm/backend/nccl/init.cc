@@ -8,7 +8,7 @@
 namespace fusecomm::nccl {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Session>> OpenLocally(const ControlGroup& group,
+absl::StatusOr<std::shared_ptr<Session>> OpenLocally(const ControlGroup& group,
                                                      const Options& options) {
   FUSECOMM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Get());
   FUSECOMM_ASSIGN_OR_RETURN(const Api* api, Api::Get());
@@ -16,7 +16,7 @@ absl::StatusOr<std::unique_ptr<Session>> OpenLocally(const ControlGroup& group,
   FUSECOMM_ASSIGN_OR_RETURN(
       cuda::Gpu* const gpu,
       cuda::Gpu::Get(options.gpu >= 0 ? options.gpu : options.local_rank % driver->gpus));
-  return std::make_unique<Session>(*api, *gpu, group.rank(), group.size(), options.meanwhile);
+  return std::make_shared<Session>(*api, *gpu, group.rank(), group.size(), options.meanwhile);
 }
 
 absl::StatusOr<UniqueId> AgreeOnId(ControlGroup& group, const Api& api) {
@@ -39,18 +39,27 @@ absl::StatusOr<UniqueId> AgreeOnId(ControlGroup& group, const Api& api) {
 
 // The ranks compare their states while NCCL works, since one that fails or dies leaves the others
 // waiting.
-absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, bool collnet,
-                  Time deadline) {
-  const sharp::ProfilerOffer offer;
-  const Session::Entry entry(session);
-  absl::Status status = session.Join(id, collnet);
+absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, const Options& options,
+                  bool collnet) {
+  // NCCL tells only one node of the switch's refusal, and the others then wait for that node.
+  constexpr std::chrono::seconds kLongestWithSharp(120);
+  const Duration timeout =
+      collnet ? std::min<Duration>(options.timeout / 2, kLongestWithSharp) : options.timeout;
+  const Time deadline = Now() + timeout;
+  const absl::Status late =
+      collnet ? TimedOut("NCCL has not started with SHARP in ", ToSeconds(timeout),
+                         " s, as happens when the switch refuses only some nodes (NCCL_DEBUG=WARN "
+                         "shows a refusal)")
+              : TimedOut("NCCL has not started in time; NCCL_DEBUG=INFO tells where it is");
+  const sharp::PluginScope plugins;
+  const cuda::Gpu::Scope scope(session.gpu());
+  absl::Status status = session.Join(id, collnet, options.blocking);
   for (int32_t busy = 1; busy != 0;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     const absl::StatusOr<bool> idle = status.ok() ? session.IsIdle() : status;
     status = idle.status();
     busy = idle.value_or(true) ? 0 : 1;
-    if (busy != 0 && Now() > deadline)
-      status = TimedOut("NCCL has not started in time; NCCL_DEBUG=INFO tells where it is");
+    if (busy != 0 && Now() > deadline) status = late;
     status = ShareStatus(group, status);
     if (status.ok())
       status = group.Run(Call{.collective = Collective::kAllReduce,
@@ -61,20 +70,23 @@ absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, boo
                               .count = 1});
     if (!status.ok()) break;
   }
-  if (!status.ok()) session.TryAbort();
+  if (!status.ok()) {
+    session.Refuse();
+    session.Close();
+  }
   return status;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Session>> StartSession(ControlGroup& group, const Options& options,
+absl::StatusOr<std::shared_ptr<Session>> StartSession(ControlGroup& group, const Options& options,
                                                       bool collnet) {
   FUSECOMM_RETURN_IF_ERROR(
       group.Run(Call{.label = "fusecomm: first use of the GPU, which needs all ranks"}));
-  absl::StatusOr<std::unique_ptr<Session>> session = OpenLocally(group, options);
+  absl::StatusOr<std::shared_ptr<Session>> session = OpenLocally(group, options);
   FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, session.status()));
   FUSECOMM_ASSIGN_OR_RETURN(const UniqueId id, AgreeOnId(group, (*session)->api()));
-  FUSECOMM_RETURN_IF_ERROR(Join(group, **session, id, collnet, Now() + options.timeout));
+  FUSECOMM_RETURN_IF_ERROR(Join(group, **session, id, options, collnet));
   return session;
 }
 

@@ -7,34 +7,33 @@ namespace fusecomm::nccl {
 namespace {
 
 struct Registered final : Allocation {
-  Registered(Session& owner, void* data, size_t bytes) : session(owner) {
+  Registered(Session& owner, void* data, size_t bytes) : session(owner.shared_from_this()) {
     memory = {static_cast<std::byte*>(data), bytes};
   }
+  // ncclMemFree may unmap it under the caller's kernels.
   ~Registered() override {
-    const Session::Entry entry(session);
-    if (session.comm() != nullptr && handle != nullptr)
-      session.api().ncclCommDeregister(session.comm(), handle);
-    session.api().ncclMemFree(memory.data());
+    session->gpu().ReleaseWhenIdle([session = session, handle = handle, data = memory.data()] {
+      session->Deregister(handle);
+      session->api().ncclMemFree(data);
+    });
   }
 
-  Session& session;
+  std::shared_ptr<Session> session;
   void* handle = nullptr;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Allocation>> AllocateRegistered(Session& session, size_t bytes) {
-  const Session::Entry entry(session);
+  const cuda::Gpu::Scope scope(session.gpu());
   const Api& api = session.api();
-  FUSECOMM_RETURN_IF_ERROR(session.IsIdle().status());
   bytes = std::max<size_t>(bytes, 1);
   void* data = nullptr;
-  const absl::Status allocated =
-      api.Check("allocate " + FormatBytes(bytes), api.ncclMemAlloc(&data, bytes));
-  if (!allocated.ok()) return Exhausted(allocated.message());
+  int result = api.ncclMemAlloc(&data, bytes);
+  if (result != 0 && session.gpu().AwaitReleases()) result = api.ncclMemAlloc(&data, bytes);
+  if (result != 0) return Exhausted(api.Check("allocate " + FormatBytes(bytes), result).message());
   auto allocation = std::make_unique<Registered>(session, data, bytes);
-  FUSECOMM_RETURN_IF_ERROR(api.Check(
-      "register memory", api.ncclCommRegister(session.comm(), data, bytes, &allocation->handle)));
+  FUSECOMM_ASSIGN_OR_RETURN(allocation->handle, session.Register(data, bytes));
 
   // On a stream of its own, since the session's may hold a recv that waits for its peer.
   const cuda::Driver& driver = session.gpu().driver();

@@ -6,7 +6,7 @@
 
 namespace fusecomm::nccl {
 
-// Zeroed. `session` must outlive it.
+// Zeroed.
 absl::StatusOr<std::unique_ptr<Allocation>> AllocateRegistered(Session& session, size_t bytes);
 
 }  // namespace fusecomm::nccl

@@ -5,40 +5,58 @@
 #include "comm/os/clock.h"
 
 namespace fusecomm::nccl {
+namespace {
 
-Session::~Session() {
-  constexpr std::chrono::seconds kTimeToFinalize(2);
-  const Entry entry(*this);
-  const Time deadline = Now() + kTimeToFinalize;
-  const auto in_time = [deadline] { return Now() < deadline ? absl::OkStatus() : TimedOut(); };
-  if (comm_ != nullptr && api_.Check("finalize", api_.ncclCommFinalize(comm_)).ok() &&
-      AwaitIdle(in_time).ok()) {
-    api_.ncclCommDestroy(std::exchange(comm_, nullptr));
-  }
-  TryAbort();
-  if (stream_ != nullptr) gpu_.driver().cuStreamDestroy_v2(stream_);
+using std::chrono::milliseconds;
+
+absl::Status Aborted() {
+  return Error(absl::StatusCode::kAborted, "the NCCL communicator is aborted");
 }
 
-absl::Status Session::Join(const UniqueId& id, bool collnet) {
+}  // namespace
+
+absl::Status Session::Join(const UniqueId& id, bool collnet, bool blocking) {
+  const cuda::Gpu::Scope scope(gpu_);
   FUSECOMM_ASSIGN_OR_RETURN(stream_, gpu_.CreateUrgentStream());
-  Config config{.comm_name = evidence_.name(), .collnet_enable = collnet ? 1 : 0};
-  return api_.Check("start", api_.ncclCommInitRankConfig(&comm_, size_, id, rank_, &config));
+  joining_ = true;
+  std::thread([=, this, alive = shared_from_this()] {
+    const std::scoped_lock lock(mutex_);
+    const cuda::Gpu::Scope its_scope(gpu_);
+    Config config{.blocking = blocking ? 1 : 0,
+                  .comm_name = evidence_.name(),
+                  .collnet_enable = collnet ? 1 : 0};
+    Comm comm = nullptr;
+    const int result = api_.ncclCommInitRankConfig(&comm, size_, id, rank_, &config);
+    comm_ = comm;
+    joined_ = api_.Check("start", result);
+    blocking_ = result != kInProgress;  // NCCL_COMM_BLOCKING overrides the config.
+    joining_ = false;
+  }).detach();
+  return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Session::IsIdle() const {
-  if (comm_ == nullptr)
-    return Error(absl::StatusCode::kAborted, "the NCCL communicator is aborted");
+absl::StatusOr<bool> Session::Poll() const {
+  FUSECOMM_RETURN_IF_ERROR(joined_);
+  if (comm_ == nullptr) return Aborted();
   int state = 0;
   FUSECOMM_RETURN_IF_ERROR(api_.Check("tell its state", api_.ncclCommGetAsyncError(comm_, &state)));
   FUSECOMM_RETURN_IF_ERROR(api_.Check("go on", state));
   return state != kInProgress;
 }
 
+// ncclCommGetAsyncError frees the last call's job, so not even two polls may overlap.
+absl::StatusOr<bool> Session::IsIdle() {
+  if (joining_) return false;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock.owns_lock()) return false;
+  return Poll();
+}
+
 // A launch takes microseconds, but the first use of a peer lasts until that peer comes.
-absl::Status Session::AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile) const {
-  constexpr std::chrono::milliseconds kSpinTime(1);
+absl::Status Session::AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile) {
+  constexpr milliseconds kSpinTime(1);
   for (const Time start = Now();;) {
-    FUSECOMM_ASSIGN_OR_RETURN(const bool idle, IsIdle());
+    FUSECOMM_ASSIGN_OR_RETURN(const bool idle, Poll());
     if (idle) return absl::OkStatus();
     if (Now() < start + kSpinTime) {
       std::this_thread::yield();
@@ -50,26 +68,76 @@ absl::Status Session::AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile) con
 }
 
 absl::Status Session::Group(absl::FunctionRef<void(Note note)> calls) {
-  if (comm_ == nullptr) return IsIdle().status();
+  // NCCL launches for only one thread at a time, even across communicators. But one that holds this
+  // for long is waiting to connect, perhaps to a peer that first needs our call.
+  static auto& one_at_a_time = *new std::recursive_timed_mutex;
+  const std::unique_lock launching(one_at_a_time,
+                                   std::chrono::system_clock::now() + milliseconds(100));
+  const std::scoped_lock lock(mutex_);
+  if (refusing_) return Aborted();
   absl::Status status;
   const auto note = [&](int result) { status.Update(api_.Check("take a call", result)); };
-  // NCCL is safe for only one thread at a time, even across the communicators of one GPU.
-  static auto& one_at_a_time = *new std::mutex;
-  std::unique_lock lock(one_at_a_time);
   note(api_.ncclGroupStart());
   calls(note);
   const int ended = api_.ncclGroupEnd();
   note(ended);
-  lock.unlock();
-  return status.ok() && ended == kInProgress ? AwaitIdle(meanwhile_) : status;
+  if (status.ok() && ended == kInProgress) status = AwaitIdle(meanwhile_);
+  if (!status.ok()) refusing_ = true;
+  return status;
 }
 
-bool Session::TryAbort() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock.owns_lock()) return false;
-  const cuda::Gpu::Scope scope(gpu_);
-  if (comm_ != nullptr) api_.ncclCommAbort(std::exchange(comm_, nullptr));
-  return true;
+absl::StatusOr<void*> Session::Register(void* data, size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (refusing_) return Aborted();
+  void* handle = nullptr;
+  FUSECOMM_RETURN_IF_ERROR(
+      api_.Check("register memory", api_.ncclCommRegister(comm_, data, bytes, &handle)));
+  return handle;
+}
+
+void Session::Deregister(void* handle) {
+  if (handle == nullptr || refusing_) return;
+  const std::scoped_lock lock(mutex_);
+  if (!refusing_) api_.ncclCommDeregister(comm_, handle);
+}
+
+// ncclCommAbort raises a flag at once, but returns only when the whole GPU is idle.
+void Session::Abort() {
+  // An aborted kernel lets its peers finish with garbage, so they must have heard of the failure.
+  static constexpr milliseconds kTimeForPeersToHear(100);
+  static constexpr milliseconds kTimeToLeaveNccl(500);
+  refusing_ = true;
+  if (aborting_.exchange(true)) return;
+  std::thread([this, alive = shared_from_this()] {
+    std::this_thread::sleep_for(kTimeForPeersToHear);
+    // Nothing else gets a caller out of a blocking call, so then it goes ahead, as ProcessGroupNCCL
+    // does. A start is left to end by itself: it would go on in memory that the abort has freed.
+    std::unique_lock lock(mutex_, std::defer_lock);
+    while (joining_ || (!lock.try_lock_until(std::chrono::system_clock::now() + kTimeToLeaveNccl) &&
+                        !blocking_))
+      std::this_thread::sleep_for(milliseconds(10));
+    const Comm comm = comm_.exchange(nullptr);
+    if (lock.owns_lock()) lock.unlock();
+    const cuda::Gpu::Scope scope(gpu_);
+    if (comm != nullptr) api_.ncclCommAbort(comm);
+  }).detach();
+}
+
+void Session::Close() {
+  if (refusing_ || joining_) Abort();
+  gpu_.ReleaseWhenIdle([this, alive = shared_from_this()] {
+    raised_.reset();
+    if (stream_ != nullptr) gpu_.driver().cuStreamDestroy_v2(stream_);
+    if (aborting_) return;
+    const std::scoped_lock lock(mutex_);
+    refusing_ = true;
+    if (comm_ == nullptr) return;
+    const Time deadline = Now() + std::chrono::seconds(2);
+    const auto in_time = [deadline] { return Now() < deadline ? absl::OkStatus() : TimedOut(); };
+    const bool finalized =
+        api_.Check("finalize", api_.ncclCommFinalize(comm_)).ok() && AwaitIdle(in_time).ok();
+    (finalized ? api_.ncclCommDestroy : api_.ncclCommAbort)(comm_.exchange(nullptr));
+  });
 }
 
 }  // namespace fusecomm::nccl

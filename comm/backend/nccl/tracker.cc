@@ -5,32 +5,59 @@
 namespace fusecomm::nccl {
 
 absl::StatusOr<bool> Tracker::HasPassed(const Operation& operation) const {
-  FUSECOMM_ASSIGN_OR_RETURN(const bool passed,
-                            operation.end != nullptr ? operation.end->HasPassed() : true);
+  FUSECOMM_RETURN_IF_ERROR(operation.enqueued);
+  const auto here = [this](const absl::Status& failure) {
+    return WithContext(absl::StrCat("rank ", session_.rank()), failure);
+  };
+  const absl::StatusOr<bool> passed = operation.end->HasPassed();
+  if (!passed.ok()) return here(passed.status());
   // Second, since a kernel that NCCL has given up on ends too.
   const cuda::Gpu::Scope scope(session_.gpu());
-  if (session_.comm() != nullptr) FUSECOMM_RETURN_IF_ERROR(session_.IsIdle().status());
-  return passed;
+  const absl::StatusOr<bool> idle = session_.IsIdle();
+  if (!idle.ok()) return here(idle.status());
+  return *passed && *idle;
+}
+
+// NCCL may notice a death first, and its message would then name only the rank that noticed.
+bool Tracker::HasSucceeded(const Operation& operation) {
+  constexpr std::chrono::seconds kTimeToFindTheCause(1);
+  if (error_.ok()) {
+    const absl::StatusOr<bool> passed = HasPassed(operation);
+    if (passed.ok()) return *passed && health_.ok();
+    error_ = passed.status();
+    error_since_ = Now();
+    session_.Refuse();
+    suspicion_ = session_.gpu().failure_flag().Raise(error_);
+  }
+  if (Now() > error_since_ + kTimeToFindTheCause) health_.Fail(error_);
+  return false;
 }
 
 Task Tracker::Follow(const Operation& operation) {
   following_since_ = Now();
-  co_await Until([&] {
-    const absl::StatusOr<bool> passed = HasPassed(operation);
-    if (!passed.ok())
-      health_.Fail(WithContext(absl::StrCat("rank ", session_.rank()), passed.status()));
-    return health_.ok() && *passed;
-  });
+  co_await Until([&] { return HasSucceeded(operation); });
   following_since_.reset();
+  --unfinished_;
 }
 
+// A caller counts its operation and then looks whether the session refuses, so one of us sees the
+// other.
+void Tracker::NoteFailure(const absl::Status& failure) {
+  session_.Refuse();
+  if (unfinished_ > 0) session_.RaiseFailureFlag(failure);
+  suspicion_.reset();
+}
+
+// Our kernels may be queued behind another's that still waits, so this does not wait for ever.
 Task Tracker::Abort(const OperationList& pending) {
   constexpr std::chrono::seconds kLongestDrain(5);
-  co_await Until([this] { return session_.TryAbort(); });
+  session_.Abort();
   const Time deadline = Now() + kLongestDrain;
   for (const Operation* next = pending.front(); next != nullptr; next = next->next) {
-    co_await Until(
-        [&] { return !next->enqueueing && (HasPassed(*next).value_or(true) || Now() > deadline); });
+    co_await Until([&] {
+      return Now() > deadline ||
+             (!next->enqueueing && (next->end == nullptr || next->end->HasPassed().value_or(true)));
+    });
   }
 }
 

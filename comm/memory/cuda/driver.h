@@ -15,17 +15,19 @@ using Function = void*;
 using Module = void*;
 using Stream = void*;
 
-inline constexpr int kNotReady = 600;          // CUDA_ERROR_NOT_READY
-inline constexpr int kOutOfMemory = 2;         // CUDA_ERROR_OUT_OF_MEMORY
-inline constexpr unsigned kNonBlocking = 1;    // CU_STREAM_NON_BLOCKING
-inline constexpr unsigned kDisableTiming = 2;  // CU_EVENT_DISABLE_TIMING
-inline constexpr int kRelaxedCapture = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
+inline constexpr int kNotReady = 600;           // CUDA_ERROR_NOT_READY
+inline constexpr int kOutOfMemory = 2;          // CUDA_ERROR_OUT_OF_MEMORY
+inline constexpr unsigned kNonBlocking = 1;     // CU_STREAM_NON_BLOCKING
+inline constexpr unsigned kDisableTiming = 2;   // CU_EVENT_DISABLE_TIMING
+inline constexpr unsigned kMappedToDevice = 2;  // CU_MEMHOSTALLOC_DEVICEMAP
+inline constexpr int kRelaxedCapture = 2;       // CU_STREAM_CAPTURE_MODE_RELAXED
 
 // clang-format off
 #define FUSECOMM_CUDA_FUNCTIONS(X) \
   X(cuCtxGetStreamPriorityRange, int*, int*) \
   X(cuCtxPopCurrent_v2, Context*) \
   X(cuCtxPushCurrent_v2, Context) \
+  X(cuCtxSynchronize) \
   X(cuDeviceGet, int*, int) \
   X(cuDeviceGetCount, int*) \
   X(cuDevicePrimaryCtxRetain, Context*, int) \
@@ -39,6 +41,8 @@ inline constexpr int kRelaxedCapture = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
     unsigned, Stream, void**, void**) \
   X(cuMemAlloc_v2, void**, size_t) \
   X(cuMemFree_v2, void*) \
+  X(cuMemHostAlloc, void**, size_t, unsigned) \
+  X(cuMemHostGetDevicePointer_v2, void**, void*, unsigned) \
   X(cuMemcpyAsync, void*, const void*, size_t, Stream) \
   X(cuMemsetD8Async, void*, unsigned char, size_t, Stream) \
   X(cuModuleGetFunction, Function*, Module, const char*) \

@@ -1,20 +1,43 @@
 #include "comm/memory/cuda/gpu.h"
 
+#include <future>
 #include <map>
 #include <numeric>
+#include <thread>
 
 #include "comm/core/text.h"
+#include "comm/os/clock.h"
 
 namespace fusecomm::cuda {
+
+namespace {
+
+struct Opened {
+  Mutex mutex;
+  std::map<int, std::unique_ptr<Gpu>> gpus ABSL_GUARDED_BY(mutex);
+};
+
+Opened& AllOpened() {
+  static Opened& all = *new Opened;
+  return all;
+}
+
+}  // namespace
+
+Gpu* Gpu::Find(int ordinal) {
+  Opened& all = AllOpened();
+  const MutexLock lock(all.mutex);
+  return all.gpus.contains(ordinal) ? all.gpus[ordinal].get() : nullptr;
+}
 
 absl::StatusOr<Gpu*> Gpu::Get(int ordinal) {
   FUSECOMM_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get());
   if (ordinal < 0 || ordinal >= driver->gpus) {
     return Invalid("there is no GPU ", ordinal, "; this process sees ", driver->gpus);
   }
-  static auto& mutex = *new Mutex;
-  static auto& opened = *new std::map<int, std::unique_ptr<Gpu>>;
-  const MutexLock lock(mutex);
+  Opened& all = AllOpened();
+  const MutexLock lock(all.mutex);
+  auto& opened = all.gpus;
   if (!opened.contains(ordinal)) {
     std::unique_ptr<Gpu> gpu(new Gpu(*driver, ordinal));
     FUSECOMM_RETURN_IF_ERROR(gpu->Open());
@@ -30,6 +53,7 @@ absl::Status Gpu::Open() {
       driver_.Check("open the GPU", driver_.cuDevicePrimaryCtxRetain(&context_, device)));
   const Scope scope(*this);
   FUSECOMM_ASSIGN_OR_RETURN(launcher_, Launcher::Load(driver_));
+  FUSECOMM_RETURN_IF_ERROR(failure_flag_.Open(driver_));
   const MutexLock lock(sums_mutex_);
   FUSECOMM_ASSIGN_OR_RETURN(sums_, Allocate(kSquareSums * sizeof(double)));
   return absl::OkStatus();
@@ -99,14 +123,43 @@ absl::StatusOr<Stream> Gpu::CreateUrgentStream() const {
   return stream;
 }
 
+absl::StatusOr<bool> Gpu::IsCapturing(Stream stream) const {
+  int capturing = 0;
+  FUSECOMM_RETURN_IF_ERROR(
+      driver_.Check("use the stream", driver_.cuStreamIsCapturing(stream, &capturing)));
+  return capturing != 0;
+}
+
+void Gpu::ReleaseWhenIdle(std::function<void()> release) const {
+  constexpr std::chrono::milliseconds kLongestWait(500);
+  ++releases_;
+  std::packaged_task<void()> task([this, release = std::move(release)]() mutable {
+    const Scope scope(*this);
+    driver_.cuCtxSynchronize();
+    std::exchange(release, nullptr)();
+    --releases_;
+  });
+  const std::future<void> released = task.get_future();
+  std::thread(std::move(task)).detach();
+  released.wait_for(kLongestWait);
+}
+
+bool Gpu::AwaitReleases() const {
+  if (releases_ == 0) return false;
+  for (const Time deadline = Now() + std::chrono::seconds(30); releases_ > 0 && Now() < deadline;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return true;
+}
+
 absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Allocate(size_t bytes) const {
   const Scope scope(*this);
   void* data = nullptr;
-  FUSECOMM_RETURN_IF_ERROR(driver_.Check("allocate " + FormatBytes(bytes),
-                                         driver_.cuMemAlloc_v2(&data, std::max<size_t>(bytes, 1))));
+  const auto allocate = [&] { return driver_.cuMemAlloc_v2(&data, std::max<size_t>(bytes, 1)); };
+  int result = allocate();
+  if (result == kOutOfMemory && AwaitReleases()) result = allocate();
+  FUSECOMM_RETURN_IF_ERROR(driver_.Check("allocate " + FormatBytes(bytes), result));
   return std::shared_ptr<std::byte>(static_cast<std::byte*>(data), [this](std::byte* owned) {
-    const Scope freeing(*this);
-    driver_.cuMemFree_v2(owned);
+    ReleaseWhenIdle([this, owned] { driver_.cuMemFree_v2(owned); });
   });
 }
 

@@ -1,11 +1,13 @@
 // One GPU: its primary context, which the CUDA runtime and PyTorch use too, and our kernels in it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "comm/memory/cuda/driver.h"
+#include "comm/memory/cuda/failure_flag.h"
 #include "comm/memory/cuda/launcher.h"
 #include "comm/memory/memory.h"
 #include "comm/os/mutex.h"
@@ -16,6 +18,8 @@ namespace fusecomm::cuda {
 class Gpu final : public Memory {
  public:
   static absl::StatusOr<Gpu*> Get(int ordinal);
+  // Null unless Get has opened it.
+  static Gpu* Find(int ordinal);
 
   // Makes the GPU current for a scope.
   class Scope {
@@ -34,7 +38,16 @@ class Gpu final : public Memory {
   const Driver& driver() const { return driver_; }
   const Launcher& launcher() const { return *launcher_; }
 
-  // These two need a Scope.
+  FailureFlag& failure_flag() { return failure_flag_; }
+
+  // Runs `release` once all work that is on the GPU now has ended. That may need a peer, who may
+  // need the caller; so it happens on another thread, for which this waits only a moment.
+  void ReleaseWhenIdle(std::function<void()> release) const;
+  // Returns whether there were such releases to wait for. For when memory has run out.
+  bool AwaitReleases() const;
+
+  // These three need a Scope.
+  absl::StatusOr<bool> IsCapturing(Stream stream) const;
   absl::StatusOr<std::unique_ptr<StreamEvent>> Record(Stream stream);
   absl::StatusOr<Stream> CreateUrgentStream() const;
 
@@ -54,6 +67,8 @@ class Gpu final : public Memory {
   const int ordinal_;
   Context context_ = nullptr;
   std::optional<Launcher> launcher_;
+  FailureFlag failure_flag_;
+  mutable std::atomic<int> releases_ = 0;
 
   Mutex events_mutex_;
   std::vector<Event> spare_events_ ABSL_GUARDED_BY(events_mutex_);

@@ -1,37 +1,13 @@
 // Device memory through NCCL: on the doubles, or on real GPUs.
-#include <dlfcn.h>
-
-#include <csignal>
+#include <thread>
 
 #include "comm/core/numbers.h"
-#include "comm/memory/cuda/gpu.h"
 #include "tests/support/gpus.h"
 #include "tests/support/trial.h"
 #include "tests/support/values.h"
 
 namespace fusecomm::test {
 namespace {
-
-constexpr fusecomm_call_options kOnDevice{.struct_size = sizeof(kOnDevice),
-                                          .memory = FUSECOMM_DEVICE};
-
-fusecomm_status Sum(Rank& self, void* data, size_t count,
-                    const fusecomm_call_options& options = kOnDevice,
-                    fusecomm_request** request = nullptr) {
-  return fusecomm_all_reduce(self.comm(), data, data, count, FUSECOMM_FLOAT32, FUSECOMM_SUM,
-                             &options, request);
-}
-
-cuda::Gpu& GpuOf(Rank& self) {
-  return *cuda::Gpu::Get(cpp::Get(fusecomm_comm_get_info, self.comm()).gpu).value();
-}
-
-cuda::Stream NewStream(const cuda::Gpu& gpu) {
-  const cuda::Gpu::Scope scope(gpu);
-  cuda::Stream stream = nullptr;
-  EXPECT(gpu.driver().cuStreamCreateWithPriority(&stream, cuda::kNonBlocking, 0) == 0);
-  return stream;
-}
 
 TEST_CASE(
     "random collectives on a device match the reference, bit for bit in the reproducible mode") {
@@ -66,7 +42,7 @@ TEST_CASE(
     constexpr size_t kCount = 1000;
     const auto source = BufferOf(self, Floats(kCount, 3));
     const auto data = BufferOf(self, Floats(kCount));
-    EXPECT_OK(Sum(self, data.get(), kCount));
+    EXPECT_OK(Sum(self.comm(), data.get(), kCount));
     const cuda::Gpu& gpu = GpuOf(self);
     const cuda::Gpu::Scope scope(gpu);
     const cuda::Stream consumer = NewStream(gpu);
@@ -76,7 +52,7 @@ TEST_CASE(
     if (self.rank == 1) self.AwaitSignals(1);
     gpu.driver().cuMemcpyAsync(data.get(), source.get(), kCount * sizeof(float), options.stream);
     fusecomm_request* request = nullptr;
-    EXPECT_OK(Sum(self, data.get(), kCount, options, &request));
+    EXPECT_OK(Sum(self.comm(), data.get(), kCount, options, &request));
     EXPECT_OK(fusecomm_stream_wait(request, consumer));
     self.Signal();
     Floats result(kCount);
@@ -87,8 +63,8 @@ TEST_CASE(
 }
 
 TEST_CASE(
-    "one launch packs a bucket of tensors of any alignment, and a steady step neither allocates "
-    "nor blocks") {
+    "one launch packs a bucket of tensors of any alignment, and a steady step allocates nothing, "
+    "never blocks and starts no thread") {
   const size_t count = GENERATE(30, 400);
   RunRanks(OnDoubles("aa"), [count](Rank& self) {
     const Floats ones(count * 1000, 1);
@@ -105,7 +81,8 @@ TEST_CASE(
     const auto calls = [] {
       return std::array{CallsOfDouble("cuLaunchKernel"), CallsOfDouble("ncclAllReduce"),
                         CallsOfDouble("cuMemAlloc") + CallsOfDouble("ncclMemAlloc") +
-                            CallsOfDouble("cuStreamSynchronize")};
+                            CallsOfDouble("cuStreamSynchronize") +
+                            CallsOfDouble("cuCtxSynchronize") + CallsOfDouble("a thread of NCCL")};
     };
     const std::array before = calls();
     Floats expected = ones;
@@ -122,28 +99,73 @@ TEST_CASE(
   });
 }
 
-TEST_CASE("a dead or absent rank is an error on a device too") {
-  const bool dies = GENERATE(true, false);
-  World world = OnGpus("aaa");
-  world.may_die = 1;
-  RunRanks(world, [dies](Rank& self) {
-    const auto data = BufferOf(self, Floats(100));
-    EXPECT_OK(Sum(self, data.get(), 100));
-    self.Meet();
-    if (self.rank == 1 && dies) raise(SIGKILL);
-    if (self.rank == 1) SleepMs(100'000);
-    fusecomm_call_options options = kOnDevice;
-    options.timeout_seconds = dies ? 0 : 1;
-    EXPECT_ERROR(Sum(self, data.get(), 100, options), dies ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT,
-                 "rank 1");
-  });
-}
-
 TEST_CASE("calls on a device are compared on request") {
   RunRanks(OnGpus({"aaa", {{"FUSECOMM_COMPARE_GPU_CALLS", "1"}}}), [](Rank& self) {
     const auto data = BufferOf(self, Floats(100));
-    EXPECT_ERROR(Sum(self, data.get(), self.rank == 2 ? 99 : 100), FUSECOMM_MISMATCH,
+    EXPECT_ERROR(Sum(self.comm(), data.get(), self.rank == 2 ? 99 : 100), FUSECOMM_MISMATCH,
                  "rank 2 has 99");
+  });
+}
+
+TEST_CASE("a recv of another length than its send is a mismatch") {
+  const size_t received = GENERATE(99, 101);
+  RunRanks(OnGpus("aa"), [received](Rank& self) {
+    const auto data = BufferOf(self, Floats(200));
+    if (self.rank == 0) {
+      fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 1, 0, &kOnDevice, nullptr);
+      return self.AwaitSignals(1);
+    }
+    EXPECT_ERROR(fusecomm_recv(self.comm(), data.get(), received, FUSECOMM_FLOAT32, 0, 0, nullptr,
+                               &kOnDevice, nullptr),
+                 FUSECOMM_MISMATCH, "rank 0 sends 400 bytes", std::to_string(4 * received));
+    self.Signal();
+  });
+}
+
+TEST_CASE("calls that are captured in a graph run in each replay") {
+  const bool blocks = GENERATE(false, true);
+  RunRanks(OnGpus("aa"), [blocks](Rank& self) {
+    const auto data = BufferOf(self, Floats(100, 1));
+    EXPECT_OK(Sum(self.comm(), data.get(), 100));
+    const cuda::Gpu::Scope scope(GpuOf(self));
+    fusecomm_call_options options = kOnDevice;
+    options.stream = NewStream(GpuOf(self));
+
+    EXPECT(CallDriver("cuStreamBeginCapture_v2", options.stream, 0) == 0);
+    fusecomm_request* request = nullptr;
+    EXPECT_OK(Sum(self.comm(), data.get(), 100, options, blocks ? nullptr : &request));
+    if (!blocks) EXPECT_OK(fusecomm_stream_wait(request, options.stream));
+    void* graph = nullptr;
+    EXPECT(CallDriver("cuStreamEndCapture", options.stream, &graph) == 0);
+    if (!blocks) EXPECT_OK(fusecomm_wait(request));
+    EXPECT(Fetch(self, data.get(), 100) == Floats(100, 2));
+
+    void* executable = nullptr;
+    EXPECT(CallDriver("cuGraphInstantiateWithFlags", &executable, graph, 0ULL) == 0);
+    for (int replay = 0; replay < 3; ++replay)
+      EXPECT(CallDriver("cuGraphLaunch", executable, options.stream) == 0);
+    EXPECT_OK(Sum(self.comm(), data.get(), 100, options));
+    EXPECT(Fetch(self, data.get(), 100) == Floats(100, 32));
+    EXPECT(CallDriver("cuGraphExecDestroy", executable) == 0 &&
+           CallDriver("cuGraphDestroy", graph) == 0);
+  });
+}
+
+TEST_CASE("one thread may poll while another starts calls, in both of NCCL's modes") {
+  RunRanks(OnGpus({"aa", {{"NCCL_COMM_BLOCKING", GENERATE("0", "1")}}}), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(1));
+    std::vector<fusecomm_request*> requests(300);
+    EXPECT_OK(Sum(self.comm(), data.get(), 1, kOnDevice, requests.data()));
+    std::atomic<size_t> started = 1;
+    std::jthread poller([&](const std::stop_token& stop) {
+      for (int done = 0; !stop.stop_requested();) fusecomm_test(requests[started - 1], &done);
+    });
+    for (; started < requests.size(); ++started)
+      EXPECT_OK(Sum(self.comm(), data.get(), 1, kOnDevice, &requests[started]));
+    EXPECT_OK(fusecomm_wait_for(requests.back(), 100));
+    poller.request_stop();
+    poller.join();
+    EXPECT_OK(fusecomm_wait_all(requests.data(), requests.size()));
   });
 }
 
@@ -162,17 +184,12 @@ TEST_CASE("what NCCL cannot do is refused by name, and harms nothing") {
     EXPECT_ERROR(fusecomm_send(self.comm(), data.get(), 4, FUSECOMM_FLOAT32, 1 - self.rank, 5,
                                &kOnDevice, nullptr),
                  FUSECOMM_UNSUPPORTED, "no tags");
-    fusecomm_call_options options = kOnDevice;
-    options.stream = NewStream(GpuOf(self));
-    reinterpret_cast<int (*)(void*, int)>(
-        dlsym(dlopen(kDoubles, RTLD_NOW), "cuStreamBeginCapture_v2"))(options.stream, 0);
-    EXPECT_ERROR(Sum(self, data.get(), 4, options), FUSECOMM_UNSUPPORTED, "graph capture");
     const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
                                            .memory = FUSECOMM_DEVICE};
     void* huge = nullptr;
     EXPECT_ERROR(fusecomm_alloc(self.comm(), size_t{1} << 40, &on_device, &huge),
                  FUSECOMM_OUT_OF_RESOURCES, "1 TiB");
-    EXPECT_OK(Sum(self, data.get(), 4));
+    EXPECT_OK(Sum(self.comm(), data.get(), 4));
     EXPECT(Fetch(self, data.get(), 4) == Floats(4, 2));
   });
 }

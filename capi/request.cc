@@ -84,3 +84,7 @@ fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream) {
 }
 
 void fusecomm_request_release(fusecomm_request* request) { delete request; }
+
+void fusecomm_set_interrupt_check(int (*check)(void* context), void* context) {
+  Engine::SetInterruptCheck({check, context});
+}

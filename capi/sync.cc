@@ -27,9 +27,10 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
                                .whole_tensors = known.whole_tensors != 0,
                                .accumulate_in_float32 = known.accumulate_in_float32 != 0},
                       .average = known.sum == 0,
-                      .bound = known.bound != 0,
+                      .bound = known.bound != 0 || known.parameters_only != 0,
                       .manual_start = known.manual_start != 0,
-                      .with_parameters = known.sharding != 0};
+                      .with_parameters = known.sharding != 0,
+                      .with_gradients = known.parameters_only == 0};
   FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   if (known.bucket_bytes != 0) options.plan.bucket_bytes = known.bucket_bytes;
   if (known.sharding != 0) options.plan.shards = known.sharding;
@@ -158,6 +159,10 @@ fusecomm_status fusecomm_sync_add(fusecomm_sync* sync, size_t tensor, const void
 
 fusecomm_status fusecomm_sync_next_micro_batch(fusecomm_sync* sync) {
   return WithSync(sync, std::mem_fn(&GradientSync::NextMicroBatch));
+}
+
+fusecomm_status fusecomm_sync_cancel(fusecomm_sync* sync) {
+  return WithSync(sync, [](GradientSync& self) { return self.Cancel(); });
 }
 
 fusecomm_status fusecomm_sync_set_stream(fusecomm_sync* sync, void* stream) {

@@ -53,8 +53,8 @@ absl::Status GradientSync::SetUp() {
     FUSECOMM_ASSIGN_OR_RETURN(options_.replica_group, group(Axis::kReplica));
   }
   const std::shared_ptr<Communicator>& reader = sharded() ? options_.shard_group : comm_;
-  FUSECOMM_RETURN_IF_ERROR(store_.Allocate(reader));
-  if (sharded()) {
+  if (options_.with_gradients) FUSECOMM_RETURN_IF_ERROR(store_.Allocate(reader));
+  if (sharded() && options_.with_gradients) {
     FUSECOMM_ASSIGN_OR_RETURN(reducer_, MakeShardedReducer(plan_, options_, store_));
   } else {
     reducer_ = MakeReplicatedReducer(*comm_, options_, store_);
@@ -100,6 +100,7 @@ absl::StatusOr<Elements> GradientSync::View(size_t tensor) const {
 
 absl::Status GradientSync::Bind(size_t tensor, void* data) {
   FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  if (!options_.with_gradients) return Invalid("it holds only parameters");
   if (!options_.bound)
     return Invalid("the gradients live in the buckets; ask for bound memory at creation");
   const MutexLock lock(mutex_);
@@ -280,6 +281,14 @@ absl::Status GradientSync::Finish() {
   is_wanted_.assign(is_wanted_.size(), false);
   started_ = 0;
   return status;
+}
+
+absl::Status GradientSync::Cancel() {
+  const MutexLock lock(mutex_);
+  if (!wanted_.empty()) return Invalid("buckets have started; the step can only be finished");
+  readiness_.OpenNextStep();
+  total_tokens_.reset();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<int64_t>> GradientSync::LastArrivals() const {

@@ -48,6 +48,7 @@ class GradientSync {
   absl::StatusOr<RequestPtr> BucketRequest(size_t bucket) const;
   absl::Status Flush();
   absl::Status Finish();
+  absl::Status Cancel();
 
   // These three are about the last finished step.
   absl::StatusOr<double> Norm();

@@ -18,6 +18,8 @@ absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
                    options.replica_group->size(), " replicas, but ", shards, " and ",
                    ranks / shards, " are needed");
   }
+  if (!options.with_gradients && !options.with_parameters)
+    return Invalid("parameters_only needs the option sharding");
   if (options.micro_batches < 1) {
     return Invalid("micro_batches is ", options.micro_batches, "; it must be at least 1");
   }
@@ -53,6 +55,7 @@ std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
       {"micro-batches", absl::StrCat(options.micro_batches)},
       {"the wire dtype", std::string(Name(options.wire_dtype.value_or(DType::kFloat32)))},
       {"holding parameters", yes_or_no(options.with_parameters)},
+      {"holding parameters only", yes_or_no(!options.with_gradients)},
       {"giving the groups", yes_or_no(options.shard_group != nullptr)},
   };
 }

@@ -21,6 +21,7 @@ struct SyncOptions {
   int micro_batches = 1;
   std::optional<DType> wire_dtype;  // float32 buckets travel as this 16-bit float.
   bool with_parameters = false;     // Also holds the parameters, to gather them after a step.
+  bool with_gradients = true;
 
   // This rank's groups within the data-parallel one, if the caller has made them already.
   std::shared_ptr<Communicator> shard_group;

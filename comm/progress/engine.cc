@@ -13,6 +13,8 @@ constexpr milliseconds kLongestSleep(50);
 // Turns that a blocking call takes before it reads the clock: enough for a small one to finish.
 constexpr int kQuickTurns = 512;
 
+thread_local Engine::InterruptCheck interrupt_check;
+
 }  // namespace
 
 Engine::Lock::Lock(Engine& engine) : engine_(engine) {
@@ -138,7 +140,16 @@ bool Engine::Turn(Time now) {
   return worked;
 }
 
+void Engine::SetInterruptCheck(InterruptCheck check) { interrupt_check = check; }
+
 bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
+  constexpr milliseconds kTimeBetweenChecks(100);
+  while (deadline == Time::max() && interrupt_check.function != nullptr) {
+    if (WaitUntil(done, Now() + kTimeBetweenChecks)) return true;
+    if (interrupt_check.function(interrupt_check.context) == 0) continue;
+    const Lock lock(*this);
+    for (Client* client : clients_) client->Interrupt();
+  }
   ++waiters_;
   const bool reached = Drive(done, deadline, {.spin = microseconds(20), .yield = milliseconds(1)});
   if (--waiters_ == 0 && pending_ > 0) thread_.Wake(/*urgent=*/false);

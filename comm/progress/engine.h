@@ -32,6 +32,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     // Adds the descriptors that signal news, and returns until when it may sleep at the most.
     virtual Time PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
     virtual void Awaken() = 0;
+    // Ends what is pending, soon.
+    virtual void Interrupt() = 0;
 
    protected:
     ~Client() = default;
@@ -70,6 +72,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // One turn, unless another thread is at it.
   void Poll() { Turn(Now()); }
+
+  struct InterruptCheck {
+    int (*function)(void* context) = nullptr;
+    void* context = nullptr;
+  };
+  // For this thread's waits without a deadline.
+  static void SetInterruptCheck(InterruptCheck check);
 
   // Drives the engine until `done`, which is called often, with and without the lock.
   bool WaitUntil(absl::FunctionRef<bool()> done, Time deadline = Time::max());

@@ -116,6 +116,11 @@ Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {
   return until;
 }
 
+void Dispatcher::Interrupt() {
+  if (pending() > 0)
+    health().Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " was interrupted"));
+}
+
 void Dispatcher::Awaken() {
   for (const auto& queue : queues_) queue->backend().Awaken();
 }

@@ -25,6 +25,7 @@ class Dispatcher final : public Engine::Client {
   void CheckHealth(Time now) override;
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
   void Awaken() override;
+  void Interrupt() override;
 
   // Leaves the communicator, with nothing pending unless it has failed.
   void Close() { closing_ = true; }

@@ -1,13 +1,14 @@
 """The C ABI through ctypes: the library, its errors and its handles."""
 
+import atexit
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from ctypes import c_void_p
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusecomm._binding import FUNCTIONS, PENDING, SHARP_OFF
+from fusecomm._binding import FUNCTIONS, SHARP_OFF
 from fusecomm._structs import Sized
 
 NATIVE = Path(__file__).parent / "native"
@@ -35,10 +36,39 @@ class Error(RuntimeError):
         self.status = status
 
 
+error_type = Error  # fusecomm.torch makes it one that is also PyTorch's.
+_interruptions: list[BaseException] = []
+
+
+def _run_signal_handlers() -> Generator[int, object, None]:
+    """A generator resumes inside its `try`; a function would meet the signal before its own."""
+    interrupted = 0
+    while True:
+        try:
+            while True:
+                yield interrupted
+                ctypes.pythonapi.PyErr_CheckSignals()
+                interrupted = 0
+        except GeneratorExit:
+            return
+        except BaseException as interruption:
+            _interruptions.append(interruption)
+            interrupted = 1
+
+
+_signal_handlers = _run_signal_handlers()
+next(_signal_handlers)
+_interrupt_check = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(_signal_handlers.send)
+library.fusecomm_set_interrupt_check(_interrupt_check, None)
+atexit.register(library.fusecomm_set_interrupt_check, None, None)
+
+
 def check(status: int) -> None:
+    if _interruptions:
+        raise _interruptions.pop()
     if status != 0:
         message = api.fusecomm_last_error().decode(errors="replace")
-        raise Error(message, api.fusecomm_status_name(status).decode())
+        raise error_type(message, api.fusecomm_status_name(status).decode())
 
 
 def call(name: str, *arguments: Any) -> None:
@@ -51,16 +81,6 @@ def get(name: str, *arguments: Any) -> c_void_p:
     result = c_void_p()
     call(name, *arguments, ctypes.byref(result))
     return result
-
-
-def wait(request: c_void_p) -> None:
-    """Waits for a request and releases it, with pauses in which Ctrl-C works."""
-    try:
-        while (status := api.fusecomm_wait_for(request, 0.1)) == PENDING:
-            pass
-    finally:
-        api.fusecomm_request_release(request)
-    check(status)
 
 
 def sharp_mode(name: str) -> int:

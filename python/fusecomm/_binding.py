@@ -93,7 +93,7 @@ class SharpStatus(Sized):
 class Tensor(c.Structure):
     _fields_ = [("name", c.c_char_p), ("count", c.c_size_t), ("dtype", c.c_int32)]
 class SyncOptions(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p)]
+    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p), ("parameters_only", c.c_int64)]
 class BucketInfo(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("bytes", c.c_size_t), ("tensors", c.c_void_p), ("tensor_count", c.c_size_t), ("dtype", c.c_int32), ("reserved", c.c_int32)]
 REBUILD_ORDER = 0
@@ -149,6 +149,7 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "wait_any": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "on_completion": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "stream_wait": [c.c_int32, c.c_void_p, c.c_void_p],
+    "set_interrupt_check": [None, c.c_void_p, c.c_void_p],
     "request_release": [None, c.c_void_p],
     "all_reduce": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_int32, c.c_int32, c.c_void_p, c.c_void_p],
     "reduce": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_int32, c.c_int32, c.c_int, c.c_void_p, c.c_void_p],
@@ -197,6 +198,7 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "sync_bucket_request": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "sync_flush": [c.c_int32, c.c_void_p],
     "sync_finish": [c.c_int32, c.c_void_p],
+    "sync_cancel": [c.c_int32, c.c_void_p],
     "sync_norm": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "sync_unused": [c.c_int32, c.c_void_p, c.c_void_p],
     "sync_rebuild": [c.c_int32, c.c_void_p, c.c_int32, c.c_void_p],

@@ -257,7 +257,7 @@ def test_refused_calls_name_the_cause_and_harm_nothing():
         for call, words in (
             (lambda: dist.all_gather_into_tensor(torch.zeros(5), torch.zeros(2)), "2 ranks x 2"),
             (
-                lambda: dist.all_reduce(torch.zeros(2).to(torch.float8_e5m2)),
+                lambda: dist.all_reduce(torch.zeros(2).to(torch.float8_e5m2fnuz)),
                 "moved but not reduced",
             ),
             (lambda: dist.all_reduce(torch.zeros(2), ReduceOp.BAND), "needs integers"),

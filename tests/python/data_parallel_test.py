@@ -127,7 +127,16 @@ def test_a_bucket_too_large_for_the_cache_holds_the_right_gradients():
         assert all(torch.equal(p.grad, 2 * ramp) for p, ramp in zip(module, ramps, strict=True))
 
 
-@pytest.mark.parametrize("options", [{}, {"sharding": 2, "overlap": True}, {"whole_tensors": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sharding": 2, "overlap": True},
+        {"whole_tensors": True},
+        {"reduce_scatter": True},
+        {"reduce_scatter": True, "sharding": 2, "whole_tensors": True, "overlap": True},
+    ],
+)
 def test_a_sharded_optimizer_follows_one_process_and_resumes_on_other_ranks(options, tmp_path):
     def resume(size, steps):
         @on_ranks(size)
@@ -161,13 +170,25 @@ def test_a_sharded_optimizer_follows_one_process_and_resumes_on_other_ranks(opti
     resume(2, [2, 3])
 
 
-def test_mistakes_that_would_train_wrongly_are_errors():
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda p: nn.utils.clip_grad_norm_(p, 1e-3),
+        lambda p: p.grad.mul_(2),
+        lambda p: p.grad.data.clamp_(-1, 1),
+        lambda p: setattr(p, "grad", p.grad * 2),
+    ],
+)
+def test_with_reduce_scatter_what_would_be_lost_is_an_error(edit):
     @on_ranks(2)
     def _(rank, size):
         model = DataParallel(Awkward())
-        optimizer = ShardedOptimizer(model, torch.optim.SGD, lr=0.1)
+        optimizer = ShardedOptimizer(model, torch.optim.SGD, lr=0.1, reduce_scatter=True)
         backward(model, 0, rank, 0)
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with pytest.raises(RuntimeError, match="all of the model's optimizers"):
+            torch.optim.SGD(model.parameters()).step()
+        if rank == 0:
+            edit(model.module.last.weight)
         with pytest.raises(RuntimeError, match="this optimizer's clip_grad_norm_"):
             optimizer.step()
         model.module.frozen.requires_grad_(True)

@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
 import fusecomm
-from fusecomm.torch import DataParallel, Grid, Pipeline, relay_loss
+from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer, relay_loss
 from torch_ranks import on_ranks
 
 
@@ -54,3 +54,60 @@ def test_an_exception_in_one_stage_reaches_its_caller_and_ends_the_others():
             (ValueError, fusecomm.Error)[rank], match=(r"returns \(1, 4\)", "rank 0")[rank]
         ):
             pipeline.train([torch.ones(1, 5)], [torch.ones(1, 4)])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_sharded_stages_with_a_tied_weight_clip_and_skip_as_one_process(frozen):
+    @on_ranks(4)
+    def _(rank, size):
+        grid = Grid(pp=2)
+        reference = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+        reference[1].weight = reference[0].weight.requires_grad_(not frozen)
+        own = DataParallel(copy.deepcopy(reference)[grid.pp.rank], grid.dp)
+        optimizer = ShardedOptimizer(own, torch.optim.AdamW, lr=0.1, weight_decay=0.5)
+        alone = torch.optim.AdamW(reference.parameters(), lr=0.1, weight_decay=0.5)
+        options = {"activation_shape": (3, 5), "tied": True, "tied_parameter": own.module.weight}
+        pipeline = Pipeline([own], grid.pp, micro_batches=2, loss=mse_loss, **options)
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(4):
+            inputs, targets = torch.randn(2, 2, 2, 3, 5)
+            overflow = own.module.bias.register_hook(
+                lambda g, bad=(step, rank) == (1, 0): g / 0 if bad else g
+            )
+            pipeline.train(inputs[grid.dp.rank], targets[grid.dp.rank], scaler=scaler)
+            overflow.remove()
+            scaler.unscale_(optimizer)
+            norm = optimizer.clip_grad_norm_(0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            if step != 1:
+                alone.zero_grad()
+                mse_loss(reference(inputs), targets).backward()
+                assert norm == pytest.approx(
+                    nn.utils.clip_grad_norm_(reference.parameters(), 0.1).item(), rel=1e-5
+                )
+                alone.step()
+        assert_close(own.module.state_dict(), reference[grid.pp.rank].state_dict())
+
+
+def test_replicas_of_a_stage_share_their_buffers():
+    @on_ranks(2)
+    def _(rank, size):
+        grid, reference, batch = Grid(), nn.BatchNorm1d(4), torch.randn(3, 4)
+        own = DataParallel(nn.BatchNorm1d(4), grid.dp)
+        pipeline = Pipeline([own], grid.pp, micro_batches=1, activation_shape=(), loss=mse_loss)
+        pipeline.train([batch + rank], [batch])
+        reference(batch)
+        assert_close(own.module.state_dict(), reference.state_dict())
+
+
+def test_stages_that_disagree_on_what_the_bytes_are_fail():
+    @on_ranks(2)
+    def _(rank, size):
+        options = {"micro_batches": 1, "loss": lambda output, _: output.sum()}
+        dtype = (torch.float16, torch.bfloat16)[rank]
+        with pytest.raises(fusecomm.Error, match="activation_dtype is torch.*, but torch"):
+            Pipeline([nn.Tanh()], None, activation_shape=(2,), activation_dtype=dtype, **options)
+        pipeline = Pipeline([nn.Tanh()], None, activation_shape=((2, 3), (3, 2))[rank], **options)
+        with pytest.raises(fusecomm.Error, match="activation_shape"):
+            pipeline.train([torch.ones(2, 3)], [None])

@@ -15,39 +15,55 @@ import fusecomm.torch  # noqa: F401
 torch.set_num_threads(1)
 
 
-def _run_rank(body, rank, size, file, backend, timeout, variables):
-    os.environ.update({"UCX_TLS": "tcp", **variables})
+def _run_rank(body, rank, size, file, options, variables):
+    # NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
+    os.environ.update({"UCX_TLS": "tcp", "NCCL_HOSTID": str(rank), **variables})
     torch.manual_seed(0)
     store = dist.FileStore(file, size)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
-    )
+    dist.init_process_group(store=store, rank=rank, world_size=size, **options)
     body(rank, size)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def on_ranks(size, *, backend="fusecomm", timeout=60, may_die=None, **variables):
+class Job:
+    """Starts `body(rank, size)` on each rank."""
+
+    def __init__(self, size, body, *, backend="fusecomm", timeout=60, device_id=None, **variables):
+        self._folder = tempfile.TemporaryDirectory()
+        options = {
+            "backend": backend,
+            "timeout": timedelta(seconds=timeout),
+            "device_id": device_id,
+        }
+        arguments = (size, f"{self._folder.name}/store", options, variables)
+        fork = multiprocessing.get_context("fork")
+        self.ranks = [
+            fork.Process(target=_run_rank, args=(body, rank, *arguments)) for rank in range(size)
+        ]
+        for rank in self.ranks:
+            rank.start()
+
+    def kill(self):
+        for process in self.ranks:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+def on_ranks(size, *, may_die=None, **options):
     """A decorator that runs `body(rank, size)` at once."""
 
     def run(body):
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = (size, f"{folder}/store", backend, timeout, variables)
-            fork = multiprocessing.get_context("fork")
-            ranks = [
-                fork.Process(target=_run_rank, args=(body, rank, *arguments))
-                for rank in range(size)
-            ]
-            for rank in ranks:
-                rank.start()
-            survivors = [process for rank, process in enumerate(ranks) if rank != may_die]
-            deadline = time.monotonic() + 120
-            for process in survivors:
-                process.join(deadline - time.monotonic())
-            statuses = [process.exitcode for process in survivors]
-            for process in ranks:
-                process.kill()
-                process.join()
-            assert statuses == [0] * len(survivors)
+        job = Job(size, body, **options)
+        survivors = [process for rank, process in enumerate(job.ranks) if rank != may_die]
+        deadline = time.monotonic() + 120
+        for process in survivors:
+            process.join(deadline - time.monotonic())
+            if process.exitcode:
+                deadline = min(deadline, time.monotonic() + 2)
+        statuses = [process.exitcode for process in survivors]
+        job.kill()
+        assert statuses == [0] * len(survivors)
 
     return run

@@ -48,6 +48,12 @@ fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callb
  * Never blocks the host. Does not release the request. */
 fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream);
 
+/* For Ctrl-C. While the calling thread waits for peers without a limit of its own, in any function,
+ * it calls `check` every 100 ms, with no lock held. If that returns nonzero, the wait's
+ * communicator is aborted, and so is every related one (its parent, or a group) with pending work.
+ * NULL ends this. */
+void fusecomm_set_interrupt_check(int (*check)(void* context), void* context);
+
 /* Gives up the handle. The operation still completes, and its callbacks still run. NULL is fine. */
 void fusecomm_request_release(fusecomm_request* request);
 

@@ -44,6 +44,9 @@ typedef struct fusecomm_sync_options {
   /* This rank's sharding and replica groups, as from a grid. Default: they are created. */
   fusecomm_comm* sharding_comm;
   fusecomm_comm* replica_comm;
+  /* With `sharding`: it holds and gathers parameters, and takes no gradients. For a sharded
+   * optimizer beside another sync, which gives every rank the whole gradients. */
+  int64_t parameters_only;
 } fusecomm_sync_options;
 
 /* ---- The plan: which tensor lies where. ---- */
@@ -138,6 +141,9 @@ fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync);
 /* Flushes, waits for all buckets and ends the step. With device memory it is the stream that waits,
  * so a failure may show only later: see fusecomm_gpu_check(). */
 fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync);
+
+/* Forgets this step's marks, as after a failed backward pass. Refused once a bucket has started. */
+fusecomm_status fusecomm_sync_cancel(fusecomm_sync* sync);
 
 /* ---- After a step. Each of these is collective. ---- */
 

@@ -1,6 +1,7 @@
 """Compiles the backend for the PyTorch that is installed, since no two releases share an ABI."""
 
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
@@ -34,7 +35,7 @@ def include_flags() -> list[str]:
 
 # torch.utils.cpp_extension.load needs ninja, which PyTorch's wheel does not bring; and a rank that is
 # killed while it compiles leaves a lock file, on which every later import waits for ever.
-def _compile(target: Path) -> None:
+def _compile(sources: Path, target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise ImportError(
@@ -47,14 +48,14 @@ def _compile(target: Path) -> None:
     for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
         if value := getattr(torch._C, f"_PYBIND11_{name}", None):
             flags.append(f'-DPYBIND11_{name}="{value}"')
-    flags += [f"-I{_abi.NATIVE}/include", f"-I{SOURCES}", "-x", "c++", "-", "-x", "none"]
+    flags += [f"-I{_abi.NATIVE}/include", f"-I{sources}", "-x", "c++", "-", "-x", "none"]
     # The libraries are all loaded by then, so it needs no path to them.
-    flags += [str(_abi.LIBRARY), f"-L{TORCH}/lib", "-lc10", "-ltorch_cpu"]
+    flags += [str(_abi.LIBRARY), f"-L{TORCH}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python"]
 
     print(f"fusecomm: compiling the backend for PyTorch {torch.__version__}, once", file=sys.stderr)
     unfinished = target.with_suffix(".part")
     # As one unit, since nearly all the time goes into PyTorch's headers.
-    unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cc")))
+    unit = "".join(f'#include "{source.name}"\n' for source in sorted(sources.glob("*.cc")))
     command = [*compiler, *flags, "-o", str(unfinished)]
     run = subprocess.run(command, input=unit, capture_output=True, text=True)
     if run.returncode != 0:
@@ -65,26 +66,27 @@ def _compile(target: Path) -> None:
     unfinished.rename(target)
 
 
-def load() -> ModuleType:
+@functools.cache
+def load(name: str = "backend", sources: Path = SOURCES) -> ModuleType:
     digest = hashlib.sha256(
         f"{torch.__version__} {torch.version.git_version} {TORCH.resolve()}".encode()
     )
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted(sources.iterdir()):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusecomm"
-    target = cache / f"backend-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}.so"
+    target = cache / f"{name}-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}.so"
     if not target.exists():
         try:
             cache.mkdir(parents=True, exist_ok=True)
             with target.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # All ranks come here at once.
                 if not target.exists():
-                    _compile(target)
+                    _compile(sources, target)
         except OSError as error:
             raise ImportError(
                 f"fusecomm.torch cannot write its backend ({error}); set XDG_CACHE_HOME"
             ) from error
-    spec = importlib.util.spec_from_file_location("fusecomm_backend", target)
+    spec = importlib.util.spec_from_file_location(f"fusecomm_{name}", target)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

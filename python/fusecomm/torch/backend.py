@@ -1,5 +1,6 @@
 """Registers the torch.distributed backend "fusecomm"."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,17 +10,33 @@ import torch
 import torch.distributed as dist
 
 from fusecomm import _abi
-from fusecomm.torch import _extension
+from fusecomm.torch import _extension, _gpu, _step_guard
 
 Sharp = Literal["off", "auto", "require"]
 
 
-@dataclass(frozen=True)
-class Options:
-    """The `pg_options` of a group. They concern CUDA tensors."""
+_NativeOptions: Any = _extension.load().Options
 
+
+@dataclass(frozen=True)
+class _Choices:
     sharp: Sharp = "off"
     reproducible: bool = False
+
+
+# Only the choices are frozen: PyTorch writes the group's name and timeout into its options.
+class Options(_Choices, _NativeOptions):  # type: ignore[misc]
+    """The `pg_options` of a group. They concern CUDA tensors."""
+
+    def __init__(self, sharp: Sharp = "off", reproducible: bool = False) -> None:
+        _NativeOptions.__init__(self, _abi.sharp_mode(sharp), reproducible)
+        _Choices.__init__(self, sharp, reproducible)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Options, (self.sharp, self.reproducible), (None, {"_timeout": self._timeout})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Options":
+        return copy.copy(self)
 
 
 def _extend_monitored_barrier() -> None:
@@ -43,27 +60,24 @@ def _extend_monitored_barrier() -> None:
     dist.monitored_barrier = monitored_barrier
 
 
+def _create(group: Any, options: Any) -> Any:
+    if options is not None and not isinstance(options, torch._C._distributed_c10d.Backend.Options):
+        raise TypeError(f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}")
+    return _extension.load().create(
+        group.store,
+        group.group_rank,
+        group.group_size,
+        max(1, int(group.timeout.total_seconds() * 1000)),
+        options if isinstance(options, _NativeOptions) else Options(),
+        _gpu.runtime.current_device() if _gpu.runtime.is_initialized() else -1,
+        _gpu.runtime.device_count() > 0,
+    )
+
+
 def register() -> None:
     _extend_monitored_barrier()
-    extension = _extension.load()
-
-    def create(group: Any, options: Options | None) -> Any:
-        options = options or Options()
-        if not isinstance(options, Options):
-            raise TypeError(
-                f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}"
-            )
-        in_use = torch.cuda.is_initialized()
-        return extension.create(
-            group.store,
-            group.group_rank,
-            group.group_size,
-            max(1, int(group.timeout.total_seconds() * 1000)),
-            _abi.sharp_mode(options.sharp),
-            options.reproducible,
-            torch.cuda.current_device() if in_use else -1,
-            torch.cuda.device_count() > 0,
-        )
-
-    devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
-    dist.Backend.register_backend("fusecomm", create, extended_api=True, devices=devices)
+    if _gpu.IS_BUILT:
+        _abi.api.fusecomm_offer_profiler()  # PyTorch's own NCCL backend may start first.
+        _step_guard.install()
+    devices = ["cpu", _gpu.TYPE] if _gpu.IS_BUILT else ["cpu"]
+    dist.Backend.register_backend("fusecomm", _create, extended_api=True, devices=devices)

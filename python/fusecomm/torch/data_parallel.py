@@ -1,36 +1,69 @@
 """Data parallelism with the gradients in the library's buckets."""
 
+import copy
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import JoinHook, _JoinConfig
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from fusecomm import _abi, _binding
+from fusecomm.torch import _step_guard
+from fusecomm.torch._errors import refusal
+from fusecomm.torch._join import Follower
 from fusecomm.torch._memory import abi_dtype
-from fusecomm.torch._sync import Sync
+from fusecomm.torch._reducer import Reducer
 from fusecomm.torch.backend import Sharp
-from fusecomm.torch.communicator import Communicator, Group
+from fusecomm.torch.communicator import Communicator, Group, process_group_of
+
+_DEFAULT_BUCKET_BYTES = 32 << 20
 
 
-def _is_bytewise_copy(source: torch.Tensor, target: torch.Tensor) -> bool:
-    return (
-        type(source) is torch.Tensor
-        and source.is_cpu
-        and source.layout == torch.strided
-        and source.dtype == target.dtype
-        and (source.shape, source.stride()) == (target.shape, target.stride())
-        and not (source.is_conj() or source.is_neg())
-    )
+def _tensors_in(output: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Also those in dataclasses, distributions and other objects."""
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif id(leaf) not in seen and not callable(leaf) and not isinstance(leaf, ModuleType):
+            seen.add(id(leaf))
+            yield from _tensors_in(list(getattr(leaf, "__dict__", {}).values()), seen)
+            yield from _tensors_in(list(leaf.values()) if isinstance(leaf, Mapping) else [], seen)
 
 
-class DataParallel(torch.nn.Module):
+def _connect(group: Group | str, sharp: int, device: torch.device) -> Communicator:
+    if isinstance(group, str):
+        raise refusal("a pickled model does not know its group; wrap its .module anew to train it")
+    return Communicator.of(group, device, sharp)
+
+
+class _WithSignatureOfModule:
+    """Frameworks choose a batch's fields by the signature of `forward`."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, model: Any, _: type) -> Callable[..., Any]:
+        if model is None:
+            return self._method
+        bound: Any = functools.partial(self._method, model)
+        if not torch.compiler.is_compiling():
+            bound.__wrapped__, bound.__name__ = model.module.forward, "forward"
+        return bound  # type: ignore[no-any-return]
+
+
+# It shares no code with its base, by which checkpoints and frameworks know such a wrapper.
+class DataParallel(DistributedDataParallel):
     """Averages gradients over a group's ranks while backward runs, like DistributedDataParallel.
 
-    Creating it is collective, and copies rank 0's parameters and buffers to all. Each gradient is
-    a view into a bucket, so keep a clone of one that must outlast the next backward pass.
+    Creating it is collective, and copies rank 0's parameters and buffers to all. With
+    `accumulate_in_float32`, 16-bit gradients are summed and averaged in float32, and rounded once.
     """
 
     def __init__(
@@ -38,142 +71,144 @@ class DataParallel(torch.nn.Module):
         module: torch.nn.Module,
         group: Group = None,
         *,
-        bucket_size: int = 32 << 20,
+        bucket_size: int | Literal["auto"] = _DEFAULT_BUCKET_BYTES,
         first_bucket_size: int = 0,
         wire_dtype: torch.dtype = torch.float32,
+        accumulate_in_float32: bool = False,
         broadcast_buffers: bool = True,
         sharp: Sharp | None = None,
     ) -> None:
-        super().__init__()
-        self.module = module
-        self._named = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        devices = {p.device for p in self._named.values()}
-        if len(devices) != 1:
+        torch.nn.Module.__init__(self)
+        if bucket_size != "auto" and (isinstance(bucket_size, str) or bucket_size < 1):
             raise ValueError(
-                f"the trainable parameters must be on one device, not on {len(devices)}"
+                f'bucket_size is {bucket_size!r}; it must be at least 1 byte, or "auto"'
             )
-        if bucket_size < 1:
-            raise ValueError(f"bucket_size is {bucket_size}; it must be at least 1 byte")
-        mode = _binding.SHARP_DATA_PARALLEL if sharp is None else _abi.sharp_mode(sharp)
-        self._comm = Communicator.of(group, devices.pop(), mode)
+        self.module = module
+        self.broadcast_buffers = broadcast_buffers
+        self._group: Group | str = group
+        self._sharp = _binding.SHARP_DATA_PARALLEL if sharp is None else _abi.sharp_mode(sharp)
+        self._tunes = bucket_size == "auto"
         self._options = {
-            "bucket_bytes": bucket_size,
+            "bucket_bytes": _DEFAULT_BUCKET_BYTES if bucket_size == "auto" else bucket_size,
             "first_bucket_bytes": first_bucket_size,
             "wire_dtype": abi_dtype(wire_dtype),
+            "accumulate_in_float32": accumulate_in_float32,
         }
-        self._broadcast_buffers = broadcast_buffers
-        self._frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
-        self._wants_sync = self._syncs = True
-        self._in_pipeline = False
-        self._marked: set[int] | None = None  # Only during a backward pass that communicates.
-        self._plan()
-        self._comm.broadcast([*module.parameters(), *module.buffers()])
+        self._attach()
+        self._reducer.start()
 
-        this = weakref.proxy(self)
-        hooks = [
-            p.register_post_accumulate_grad_hook(lambda _, index=index: this._on_gradient(index))
-            for index, p in enumerate(self._named.values())
-        ]
-        weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+    def _attach(self) -> None:
+        _step_guard.install()
+        connect = functools.partial(_connect, self._group, self._sharp)
+        self._reducer = Reducer(
+            self.module, connect, self._options, self._tunes, self.broadcast_buffers
+        )
+        self._join_config = _JoinConfig.construct_disabled_join_config()
+        self._pipeline: Callable[[], Any] | None = None
+        self._in_pipeline = False
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._reducer.is_enabled
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, wanted: bool) -> None:
+        self._reducer.is_enabled = wanted
 
     @property
     def collectives(self) -> int:
         """How many it has started for gradients and parameters."""
-        return int(_abi.api.fusecomm_sync_collectives(self._sync.handle))
+        return self._reducer.buckets.collectives
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Gradients of forward passes in here accumulate, until one outside averages their sum."""
-        before, self._wants_sync = self._wants_sync, False
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
         finally:
-            self._wants_sync = before
+            self.require_backward_grad_sync = before
 
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+    def average_gradients(self) -> None:
+        """Collective. For gradients that were set by hand, or accumulated under no_sync()."""
+        self._reducer.average()
+
+    def set_token_count(self, tokens: float) -> None:
+        """The next average divides the ranks' sum by the total of their `tokens`, not by their
+        number. All ranks call it before that backward pass, on a loss that is a sum over tokens."""
+        if not 0 <= float(tokens) < float("inf"):
+            raise ValueError(f"the token count is {tokens}")
+        self._reducer.tokens = float(tokens)
+
+    @_WithSignatureOfModule
+    def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
         if self._in_pipeline or not torch.is_grad_enabled():
             return self.module(*arguments, **keywords)
-        self._check_usable()
-        if self._broadcast_buffers and self._syncs:
-            self._comm.broadcast(list(self.module.buffers()))
-        self._syncs = self._wants_sync
+        self._prepare()
         output = self.module(*arguments, **keywords)
-        # The step must end with the outermost backward pass, not with one inside a checkpoint.
-        this = weakref.ref(self)
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(lambda _: DataParallel._begin_step(this()))
+        self._watch_for_backward(output)
         return output
 
-    def _check_usable(self) -> None:
-        if self._marked is not None and torch._C._current_graph_task_id() == -1:
-            raise RuntimeError(
-                "the last backward pass did not finish, so the ranks are out of step; "
-                "wrap the model anew"
-            )
-        for name, parameter in self._frozen:
-            if parameter.requires_grad:
-                raise RuntimeError(f"'{name}' was frozen when the model was wrapped; wrap it anew")
+    @torch._disable_dynamo
+    def _prepare(self) -> None:
+        self._reducer.prepare()
 
-    def _plan(self, **sharding: int) -> None:
-        self._views: list[torch.Tensor] = []
-        self.__dict__.pop("_sync", None)  # Its buckets go before the new ones come.
-        self._sync = Sync(self._comm, self._named, **self._options, **sharding)
-        self._views = [self._sync.view("view", index) for index in range(len(self._named))]
-        self._unused: bytes | None = None  # Until a step has ended.
-        self._versions: list[int] = []
-        self._sharded = sharding.get("sharding", 1) > 1
+    @torch._disable_dynamo
+    def _watch_for_backward(self, output: Any) -> None:
+        reducer, averages = weakref.ref(self._reducer), self.require_backward_grad_sync
 
-    def _begin_step(self: "DataParallel | None") -> None:
-        if self is not None and self._syncs and self._marked is None:
-            self._marked = set()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_step)
+        def on_gradient(_: torch.Tensor) -> None:
+            if (alive := reducer()) is not None:
+                alive.check_accumulated()
+                if averages:
+                    alive.on_output_gradient()
 
-    def _move_to_bucket(self, index: int) -> None:
-        parameter, view = self._sync.parameters[index], self._views[index]
-        gradient = parameter.grad
-        if gradient is None or gradient is view:
-            return
-        with torch.no_grad():
-            view.copy_(gradient.to_dense())
-        parameter.grad = view
+        # A view that is changed in place leaves the graph, but its base does not.
+        tensors = [each for one in _tensors_in(output, set()) for each in (one, one._base)]
+        computed = [each for each in tensors if each is not None and each.grad_fn is not None]
+        for tensor in computed:
+            tensor.register_hook(torch.utils.hooks.unserializable_hook(on_gradient))
+        self._reducer.averages_next_backward = averages and not computed
 
-    def _on_gradient(self, index: int) -> None:
-        if self._in_pipeline:
-            self._move_to_bucket(index)
-            self._sync.mark_ready(index)
-            return
-        self._begin_step()
-        if self._marked is None:
-            self._move_to_bucket(index)
-            return
-        parameter, view = self._sync.parameters[index], self._views[index]
-        gradient = parameter.grad
-        if gradient is not None and gradient is not view and _is_bytewise_copy(gradient, view):
-            # The library's copy goes around the cache, which is twice as fast as PyTorch's.
-            self._sync.add(index, gradient)
-            parameter.grad = view
-        else:
-            self._move_to_bucket(index)
-            self._sync.mark_ready(index)
-        self._marked.add(index)
+    def register_comm_hook(self, *_: Any, **__: Any) -> None:
+        raise refusal(
+            "DataParallel has no comm hooks; use wire_dtype, or DistributedDataParallel on the "
+            "fusecomm backend"
+        )
 
-    def _end_step(self) -> None:
-        assert self._marked is not None
-        if len(self._marked) < len(self._views):
-            for index, parameter in enumerate(self._sync.parameters):
-                if index not in self._marked and parameter.grad is not None:
-                    self._on_gradient(index)
-        self._sync.finish()
-        self._publish()
-        self._marked = None
+    # ---- Copies are local, and connect when they first train. ----
 
-    def _publish(self) -> None:
-        """Gives this rank the gradients that only others produced."""
-        self._unused = self._sync.unused()
-        for parameter, view, unused in zip(
-            self._sync.parameters, self._views, self._unused, strict=True
-        ):
-            if not unused and parameter.grad is None:
-                parameter.grad = view
-        self._versions = [view._version for view in self._views]
+    def __getstate__(self) -> dict[str, Any]:
+        state = torch.nn.Module.__getstate__(self)
+        kept = {key: state[key] for key in state.keys() - {"_reducer", "_join_config", "_pipeline"}}
+        is_world = self._group is None or self._group is dist.group.WORLD
+        return kept | {"_group": None if is_world else "unknown"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        self._attach()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo) | {"_group": self._group})
+        return twin
+
+    # ---- For Join. ----
+
+    def join_hook(self, **keywords: Any) -> JoinHook:
+        return Follower(self, keywords.get("divide_by_initial_world_size", True))
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._reducer.buckets.device()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """None if the group is a Communicator."""
+        return None if isinstance(self._group, str) else process_group_of(self._group)
+
+    @property
+    def join_process_group(self) -> dist.ProcessGroup:
+        if self.process_group is None:
+            raise refusal("Join needs a model that was wrapped with a process group or a mesh")
+        return self.process_group

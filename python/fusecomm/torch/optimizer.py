@@ -1,43 +1,42 @@
 """An optimizer whose state and work are shared out among ranks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 
+from fusecomm.torch import _checkpoint, _clipping
+from fusecomm.torch._errors import refusal
+from fusecomm.torch._granularity import Granularity, granularity_of
+from fusecomm.torch._join import Event, Follower, share_step
+from fusecomm.torch._shards import Layout, Shard, SharedOut, await_own_parameters
+from fusecomm.torch._sync import Sync
 from fusecomm.torch.data_parallel import DataParallel
 
-
-class _Shard:
-    """This rank's elements of one parameter."""
-
-    def __init__(self, model: DataParallel, index: int, whole: bool) -> None:
-        self.model, self.index = model, index
-        self.shape = model._sync.parameters[index].shape
-        self.start, self.value, self.gradient = model._sync.shard(index)
-        self.whole = whole
-        if whole and self.value.numel() > 0:
-            self.value, self.gradient = self.value.view(self.shape), self.gradient.view(self.shape)
-
-    def is_elementwise(self, state: object, shape: torch.Size) -> bool:
-        return not self.whole and isinstance(state, torch.Tensor) and state.shape == shape
-
-    def cut(self, name: str, state: Any) -> Any:
-        if name == "step" or not self.is_elementwise(state, self.shape):
-            return state
-        return state.reshape(-1)[self.start : self.start + self.value.numel()].clone()
+_ParamGroup = dict[str, Any]
 
 
-class ShardedOptimizer(torch.optim.Optimizer):
+def _settings_of(group: _ParamGroup) -> _ParamGroup:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     """Runs `optimizer_class` on this rank's shard of the parameters, and then gathers them.
 
-    Creating it is collective, and moves the parameters into the library's memory. `sharding` ranks
-    hold one replica between them; by default all do. Shards are slices, which suits optimizers that
-    work element by element; others need `whole_tensors`. With `overlap`, step() returns at once and
-    each module waits for its own parameters, so the model must read them only inside their modules.
+    Creating it is collective. `params` are as for any optimizer; by default, all that are or become
+    trainable. `sharding` ranks hold one replica of the state between them; by default all do.
 
-    From then on `parameter.grad` is this rank's own gradient: clip with clip_grad_norm_() here.
+    - `whole_tensors`: whether shards are whole tensors or slices. By default, what the class needs.
+    - `overlap`: step() returns at once, and the first use of a parameter waits for it.
+    - `master_weights`: 16-bit parameters are updated in a float32 copy of the shard.
+    - `reduce_scatter`: ranks get only their shard of the averaged gradients, which saves a third of
+      the traffic. `parameter.grad` is then this rank's own, and changing it is an error.
+    - `shard_state_dict`: state_dict() gives what local_state_dict() does.
     """
+
+    _guards_itself = True
 
     def __init__(
         self,
@@ -46,150 +45,328 @@ class ShardedOptimizer(torch.optim.Optimizer):
         params: Iterable[Any] | None = None,
         *,
         sharding: int | None = None,
-        whole_tensors: bool = False,
+        whole_tensors: bool | None = None,
         overlap: bool = False,
+        master_weights: bool = False,
+        reduce_scatter: bool = False,
+        shard_state_dict: bool = False,
         **defaults: Any,
     ) -> None:
         self._models = [model] if isinstance(model, torch.nn.Module) else list(model)
-        if not all(isinstance(each, DataParallel) for each in self._models):
+        if not self._models or not all(isinstance(each, DataParallel) for each in self._models):
             raise TypeError("wrap the model in fusecomm.torch.DataParallel first")
         if sharding is not None and sharding < 1:
             raise ValueError(f"sharding is {sharding}; it must be at least 1")
-        self._overlap = overlap
-        shards: dict[torch.Tensor, _Shard] = {}
-        for each in self._models:
-            self._shard(each, sharding or each._comm.size, whole_tensors)
-            shards |= {
-                p: _Shard(each, i, whole_tensors) for i, p in enumerate(each._sync.parameters)
-            }
-
-        given = list(shards if params is None else params)
-        groups = (
-            [dict(group) for group in given]
-            if given and isinstance(given[0], dict)
-            else [{"params": given}]
+        self._reducer = self._models[0]._reducer
+        self._make = lambda groups: optimizer_class(groups, **defaults)
+        device = self._reducer.buckets.device()
+        self._granularity = granularity_of(self._make, device, whole_tensors)
+        self._is_eager = bool(
+            self._make([torch.zeros(2, 2, device=device, requires_grad=True)]).state
         )
-        self._shards: list[_Shard] = []
-        for group in groups:
-            listed = (
-                [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+        if self._granularity is Granularity.NONE and (master_weights or reduce_scatter):
+            raise ValueError(
+                "master_weights and reduce_scatter need an optimizer that can be sharded"
             )
-            trainable = [p for p in listed if p.requires_grad]
-            if any(p not in shards for p in trainable):
+        modules = [module for each in self._models for module in each.modules()]
+        self._overlap = overlap and not any(isinstance(m, torch.jit.ScriptModule) for m in modules)
+        for module in modules if self._overlap else ():
+            if (
+                module._parameters
+                and await_own_parameters not in module._forward_pre_hooks.values()
+            ):
+                module.register_forward_pre_hook(await_own_parameters)
+        self._sharding, self._master_weights = sharding, master_weights
+        self._reduce_scatter, self.shard_state_dict = reduce_scatter, shard_state_dict
+        # GradScaler then leaves the gradients alone, and sets `grad_scale` and `found_inf`.
+        self._step_supports_amp_scaling = master_weights or reduce_scatter
+        self._takes_all = params is None
+        self._shards: dict[torch.Tensor, Shard] = {}
+        self._layouts: list[Layout] = []
+        self._inner: Any = None
+        self._join_config = _JoinConfig.construct_disabled_join_config()
+        super().__init__(self._trainable() if params is None else params, {})
+        self._reconcile()
+        self.defaults = self._inner.defaults
+        self._reducer.join.optimizers[self] = None
+
+    # ---- `param_groups` and `state` are the user's to change; the inner optimizer follows them. ----
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _trainable(self) -> list[torch.Tensor]:
+        for model in self._models:
+            model._reducer.buckets.refresh()
+        return list({p: None for each in self._models for p in each._reducer.buckets.gradients})
+
+    def add_param_group(self, param_group: _ParamGroup) -> None:
+        """Collective."""
+        super().add_param_group(param_group)
+        if self._inner is not None:
+            try:
+                self._reconcile()
+            except (ValueError, RuntimeError):
+                self.param_groups.pop()
+                raise
+
+    def _reconcile(self) -> None:
+        """Collective if parameters have been added, unfrozen or converted."""
+        self.synchronize()
+        if any(shard.is_converted() for shard in self._shards.values()):
+            saved = self._whole_state_dict()
+            self._shards, self._layouts, self._inner = {}, [], None
+            self.state.clear()
+            return self.load_state_dict(saved)
+        in_models = {p: each for each in self._models for p in each._reducer.buckets.gradients}
+        parameters = self._parameters()
+        if self._takes_all and not in_models.keys() <= set(parameters):
+            first, others = (
+                self.param_groups[0],
+                set(parameters[len(self.param_groups[0]["params"]) :]),
+            )
+            first["params"] = list(
+                dict.fromkeys([p for p in in_models if p not in others] + first["params"])
+            )
+            parameters = self._parameters()
+        if any(p.requires_grad and p not in in_models for p in parameters):
+            self._check_owned(parameters)
+            return self._reconcile()
+        is_sharded = self._granularity is not Granularity.NONE
+        new = [
+            p
+            for p in parameters
+            if p not in self._shards
+            or is_sharded
+            and p in in_models
+            and type(self._shards[p]) is Shard
+        ]
+        if new:
+            self._add_shards(new, {p: in_models[p] for p in new if is_sharded and p in in_models})
+        inner_groups = self._inner.param_groups
+        inner_groups[:] = [*inner_groups, *({} for _ in self.param_groups)][
+            : len(self.param_groups)
+        ]
+        for inner, group in zip(inner_groups, self.param_groups, strict=True):
+            inner.update(self._inner_group(group))
+
+    def _check_owned(self, parameters: list[torch.Tensor]) -> None:
+        trainable = set(self._trainable())
+        if any(p.requires_grad and p not in trainable for p in parameters):
+            if self._inner is None:
                 raise ValueError("a parameter does not belong to the wrapped model")
-            self._shards += [shards[p] for p in trainable]
-            group["params"] = [shards[p].value for p in trainable]
-        self._inner = optimizer_class(groups, **defaults)
-        super().__init__(self._inner.param_groups, self._inner.defaults)
-        self._share_state()
+            raise refusal(
+                "a parameter of the optimizer is not in the wrapped model; if it has been replaced, "
+                "as by load_state_dict(assign=True), make the optimizer after that"
+            )
 
-    def _share_state(self) -> None:
-        self.param_groups, self.state = self._inner.param_groups, self._inner.state
+    def _inner_group(self, group: _ParamGroup, among: Any = None) -> _ParamGroup:
+        shards = (self._shards[p] for p in group["params"] if among is None or p in among)
+        return _settings_of(group) | {"params": [each.value for each in shards if each.is_owned]}
 
-    def _shard(self, model: DataParallel, sharding: int, whole_tensors: bool) -> None:
-        for parameter in model._named.values():
-            parameter.grad = None
-            parameter.data = parameter.data.contiguous()
-        model._plan(sharding=sharding, whole_tensors=whole_tensors)
-        sync = model._sync
-        for index, parameter in enumerate(sync.parameters):
-            parameter.data = sync.view("parameter_view", index).copy_(parameter.data)
-        if not self._overlap:
-            return
-        bucket_of = {p: sync.bucket_of(index) for index, p in enumerate(sync.parameters)}
-        for module in model.modules():
-            if next(module.parameters(recurse=False), None) is None:
+    def _add_shards(
+        self, new: list[torch.Tensor], models: dict[torch.Tensor, DataParallel]
+    ) -> None:
+        self._shards |= {parameter: Shard(parameter) for parameter in new}
+        whole = self._granularity is Granularity.TENSORS
+        for model in self._models:
+            own = [parameter for parameter in models if models[parameter] is model]
+            if not own:
                 continue
+            buckets, comm = model._reducer.buckets, model._reducer.comm
+            options = {"sharding": self._sharding or comm.size, "whole_tensors": whole}
+            if self._reduce_scatter:
+                sync = buckets.scatter(comm, **options)
+            else:
+                named = {
+                    gradient.name: gradient.parameter
+                    for p, gradient in buckets.gradients.items()
+                    if models.get(p) is model
+                }
+                size = model._options["bucket_bytes"]
+                sync = Sync(comm, named, bucket_bytes=size, parameters_only=True, **options)
+            layout = next((each for each in self._layouts if each.sync is sync), None)
+            if layout is None:
+                self._layouts.append(layout := Layout(sync, whole, self._master_weights))
+            self._shards |= {s.parameter: s for s in layout.shards if s.parameter in models}
+        # A new optimizer checks them, and some make their state at once.
+        fresh = self._make([self._inner_group(group, set(new)) for group in self.param_groups])
+        for group, theirs in zip(self.param_groups, fresh.param_groups, strict=True):
+            group.update(_settings_of(theirs) | group)
+        for shard in map(self._shards.__getitem__, new):
+            if shard.parameter in self.state:
+                self.state[shard.parameter] = _checkpoint.cut(shard, [self.state[shard.parameter]])
+            elif self._is_eager:
+                self.state[shard.parameter] = fresh.state.get(shard.value, {})
+        self._inner = self._inner or fresh
 
-            def wait(
-                *_: object,
-                buckets: frozenset[int] = frozenset(
-                    bucket_of[p] for p in module.parameters() if p in bucket_of
-                ),
-            ) -> None:
-                for bucket in buckets:
-                    sync.await_parameters(bucket)
+    def _take_from_inner(self) -> None:
+        parameters = {shard.value: parameter for parameter, shard in self._shards.items()}
+        self.state.update(
+            {parameters.get(key, key): each for key, each in self._inner.state.items()}
+        )
+        for group, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
+            group.update(_settings_of(inner))
 
-            module.register_forward_pre_hook(wait)
-            module.register_state_dict_pre_hook(wait)
+    # ---- A step. ----
 
     def synchronize(self) -> None:
-        """Waits until all parameters are gathered. Only needed with `overlap`."""
-        for model in self._models:
-            for bucket in reversed(range(model._sync.buckets)):
-                model._sync.await_parameters(bucket)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for model in self._models:
-            model.zero_grad(set_to_none)
-            model._unused = None
+        """Waits until all parameters are gathered, which with `overlap` their use does anyway."""
+        for layout in self._layouts if self._overlap else ():
+            layout.await_all()
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """Collective. Clips by the 2-norm of all averaged gradients, and returns that norm."""
-        norm = float(sum(model._sync.norm() ** 2 for model in self._models) ** 0.5)
-        factor = min(max_norm / (norm + 1e-6), 1.0)
-        for shard in self._shards if factor != 1 else ():
-            shard.gradient.mul_(factor)
-        return norm
+        """Collective. Clips by the 2-norm of all the model's averaged gradients, over all stages
+        of a pipeline, and returns that norm."""
+        pipeline = self._models[0]._pipeline
+        if pipeline is not None and pipeline() is not None:
+            return float(pipeline().clip_grad_norm_(max_norm))
+        return _clipping.clip(self._models, max_norm, self)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Collective."""
-        loss = None if closure is None else closure()
+        if self._granularity is Granularity.NONE:
+            self._reconcile()
+            return self._step_inner(*([closure] if closure else []))
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if found_inf is not None and self._reduce_scatter:
+            raise refusal("GradScaler needs whole gradients; leave reduce_scatter=True out")
+        if found_inf is not None and found_inf.item():
+            return loss
         for model in self._models:
-            if model._unused is not None and model._versions != [
-                view._version for view in model._views
-            ]:
-                raise RuntimeError(
-                    "gradients have changed since they were averaged, which would be lost: clip "
-                    "with this optimizer's clip_grad_norm_(), and end no_sync() "
-                    "before the last micro-batch"
-                )
-        self.synchronize()
-        for shard in self._shards:
-            unused = shard.model._unused
-            has_gradient = (
-                unused is not None and not unused[shard.index] and shard.value.numel() > 0
-            )
-            shard.value.grad = shard.gradient if has_gradient else None
-        self._inner.step()
-        for model in self._models:
-            model._sync.call("gather_parameters")
-        if not self._overlap:
-            self.synchronize()
+            model._reducer.agree(self)
+            if model._reducer.buckets.scattering and not self._reduce_scatter:
+                raise refusal("all optimizers of a model need reduce_scatter=True, or none")
+        join = self._reducer.join
+        announced = join.announce(self._reducer, Event.STEP, list(join.optimizers).index(self))
+        if announced.has_joined:
+            if scale is not None:
+                raise refusal("under Join, call GradScaler's unscale_() before its step()")
+            share_step(self._reducer, self, announced.root)
+        self._update(scale)
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        """Collective. The whole state, on the CPU, as the plain optimizer would give it."""
-        own = self._inner.state_dict()
-        pieces = {
-            index: (self._shards[index].start, self._shards[index].value.shape, state)
-            for index, state in own["state"].items()
-        }
-        state: dict[int, dict[str, Any]] = {}
-        for theirs in self._models[0]._comm.all_gather(pieces):
-            for index, (start, shape, entries) in theirs.items():
-                shard, merged = self._shards[index], state.setdefault(index, {})
-                for name, value in entries.items():
-                    if not shard.is_elementwise(value, shape):
-                        merged[name] = value
-                        continue
-                    if name not in merged:
-                        merged[name] = value.new_zeros(shard.shape)
-                    merged[name].view(-1)[start : start + len(value)] = value
-        return {"state": dict(sorted(state.items())), "param_groups": own["param_groups"]}
+    def _follow_step(self, root: int) -> None:
+        share_step(self._reducer, self, root)
+        self._update(None)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the state of this or the plain optimizer, from any number of ranks."""
-        saved = sum(len(group["params"]) for group in state_dict["param_groups"])
-        if saved != len(self._shards):
-            raise ValueError(
-                f"the state has {saved} parameters, "
-                f"but the optimizer has {len(self._shards)} trainable ones"
-            )
-        state = {
-            index: {name: self._shards[index].cut(name, value) for name, value in entries.items()}
-            for index, entries in state_dict["state"].items()
-            if self._shards[index].value.numel() > 0
+    @torch.no_grad()
+    def _update(self, scale: torch.Tensor | None) -> None:
+        self._reconcile()
+        gradients = {
+            p: each for m in self._models for p, each in m._reducer.buckets.gradients.items()
         }
-        self._inner.load_state_dict({"state": state, "param_groups": state_dict["param_groups"]})
-        self._share_state()
+        stepping = {p for p in self._parameters() if p.grad is not None and p in gradients}
+        layouts = [each for each in self._layouts if not stepping.isdisjoint(each.sync.parameters)]
+        for layout in layouts:
+            layout.take_in()
+        shards = [
+            s for s in map(self._shards.get, stepping) if isinstance(s, SharedOut) and s.is_owned
+        ]
+        for shard in shards:
+            if self._reduce_scatter:
+                gradient = shard.scattered_gradient.view(shard.value.shape)
+            else:
+                whole = (
+                    gradients[shard.parameter].precise()
+                    if shard.has_master
+                    else shard.parameter.grad
+                )
+                gradient = shard.cut(whole.to_dense())
+            gradient = gradient.to(shard.value.dtype)
+            shard.value.grad = gradient if scale is None else gradient / scale
+        self._step_inner()
+        for shard in shards:
+            shard.value.grad = None
+            shard.round_master()
+        for parameter in stepping:
+            self.state.setdefault(parameter, {})  # So that no rank takes the optimizer for new.
+        for layout in layouts:
+            layout.gather(self._overlap)
+
+    def _step_inner(self, *arguments: Any) -> Any:
+        shards = self._shards
+        self._inner.state = defaultdict(
+            dict, {shards[p].value if p in shards else p: each for p, each in self.state.items()}
+        )
+        loss = self._inner.step(*arguments)
+        self._take_from_inner()
+        return loss
+
+    # ---- Checkpoints. ----
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """This rank's shard of the state, without a copy, and without the other ranks."""
+        numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
+        state = {
+            number: _checkpoint.own_entries(self._shards.get(p) or Shard(p), self.state[p])
+            for p, number in numbers.items()
+            if p in self.state
+        }
+        return {
+            "version": _checkpoint.SHARD_VERSION,
+            "state": state,
+            "owned": [
+                n for p, n in numbers.items() if p not in self._shards or self._shards[p].is_owned
+            ],
+            "param_groups": [
+                group | {"params": [numbers[p] for p in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def _whole_state_dict(self) -> dict[str, Any]:
+        own = self.local_state_dict()
+        state = _checkpoint.gather(self._reducer.comm, own["state"])
+        return {"state": state, "param_groups": own["param_groups"]}
+
+    def state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
+        """Collective. The whole state, on the CPU, as the plain optimizer would give it."""
+        if self.shard_state_dict:
+            return self.local_state_dict()
+        self._reducer.comm._require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
+        return self._whole_state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
+        """Takes whole state, also the plain optimizer's; or this rank's shard; or a list of all shards."""
+        self._reconcile()
+        files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
+        groups = files[0]["param_groups"]
+        entries = _checkpoint.entries_for(self._shards, self._groups_as_saved(groups), files)
+        masters = {p: each.pop(_checkpoint.MASTER, None) for p, each in entries.items()}
+        inner_groups = [
+            _settings_of(saved) | {"params": [id(value) for value in inner["params"]]}
+            for saved, inner in zip(groups, self._inner.param_groups, strict=True)
+        ]
+        state = {id(self._shards[p].value): each for p, each in entries.items() if each}
+        self._inner.load_state_dict({"state": state, "param_groups": inner_groups})
+        self.state = defaultdict(dict, {parameter: {} for parameter in entries})
+        self._take_from_inner()
+        for parameter, master in masters.items():
+            if master is not None and self._shards[parameter].has_master:
+                self._shards[parameter].value.data.copy_(master)
+
+    def _groups_as_saved(self, saved: list[_ParamGroup]) -> list[_ParamGroup]:
+        """Without `params` it lists no frozen parameters, where a plain optimizer does."""
+        every = list({p: None for model in self._models for p in model.parameters()})
+        if self._takes_all and [len(group["params"]) for group in saved] == [len(every)]:
+            return [{"params": every}]
+        return self.param_groups
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise refusal("a ShardedOptimizer cannot be copied or pickled; use its state_dict()")
+
+    # ---- For Join, which may list it but need not. ----
+
+    def join_hook(self, **_: Any) -> JoinHook:
+        return Follower(self, None)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._models[0].join_device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._models[0].join_process_group

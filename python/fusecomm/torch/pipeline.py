@@ -1,15 +1,21 @@
 """Pipeline parallelism on the library's runner."""
 
-import ctypes
 import math
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_double, c_void_p
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_double
 from typing import Any, Literal
 
 import torch
 
 from fusecomm import _abi, _binding
-from fusecomm.torch._memory import abi_count, abi_dtype, location, tensor_at
+from fusecomm.torch import _clipping, _extension, _gpu
+from fusecomm.torch._errors import Error, refusal
+from fusecomm.torch._memory import tensor_at
+from fusecomm.torch._tied import TiedWeight
 from fusecomm.torch.communicator import Communicator, Group
 from fusecomm.torch.data_parallel import DataParallel
 
@@ -56,14 +62,29 @@ class Pipeline:
             raise ValueError(
                 f"the schedule must be one of {_SCHEDULES}, with at least one micro-batch"
             )
+        if tied_parameter is not None and not tied:
+            raise ValueError("tied_parameter needs tied=True, on all ranks")
         self._device = next(
             (p.device for chunk in chunks for p in chunk.parameters()), torch.device("cpu")
         )
-        comm = Communicator.of(stages, self._device)
+        self._comm = comm = Communicator.of(stages, self._device)
         self._is_first, self._is_last = comm.rank == 0, comm.rank == comm.size - 1
-        if tied and self._is_first != self._is_last and tied_parameter is None:
-            raise ValueError("with tied=True, the first and the last rank must give tied_parameter")
-        self._tied = tied_parameter if self._is_first != self._is_last else None
+        for rank, theirs in enumerate(comm.all_gather((activation_dtype, tied))):
+            for name, own, other in zip(
+                ("activation_dtype", "tied"), (activation_dtype, tied), theirs, strict=True
+            ):
+                if own != other:
+                    raise Error(
+                        f"{name} is {own} on stage {comm.rank}, but {other} on stage {rank}",
+                        "mismatch",
+                    )
+        self._tied = None
+        if tied and self._is_first != self._is_last:
+            if tied_parameter is None:
+                raise ValueError(
+                    "with tied=True, the first and the last rank must give tied_parameter"
+                )
+            self._tied = TiedWeight(comm, tied_parameter)
         self._parts = comm.size * len(chunks)
         self._micro_batches, self._loss, self._dtype = micro_batches, loss, activation_dtype
         self._shape = (
@@ -74,62 +95,90 @@ class Pipeline:
             micro_batches=micro_batches,
             chunks=len(chunks),
             contiguous=contiguous,
-            tied=tied,
             no_overlap=not overlap,
             batch=batch,
-            **location(self._device),
+            **_gpu.location(self._device),
         )
+        self._stream = _gpu.runtime.current_stream(self._device) if options.memory else None
         self._handle = _abi.Handle(
             "pipeline", _abi.get("pipeline_create", comm, byref(options)), comm
         )
+        for chunk in self._replicated:
+            chunk._pipeline = weakref.ref(self)
 
-    def train(self, inputs: Sequence[Any] = (), targets: Sequence[Any] = ()) -> float | None:
+    def train(
+        self,
+        inputs: Sequence[Any] = (),
+        targets: Sequence[Any] = (),
+        *,
+        scaler: "torch.amp.GradScaler | None" = None,
+    ) -> float | None:
         """Sets the gradients to those of the mean loss, which the first and the last rank get.
 
-        The first rank gives an input for each micro-batch, and the last one a target.
+        The first rank gives an input for each micro-batch, and the last one a target. With a
+        `scaler` on every rank, the loss is scaled, and all stages see an overflow in any.
         """
         for chunk in self._chunks:
             chunk.zero_grad()
         for chunk in self._replicated:
-            chunk._in_pipeline = True
+            chunk._reducer.prepare()
+            self._hold_back_tied(chunk)
         try:
-            loss = self._run("pipeline_train", inputs, targets)
+            loss = self._run(inputs, targets, _Passes(self, inputs, targets, True, scaler))
+            if self._tied is not None:
+                self._tied.sum_gradients()
+            for chunk in self._replicated:
+                chunk._reducer.end()
         finally:
             for chunk in self._replicated:
-                chunk._in_pipeline = False
-        for chunk in self._replicated:
-            chunk._sync.call("set_micro_batches", 1)
-            chunk._publish()
+                chunk._reducer.abandon()
+        if scaler is not None and scaler.is_enabled():
+            self._share_overflow(scaler)
         return loss if self._is_first or self._is_last else None
 
     @torch.no_grad()
     def evaluate(self, inputs: Sequence[Any] = (), targets: Sequence[Any] = ()) -> float:
         """The mean loss, on every rank."""
-        return self._run("pipeline_evaluate", inputs, targets)
+        return self._run(inputs, targets, _Passes(self, inputs, targets, False, None))
 
-    def _tied_gradient(self) -> dict[str, int]:
-        if self._tied is None or not torch.is_grad_enabled():
-            return {}
-        self._tied.grad = torch.zeros_like(self._tied)
-        for chunk in self._replicated:
-            for index, parameter in enumerate(chunk._sync.parameters):
-                if parameter is self._tied and chunk._sharded:
-                    raise ValueError("weights that are tied across stages cannot be sharded")
-                if parameter is self._tied:
-                    chunk._move_to_bucket(index)
-        return {
-            "tied_gradient": self._tied.grad.data_ptr(),
-            "tied_count": abi_count(self._tied),
-            "tied_dtype": abi_dtype(self._tied.dtype),
-        }
-
-    def _buffer(self, address: int, micro_batch: int, part: int) -> torch.Tensor:
-        shape = self._shape(micro_batch, part)
-        return tensor_at(address, math.prod(shape), self._dtype, self._device, self._handle).view(
-            *shape
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """Collective. Clips by the 2-norm of the whole model's gradients, and returns that norm."""
+        return _clipping.clip(
+            self._chunks,
+            max_norm,
+            sum_over_stages=lambda squares: self._comm._total(squares, "clip_grad_norm_()"),
+            counted_elsewhere=self._tied.parameter if self._tied and self._is_last else None,
         )
 
-    def _run(self, function: str, inputs: Sequence[Any], targets: Sequence[Any]) -> float:
+    def _hold_back_tied(self, chunk: DataParallel) -> None:
+        buckets = chunk._reducer.buckets
+        if self._tied is not None and self._tied.parameter in buckets.gradients:
+            if buckets.scattering:
+                raise ValueError("a weight that is tied across stages excludes reduce_scatter=True")
+            buckets.gradients[self._tied.parameter].comes_last = True
+
+    def _share_overflow(self, scaler: "torch.amp.GradScaler") -> None:
+        scaler.scale(torch.zeros((), device=self._device))  # It starts with its first use.
+        parameters = (parameter for chunk in self._chunks for parameter in chunk.parameters())
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        own = not torch.nn.utils.get_total_norm(gradients, math.inf).isfinite()
+        for gradient in gradients if self._comm._maximum([own], "overflow")[0] else ():
+            gradient.fill_(math.inf)
+
+    def _check_shapes(self) -> None:
+        """The runner compares only bytes. Here what is sent and what is received cancel out."""
+        balance = 0
+        for part in range(self._comm.rank, self._parts, self._comm.size):
+            for sender, sign in ((part, 1), (part - 1, -1)):
+                for micro_batch in range(
+                    self._micro_batches if 0 <= sender < self._parts - 1 else 0
+                ):
+                    shape = [int(length) for length in self._shape(micro_batch, sender)]
+                    balance += sign * zlib.crc32(repr((micro_batch, sender, shape)).encode())
+        if self._comm._total(balance, "the activations' shapes") != 0:
+            raise refusal("the stages disagree on activation_shape; give all the same")
+
+    def _run(self, inputs: Sequence[Any], targets: Sequence[Any], passes: "_Passes") -> float:
         for name, needed, given in (
             ("inputs", self._is_first, inputs),
             ("targets", self._is_last, targets),
@@ -138,82 +187,100 @@ class Pipeline:
                 raise ValueError(
                     f"there are {len(given)} {name} for {self._micro_batches} micro-batches"
                 )
-        held: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
-        failures: list[BaseException] = []
-        training = function == "pipeline_train"
-
-        def forward(turn: _binding.Turn) -> int:
-            micro_batch, part = turn.micro_batch, turn.part
-            given = (
-                inputs[micro_batch]
-                if part == 0
-                else self._buffer(turn.input, micro_batch, part - 1).requires_grad_(training)
-            )
-            output = self._chunks[turn.chunk](given)
-            if part == self._parts - 1:
-                output = self._loss(output, targets[micro_batch])
-                turn.loss = output.item()
-                # DataParallel chunks divide by the micro-batches themselves.
-                output = output if self._replicated else output / self._micro_batches
-            else:
-                buffer = self._buffer(turn.output, micro_batch, part)
-                if (output.shape, output.dtype) != (buffer.shape, buffer.dtype):
-                    raise ValueError(
-                        f"part {part} returns {tuple(output.shape)} of {output.dtype}, "
-                        f"not {tuple(buffer.shape)} of {buffer.dtype}"
-                    )
-                buffer.copy_(output.detach())
-            if training:
-                held[micro_batch, part] = given, output
-            return 0
-
-        def backward(turn: _binding.Turn) -> int:
-            micro_batch, part = turn.micro_batch, turn.part
-            given, output = held.pop((micro_batch, part))
-            # A copy, since autograd may keep it as a gradient, and the runner reuses it.
-            gradient = (
-                None
-                if part == self._parts - 1
-                else self._buffer(turn.input, micro_batch, part).clone()
-            )
-            if output.requires_grad:
-                output.backward(gradient)
-            if part > 0:
-                buffer = self._buffer(turn.output, micro_batch, part - 1)
-                buffer.zero_() if given.grad is None else buffer.copy_(given.grad)
-            return 0
-
-        def guarded(body: Callable[..., int]) -> Callable[..., int]:
-            def callback(_: int, *arguments: Any) -> int:
-                try:
-                    return 1 if failures else body(*arguments)
-                except BaseException as failure:
-                    failures.append(failure)
-                    return 1
-
-            return callback
-
-        syncs = (c_void_p * len(self._chunks))(
-            *(chunk._sync.handle._as_parameter_ for chunk in self._replicated)
-        )
-        work = _binding.PipelineWork(
-            output_bytes=_binding.PipelineWorkOutputBytes(
-                guarded(lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize)
-            ),
-            forward=_binding.PipelineWorkForward(
-                guarded(lambda turn: forward(_binding.Turn.from_address(turn)))
-            ),
-            backward=_binding.PipelineWorkBackward(
-                guarded(lambda turn: backward(_binding.Turn.from_address(turn)))
-            ),
-            syncs=ctypes.addressof(syncs),
-            **self._tied_gradient(),
-        )
-        loss = c_double()
+        for chunk in self._replicated:
+            chunk._in_pipeline = True
         try:
-            _abi.call(function, self._handle, byref(work), byref(loss))
-        except _abi.Error:
-            if failures:
-                raise failures[0] from None
-            raise
-        return loss.value
+            with self._on_own_stream():
+                status, loss = _extension.load().run_pipeline(
+                    self._handle._as_parameter_.value,
+                    passes.training,
+                    lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize,
+                    lambda turn: passes.forward(_binding.Turn.from_address(turn)),
+                    lambda turn: passes.backward(_binding.Turn.from_address(turn)),
+                )
+            _abi.check(status)
+            self._check_shapes()
+        finally:
+            for chunk in self._replicated:
+                chunk._in_pipeline = False
+        return float(loss)
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """The runner's transfers follow the stream that was current when it was made."""
+        current = None if self._stream is None else _gpu.runtime.current_stream(self._device)
+        if current is None or current.cuda_stream == self._stream.cuda_stream:
+            yield
+            return
+        self._stream.wait_stream(current)
+        with _gpu.runtime.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
+
+
+class _Passes:
+    """The computation of one run."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        inputs: Sequence[Any],
+        targets: Sequence[Any],
+        training: bool,
+        scaler: "torch.amp.GradScaler | None",
+    ) -> None:
+        self._pipeline, self._inputs, self._targets = pipeline, inputs, targets
+        self.training, self._scaler = training, scaler
+        self._held: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
+        self._backward_passes: Counter[int] = Counter()
+
+    def _buffer(self, address: int, micro_batch: int, part: int) -> torch.Tensor:
+        pipeline = self._pipeline
+        shape = pipeline._shape(micro_batch, part)
+        flat = tensor_at(
+            address, math.prod(shape), pipeline._dtype, pipeline._device, pipeline._handle
+        )
+        return flat.view(tuple(shape))
+
+    def forward(self, turn: _binding.Turn) -> None:
+        pipeline, micro_batch, part = self._pipeline, turn.micro_batch, turn.part
+        if part == 0:
+            given = self._inputs[micro_batch]
+        else:
+            given = self._buffer(turn.input, micro_batch, part - 1)
+            given.requires_grad_(
+                self.training and (given.is_floating_point() or given.is_complex())
+            )
+        # A copy, since the runner reuses its buffer, and the model may keep or change its input.
+        output = pipeline._chunks[turn.chunk](given if part == 0 else given.clone())
+        if part == pipeline._parts - 1:
+            output = pipeline._loss(output, self._targets[micro_batch])
+            turn.loss = output.item()
+            output = output / pipeline._micro_batches
+            output = output if self._scaler is None else self._scaler.scale(output)
+        else:
+            buffer = self._buffer(turn.output, micro_batch, part)
+            if (output.shape, output.dtype) != (buffer.shape, buffer.dtype):
+                raise ValueError(
+                    f"part {part} returns {tuple(output.shape)} of {output.dtype}, "
+                    f"not {tuple(buffer.shape)} of {buffer.dtype}"
+                )
+            buffer.copy_(output.detach())
+        if self.training:
+            self._held[micro_batch, part] = given, output
+
+    def backward(self, turn: _binding.Turn) -> None:
+        pipeline, micro_batch, part = self._pipeline, turn.micro_batch, turn.part
+        given, output = self._held.pop((micro_batch, part))
+        self._backward_passes[part] += 1
+        if pipeline._replicated and self._backward_passes[part] == pipeline._micro_batches:
+            pipeline._replicated[turn.chunk]._reducer.begin()
+        if output.requires_grad:
+            # A copy, since autograd may keep it as a gradient, and the runner reuses it.
+            is_loss = part == pipeline._parts - 1
+            output.backward(
+                None if is_loss else self._buffer(turn.input, micro_batch, part).clone()
+            )
+        if part > 0:
+            buffer = self._buffer(turn.output, micro_batch, part - 1)
+            buffer.zero_() if given.grad is None else buffer.copy_(given.grad)

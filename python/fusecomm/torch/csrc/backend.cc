@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
 namespace fusecomm::pytorch {
 namespace {
 
@@ -42,11 +44,16 @@ Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ra
 
 }  // namespace
 
-Backend::Backend(fusecomm_comm* comm, std::chrono::milliseconds timeout, bool has_gpu)
+Backend::Backend(fusecomm_comm* comm, std::chrono::milliseconds timeout, bool reproducible,
+                 bool has_gpu)
     : c10d::Backend(fusecomm_comm_rank(comm), fusecomm_comm_size(comm)),
       comm_(comm),
-      options_(c10::make_intrusive<Options>("fusecomm", timeout)),
-      has_gpu_(has_gpu) {}
+      options_(c10::make_intrusive<GroupOptions>(
+          FUSECOMM_SHARP_OFF,
+          reproducible)),  // A split copies them, and must ask for SHARP itself.
+      has_gpu_(has_gpu) {
+  options_->timeout = timeout;
+}
 
 Backend::~Backend() { shutdown(); }
 
@@ -56,21 +63,63 @@ fusecomm_comm* Backend::Comm() const {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (device.is_cuda()) Check(fusecomm_comm_open_gpu(Comm(), device.index()));
+  if (device.is_cpu()) return;
+  const WithoutGil without_gil;
+  Check(fusecomm_comm_open_gpu(Comm(), device.index()));
+  eager_device_ = device;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
+  // PyTorch asks once for each type of device.
+  if (auto made = last_split_.second.lock(); made != nullptr && last_split_.first == store)
+    return made;
+  const WithoutGil without_gil;
+  const auto* ours = dynamic_cast<const GroupOptions*>(options.get());
+  if (ours == nullptr) ours = static_cast<const GroupOptions*>(options_.get());
+  const fusecomm_comm_options given{
+      .struct_size = sizeof(given),
+      .timeout_seconds = std::chrono::duration<double>(options->timeout).count(),
+      .gpu = eager_device_ ? FUSECOMM_GPU(eager_device_->index()) : 0,
+      .sharp = ours->sharp,
+      .reproducible = ours->reproducible ? 1 : 0};
+  fusecomm_comm* group = nullptr;
+  Check(fusecomm_comm_create_group(Comm(), ranks.data(), ranks.size(), &given, &group));
+  const auto made =
+      c10::make_intrusive<Backend>(group, options->timeout, ours->reproducible, has_gpu_);
+  if (eager_device_) made->eagerConnectSingleDevice(*eager_device_);
+  last_split_ = {store, c10::weak_intrusive_ptr<c10d::Backend>(made)};
+  return made;
+}
+
+fusecomm_comm* Backend::PairWith(int peer) {
+  if (pairs_.contains(peer)) return pairs_[peer];
+  const std::array members = {std::min(rank_, peer), std::max(rank_, peer)};
+  fusecomm_comm* pair = nullptr;
+  Check(fusecomm_comm_create_group(Comm(), members.data(), members.size(), nullptr, &pair));
+  const std::scoped_lock lock(abort_mutex_);
+  return pairs_[peer] = pair;
 }
 
 void Backend::abort() {
   const std::scoped_lock lock(abort_mutex_);
-  if (comm_ != nullptr) fusecomm_comm_abort(comm_, "the process group was aborted");
+  constexpr const char* kReason = "the process group was aborted";
+  if (comm_ != nullptr) fusecomm_comm_abort(comm_, kReason);
+  for (const auto& [peer, pair] : pairs_) fusecomm_comm_abort(pair, kReason);
 }
 
 void Backend::shutdown() {
   const WithoutGil without_gil;
   fusecomm_comm* comm = nullptr;
+  std::map<int, fusecomm_comm*> pairs;
   {
     const std::scoped_lock lock(mutex_, abort_mutex_);
     comm = std::exchange(comm_, nullptr);
+    pairs.swap(pairs_);
   }
+  for (const auto& [peer, pair] : pairs) fusecomm_comm_destroy(pair);
   fusecomm_comm_destroy(comm);
 }
 
@@ -110,8 +159,16 @@ Handle Backend::Post(Tensors& tensors, bool is_send, int peer, int tag) {
         MessageOf(is_send ? state.In(Only(tensors)) : state.Out(Only(tensors)), is_send, peer, tag);
     if (is_send) state.AddResult(tensors[0]);
     message.receipt = is_send ? nullptr : state.receipt();
+    const bool on_gpu = !state.device().is_cpu();
+    if (on_gpu) message.tag = 0;  // ProcessGroupNCCL ignores them too.
     if (coalesced_ != nullptr) return coalesced_messages_.push_back(message);
-    calls.SendRecv({message});
+    if (!on_gpu || eager_device_ || peer == rank_ || peer == FUSECOMM_ANY_SOURCE)
+      return calls.SendRecv({message});
+    // Like its pointToPoint: each pair has a communicator, and so needs no other rank to start.
+    message.peer = peer < rank_ ? 0 : 1;
+    message.receipt = nullptr;
+    state.receipt()->source = peer;
+    Calls(PairWith(peer), state, options_->timeout).SendRecv({message});
   });
 }
 
@@ -247,6 +304,10 @@ Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 }
 
 Handle Backend::barrier(const c10d::BarrierOptions& options) {
+  if (has_gpu_) {
+    const pybind11::gil_scoped_acquire gil;
+    pybind11::module_::import("fusecomm.torch._gpu").attr("drain_current_stream")();
+  }
   return Start(OpType::BARRIER, options.timeout, [](Calls& calls, WorkState&) { calls.Barrier(); });
 }
 

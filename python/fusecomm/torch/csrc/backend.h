@@ -1,12 +1,21 @@
 // The torch.distributed backend "fusecomm".
 #pragma once
 
+#include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "calls.h"
 #include "work.h"
 
 namespace fusecomm::pytorch {
+
+struct GroupOptions : c10d::Backend::Options {
+  GroupOptions(fusecomm_sharp its_sharp, bool is_reproducible)
+      : Options("fusecomm"), sharp(its_sharp), reproducible(is_reproducible) {}
+
+  fusecomm_sharp sharp;
+  bool reproducible;
+};
 
 // Without `override`, since not every release of PyTorch has every one of these.
 // NOLINTBEGIN(modernize-use-override)
@@ -16,8 +25,10 @@ class Backend final : public c10d::Backend {
   using TensorLists = std::vector<Tensors>;
 
   // Owns `comm`.
-  Backend(fusecomm_comm* comm, std::chrono::milliseconds timeout, bool has_gpu);
+  Backend(fusecomm_comm* comm, std::chrono::milliseconds timeout, bool reproducible, bool has_gpu);
   ~Backend();
+
+  fusecomm_comm* Comm() const;
 
   const std::string getBackendName() const { return "fusecomm"; }
   c10::intrusive_ptr<Options> getBackendOptions() { return options_; }
@@ -25,6 +36,10 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() {}
   uint64_t getSequenceNumberForGroup() { return calls_; }
   void eagerConnectSingleDevice(at::Device device);
+  bool supportsSplitting() const { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options);
   void abort();
   void shutdown();
 
@@ -74,12 +89,16 @@ class Backend final : public c10d::Backend {
   template <typename Body>
   Handle Start(c10d::OpType type, std::chrono::milliseconds timeout, Body body);
   Handle Post(Tensors& tensors, bool is_send, int peer, int tag);
-  fusecomm_comm* Comm() const;
+  fusecomm_comm* PairWith(int peer);
 
   // Recursive, since a future's callback may run inside a starting call and start another.
   std::recursive_mutex mutex_;
   std::mutex abort_mutex_;
   fusecomm_comm* comm_;
+  std::map<int, fusecomm_comm*> pairs_;
+  std::optional<at::Device> eager_device_;
+  std::pair<c10::intrusive_ptr<c10d::Store>, c10::weak_intrusive_ptr<c10d::Backend>> last_split_{
+      nullptr, c10::intrusive_ptr<c10d::Backend>()};
   c10::intrusive_ptr<Options> options_;
   const bool has_gpu_;
   uint64_t calls_ = 0;

@@ -85,6 +85,10 @@ fusecomm_op OpOf(const c10d::ReduceOp& op, const at::Tensor& tensor) {
 
 void* DataOf(const at::Tensor& tensor) { return tensor.defined() ? tensor.data_ptr() : nullptr; }
 
+bool IsFloat8(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat8_e4m3fn || tensor.scalar_type() == at::kFloat8_e5m2;
+}
+
 bool AreEqual(const Counts& counts) {
   return std::ranges::adjacent_find(counts, std::not_equal_to()) == counts.end();
 }
@@ -110,12 +114,22 @@ fusecomm_message MessageOf(const at::Tensor& tensor, bool is_send, int peer, int
 
 const fusecomm_call_options* Calls::Options() {
   const at::Device device = state_.device();
-  if (device.is_cuda()) Check(fusecomm_comm_open_gpu(comm_, device.index()));
+  if (!device.is_cpu()) Check(fusecomm_comm_open_gpu(comm_, device.index()));
   options_ = {.struct_size = sizeof(options_),
               .memory = device.is_cpu() ? FUSECOMM_HOST : FUSECOMM_DEVICE,
               .stream = CurrentStream(device),
               .timeout_seconds = std::chrono::duration<double>(timeout_).count()};
   return &options_;
+}
+
+// Float8 is reduced as float32, and rounded once.
+at::Tensor Calls::Widened(const at::Tensor& in) { return state_.In(in.to(at::kFloat)); }
+
+at::Tensor Calls::Narrowing(const at::Tensor& out) {
+  if (!out.defined()) return out;
+  at::Tensor wide = state_.In(at::empty(out.sizes(), out.options().dtype(at::kFloat)));
+  state_.FirstAfterwards([out, wide] { out.copy_(wide); });
+  return wide;
 }
 
 at::Tensor Calls::Premultiplied(const at::Tensor& in, const c10d::ReduceOp& op) {
@@ -153,6 +167,7 @@ void Calls::CheckParts(const at::Tensor& part, const at::Tensor& whole,
 }
 
 void Calls::AllReduce(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op) {
+  if (IsFloat8(in)) return AllReduce(Widened(in), Narrowing(out), op);
   const Element element = ElementOf(in);
   Check(fusecomm_all_reduce(comm_, Premultiplied(in, op).data_ptr(), out.data_ptr(),
                             element.Count(in), element.dtype, OpOf(op, in), Options(),
@@ -192,6 +207,7 @@ void Calls::SparseAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) 
 
 void Calls::Reduce(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op,
                    int root) {
+  if (IsFloat8(in)) return Reduce(Widened(in), Narrowing(out), op, root);
   const Element element = ElementOf(in);
   Check(fusecomm_reduce(comm_, Premultiplied(in, op).data_ptr(), DataOf(out), element.Count(in),
                         element.dtype, OpOf(op, in), root, Options(), state_.NextRequest()));
@@ -200,6 +216,7 @@ void Calls::Reduce(const at::Tensor& in, const at::Tensor& out, const c10d::Redu
 void Calls::ReduceScatter(const at::Tensor& in, const at::Tensor& out, const c10d::ReduceOp& op,
                           const Counts& counts) {
   CheckParts(out, in, counts);
+  if (IsFloat8(in)) return ReduceScatter(Widened(in), Narrowing(out), op, counts);
   const Element element = ElementOf(in);
   const void* const source =
       Apart(Premultiplied(in, op), out, -rank_ * static_cast<int64_t>(out.nbytes())).data_ptr();

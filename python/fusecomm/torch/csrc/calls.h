@@ -42,6 +42,8 @@ class Calls {
 
  private:
   const fusecomm_call_options* Options();
+  at::Tensor Widened(const at::Tensor& in);
+  at::Tensor Narrowing(const at::Tensor& out);
   at::Tensor Premultiplied(const at::Tensor& in, const c10d::ReduceOp& op);
   at::Tensor Apart(const at::Tensor& in, const at::Tensor& out,
                    std::optional<int64_t> in_place_offset);

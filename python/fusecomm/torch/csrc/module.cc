@@ -1,9 +1,11 @@
-// Creates a backend through PyTorch's store.
+// The Python module, and creating a backend through PyTorch's store.
+#include <torch/csrc/utils/pybind.h>
+
+#include <bit>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "backend.h"
-
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+#include "training.h"
 
 namespace fusecomm::pytorch {
 namespace {
@@ -40,28 +42,41 @@ struct StoreBridge {
   }
 };
 
-c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size,
-                                          int64_t timeout_ms, int sharp, bool reproducible, int gpu,
-                                          bool has_gpu) {
+std::pair<fusecomm_status, fusecomm_comm*> CreateCommunicator(c10d::Store& store,
+                                                              fusecomm_comm_options options) {
   const WithoutGil without_gil;
   StoreBridge bridge{store};
   const fusecomm_store callbacks{sizeof(callbacks), &bridge, StoreBridge::Set, StoreBridge::Get};
-  const fusecomm_comm_options options{.struct_size = sizeof(options),
-                                      .rank = rank,
-                                      .world_size = size,
-                                      .store = &callbacks,
-                                      .timeout_seconds = static_cast<double>(timeout_ms) / 1000,
-                                      .gpu = FUSECOMM_GPU(gpu),
-                                      .sharp = sharp,
-                                      .reproducible = reproducible ? 1 : 0};
+  options.store = &callbacks;
   fusecomm_comm* comm = nullptr;
   const fusecomm_status status = fusecomm_comm_create(&options, &comm);
   // The death of the rank that served the store says more than the store's own error.
-  if (status != FUSECOMM_OK && status != FUSECOMM_PEER_LOST && bridge.failure) {
+  if (status != FUSECOMM_OK && status != FUSECOMM_PEER_LOST && bridge.failure)
     std::rethrow_exception(bridge.failure);
-  }
+  return {status, comm};
+}
+
+c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size,
+                                          int64_t timeout_ms, const GroupOptions& asked, int gpu,
+                                          bool has_gpu) {
+  const auto [status, comm] =
+      CreateCommunicator(store, {.struct_size = sizeof(fusecomm_comm_options),
+                                 .rank = rank,
+                                 .world_size = size,
+                                 .timeout_seconds = static_cast<double>(timeout_ms) / 1000,
+                                 .gpu = FUSECOMM_GPU(gpu),
+                                 .sharp = asked.sharp,
+                                 .reproducible = asked.reproducible ? 1 : 0});
   Check(status);
-  return c10::make_intrusive<Backend>(comm, std::chrono::milliseconds(timeout_ms), has_gpu);
+  return c10::make_intrusive<Backend>(comm, std::chrono::milliseconds(timeout_ms),
+                                      asked.reproducible, has_gpu);
+}
+
+// Python passes pointers as numbers.
+std::pair<fusecomm_status, uintptr_t> CreateForPython(c10d::Store& store, uintptr_t options) {
+  const auto [status, comm] =
+      CreateCommunicator(store, *std::bit_cast<const fusecomm_comm_options*>(options));
+  return {status, reinterpret_cast<uintptr_t>(comm)};
 }
 
 }  // namespace
@@ -69,8 +84,23 @@ c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size
 
 PYBIND11_MODULE(fusecomm_backend, module) {
   using fusecomm::pytorch::Backend;
-  // PyTorch's Python code expects `options` of every backend, but binds it only for its own.
+  using fusecomm::pytorch::GroupOptions;
+  pybind11::class_<GroupOptions, c10d::Backend::Options, c10::intrusive_ptr<GroupOptions>>(
+      module, "Options")
+      .def(pybind11::init<fusecomm_sharp, bool>())
+      .def("__deepcopy__", [](const GroupOptions& options, const pybind11::dict& /*memo*/) {
+        return c10::make_intrusive<GroupOptions>(options);
+      });
+  // PyTorch's Python code expects these of a backend, but binds them only for its own.
   pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "FusecommBackend")
-      .def_property_readonly("options", &Backend::getBackendOptions);
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("perform_nocolor_split",
+           [](const Backend& /*backend*/, const pybind11::object& /*device*/) {})
+      .def("_is_initialized", [](const Backend& /*backend*/) { return true; })
+      .def_property_readonly("communicator", [](const Backend& backend) {
+        return reinterpret_cast<uintptr_t>(backend.Comm());
+      });
   module.def("create", fusecomm::pytorch::CreateBackend);
+  module.def("create_communicator", fusecomm::pytorch::CreateForPython);
+  fusecomm::pytorch::BindTraining(module);
 }

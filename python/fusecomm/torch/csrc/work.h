@@ -34,6 +34,10 @@ class Work final : public c10d::Work {
   void synchronize() override {
     if (!state_->device().is_cpu()) state_->Wait({});
   }
+  // Its base waits for the future, which on a GPU is complete at once.
+  void blockCurrentStream() override {
+    state_->device().is_cpu() ? c10d::Work::blockCurrentStream() : synchronize();
+  }
   bool isCompleted() override {
     const WithoutGil without_gil;
     return state_->IsDone();

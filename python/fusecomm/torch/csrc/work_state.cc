@@ -93,8 +93,8 @@ WorkState::~WorkState() {
 
 at::Tensor WorkState::Hold(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.layout() == at::kStrided, "fusecomm: only all_reduce takes sparse tensors");
-  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "fusecomm: a tensor is on ", tensor.device(),
-              "; only cpu and cuda work");
+  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda() || tensor.is_privateuseone(),
+              "fusecomm: a tensor is on ", tensor.device(), "; only cpu and cuda work");
   TORCH_CHECK(held_.empty() || tensor.device() == device_,
               "fusecomm: one call has tensors on both ", device_, " and ", tensor.device());
   device_ = tensor.device();
@@ -230,13 +230,30 @@ void WorkState::WaitOnHost(std::chrono::milliseconds timeout) {
   waited_ = true;
 }
 
+// Then the allocator may have the tensors back, as after ProcessGroupNCCL's synchronizeStream. The
+// peak memory of FSDP2 depends on it.
+void WorkState::WaitOnStream() {
+  const c10::impl::VirtualGuardImpl runtime(device_.type());
+  const c10::Stream current = runtime.getStream(device_);
+  for (fusecomm_request* request : requests_)
+    Check(fusecomm_stream_wait(request, CurrentStream(device_)));
+  if (copied_) copied_->block(current);
+  std::vector<at::Tensor> held;
+  {
+    const std::scoped_lock lock(mutex_);
+    held.swap(held_);
+  }
+  for (; !held.empty(); held.pop_back()) {
+    // What only we hold may come from another stream's pool.
+    if (held.back().use_count() == 1)
+      runtime.recordDataPtrOnStream(held.back().storage().data_ptr(), current);
+  }
+  waited_ = true;
+}
+
 void WorkState::Wait(std::chrono::milliseconds timeout) {
   if (device_.is_cpu() || timeout.count() > 0) WaitOnHost(timeout);
-  if (!device_.is_cpu()) {
-    for (fusecomm_request* request : requests_)
-      Check(fusecomm_stream_wait(request, CurrentStream(device_)));
-    if (copied_) copied_->block(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
-  }
+  if (!device_.is_cpu()) WaitOnStream();
   if (!subscribed_) return;
   FinishedWorks::Clear();
   if (const std::exception_ptr failed = failure()) std::rethrow_exception(failed);

@@ -38,6 +38,9 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   at::Tensor Out(const at::Tensor& tensor);
   at::Tensor Out(const std::vector<at::Tensor>& tensors);
   void Afterwards(std::function<void()> step) { epilogue_.push_back(std::move(step)); }
+  void FirstAfterwards(std::function<void()> step) {
+    epilogue_.insert(epilogue_.begin(), std::move(step));
+  }
   void AddResult(const at::Tensor& tensor) { results_.push_back(tensor); }
   fusecomm_request** NextRequest() { return &requests_.emplace_back(); }
   fusecomm_receipt* receipt() { return &receipt_; }
@@ -64,6 +67,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   void CompleteFuture();
   void RunEpilogue();
   void WaitOnHost(std::chrono::milliseconds timeout);
+  void WaitOnStream();
   void OnSideStream(const std::function<void(c10::Stream)>& work);
 
   at::Device device_ = at::kCPU;

@@ -1,0 +1,216 @@
+"""One parameter's gradient, on its way through a bucket."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusecomm.torch._memory import HALVES, Place
+from fusecomm.torch._sync import Sync
+
+
+class _Watched(torch.Tensor):
+    """A gradient that is this rank's own, so that edits of it matter, even through `.data`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    watched_version: int
+    may_be_scaled: bool
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.watched_version = -1
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def _scaling(name: Any) -> Any:
+        """It commutes with averaging, so it is no edit."""
+
+        def scale(self: "_Watched", factor: Any, **keywords: Any) -> Any:
+            commutes = self.watched_version == self._version and isinstance(factor, int | float)
+            getattr(torch.Tensor, name)(self, factor, **keywords)
+            if commutes and self.may_be_scaled and not keywords:
+                self.watched_version = self._version
+            return self
+
+        return scale
+
+    mul_ = __imul__ = _scaling("mul_")
+    div_ = __itruediv__ = _scaling("div_")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self.detach(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+def form_of(parameter: torch.Tensor) -> tuple[object, ...]:
+    """What a plan depends on."""
+    return parameter._cdata, parameter.dtype, parameter.device, parameter.shape, parameter.stride()
+
+
+def merge_precise(rounded: torch.Tensor, precise: torch.Tensor) -> torch.Tensor:
+    """The float32 values behind 16-bit ones, except where the user has changed those."""
+    return torch.where(rounded == precise.to(rounded.dtype), precise, rounded)
+
+
+class Gradient:
+    """`parameter.grad` is always the truth. It lies in the bucket wherever nobody can tell."""
+
+    def __init__(
+        self,
+        name: str,
+        parameter: torch.nn.Parameter,
+        in_float32: bool,
+        on_arrival: Callable[["Gradient"], None],
+    ) -> None:
+        self.name, self.parameter, self.form = name, parameter, form_of(parameter)
+        self.is_own = False  # Backward has added to it since it was averaged.
+        self.comes_last = False  # It may change until backward ends.
+        self._given: int | None = None  # The identity of a tensor that the user has put there.
+        self._place: Place | None = None
+        self._precise: torch.Tensor | None = None
+        self._hooks = [parameter.register_post_accumulate_grad_hook(lambda _: on_arrival(self))]
+        self._widens = in_float32 and parameter.dtype in HALVES
+        if self._widens:
+            self._accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
+            self._hooks.append(self._accumulator.register_prehook(self._accumulate))
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.leave_bucket()
+        self.set_averaged()
+
+    # ---- The bucket. ----
+
+    def leave_bucket(self) -> None:
+        self._place = None
+        self.__dict__.pop("_sync", None)
+
+    def enter_bucket(self, sync: Sync, index: int) -> None:
+        self._sync, self._index, self._place = sync, index, sync.gradient_place(index)
+        if self._precise is not None:
+            self._precise = self._place.tensor.copy_(self._precise)
+
+    def has_other_hooks(self) -> bool:
+        return len(self.parameter._post_accumulate_grad_hooks) > 1
+
+    def note_given(self) -> None:
+        """The user may go on using such a tensor, or its storage, so it stays."""
+        gradient = self.parameter.grad
+        is_ours = gradient is None or isinstance(gradient, _Watched) or self._is_in_bucket(gradient)
+        if not is_ours or id(gradient) != self._given:
+            self._given = None if is_ours else id(gradient)
+
+    def _is_in_bucket(self, gradient: torch.Tensor) -> bool:
+        return self._place is not None and self._place.holds(gradient)
+
+    def _stays(self, gradient: torch.Tensor) -> bool:
+        return self._widens or gradient.requires_grad or id(gradient) == self._given
+
+    def move_to_bucket(self) -> None:
+        gradient = self.parameter.grad
+        if self._place and gradient is not None and not self._stays(gradient):
+            self._copy_to_bucket(gradient)
+
+    def _copy_to_bucket(self, gradient: torch.Tensor) -> None:
+        assert self._place is not None
+        if self._place.holds(gradient):
+            return
+        self._place.vacate()
+        self._place.tensor.copy_(self.precise().detach().to_dense())
+        if not self._stays(gradient):
+            self.parameter.grad = self._place.tensor.detach()
+
+    def send(self) -> None:
+        """Without a gradient, the sync will put zeros in its place."""
+        gradient, place = self.parameter.grad, self._place
+        assert place is not None
+        if gradient is None:
+            return place.vacate()
+        if self._stays(gradient) or place.holds(gradient) or not _is_bytewise(gradient, place):
+            self._copy_to_bucket(gradient)
+            return self._sync.call("mark_ready", self._index)
+        place.vacate()
+        # The library's copy goes around the cache, which is twice as fast as PyTorch's.
+        self._sync.call("add", self._index, gradient.data_ptr())
+        self.parameter.grad = place.tensor.detach()
+
+    def receive(self) -> None:
+        assert self._place is not None
+        gradient, averaged = self.parameter.grad, self._place.tensor
+        if gradient is None:
+            self.parameter.grad = averaged.detach().to(self.parameter.dtype)
+        elif not self._place.holds(gradient):
+            gradient.data.copy_(averaged)
+        if self._widens:
+            self._precise = averaged
+        self.set_averaged()
+
+    # ---- Whose it is. ----
+
+    def watch(self) -> None:
+        gradient: Any = self.parameter.grad
+        if type(gradient) in (torch.Tensor, _Watched):
+            gradient.__class__, gradient.watched_version = _Watched, gradient._version
+            gradient.may_be_scaled = self.is_own
+
+    def is_edited(self) -> bool:
+        """Since it was watched."""
+        gradient = self.parameter.grad
+        return gradient is not None and not (
+            isinstance(gradient, _Watched) and gradient.watched_version == gradient._version
+        )
+
+    def is_zeroed(self) -> bool:
+        gradient = self.parameter.grad
+        return gradient is None or self.is_edited() and not gradient.to_dense().any()
+
+    def set_averaged(self) -> None:
+        self.is_own = False
+        if isinstance(gradient := self.parameter.grad, _Watched):
+            del gradient.watched_version, gradient.may_be_scaled
+            gradient.__class__ = torch.Tensor  # type: ignore[assignment]
+
+    # ---- Accumulating in float32. ----
+
+    def precise(self) -> torch.Tensor:
+        gradient = self.parameter.grad
+        assert gradient is not None
+        return gradient if self._precise is None else merge_precise(gradient, self._precise)
+
+    def _accumulate(self, incoming: tuple[torch.Tensor | None, ...]) -> None:
+        if incoming[0] is None:
+            return
+        total = incoming[0].detach().to_dense().to(torch.float32, copy=True)
+        if self.parameter.grad is not None:
+            total += self.precise().detach()
+        self._precise = self._place.tensor.copy_(total) if self._place else total
+
+    def round_sum(self) -> None:
+        if self._precise is not None and self.parameter.grad is not None:
+            self.parameter.grad = self.parameter.grad.to_dense()
+            self.parameter.grad.data.copy_(self._precise)
+
+    def scale(self, factor: float) -> None:
+        gradient = self.parameter.grad
+        if gradient is not None and self._precise is not None:
+            gradient.data.copy_(self._precise.copy_(self.precise().detach()).mul_(factor))
+        elif gradient is not None:
+            gradient.data.mul_(factor)
+
+
+def _is_bytewise(source: torch.Tensor, target: Place) -> bool:
+    return (
+        type(source) in (torch.Tensor, _Watched)
+        and source.is_cpu
+        and source.layout == torch.strided
+        and source.dtype == target.tensor.dtype
+        and source.stride() == target.tensor.stride()
+        and not (source.is_conj() or source.is_neg())
+    )

@@ -1,0 +1,91 @@
+#include "training.h"
+
+#include <ATen/ops/from_blob.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <bit>
+
+#include "work.h"
+
+namespace fusecomm::pytorch {
+namespace {
+
+at::Tensor BytesAt(uintptr_t address, int64_t size, at::Device device, pybind11::object owner) {
+  const auto let_go = [held = owner.release().ptr()](void* /*data*/) {
+    if (Py_IsInitialized() == 0) return;
+    const pybind11::gil_scoped_acquire gil;
+    Py_DECREF(held);
+  };
+  return at::from_blob(std::bit_cast<void*>(address), {size}, let_go,
+                       at::device(device).dtype(at::kByte), device);
+}
+
+// All tensors on that storage keep their values, in memory of their own.
+void MoveToOwnMemory(const at::Tensor& dense) {
+  const at::Tensor copy = dense.clone();
+  dense.storage().set_data_ptr_noswap(copy.storage().set_data_ptr({nullptr, dense.device()}));
+}
+
+// A ctypes callback would lose a KeyboardInterrupt that comes before its first line.
+struct Stage {
+  pybind11::function output_bytes;
+  pybind11::function forward;
+  pybind11::function backward;
+  std::exception_ptr failure;
+
+  template <typename Body>
+  static size_t Guarded(void* context, Body body) {
+    Stage& stage = *static_cast<Stage*>(context);
+    const pybind11::gil_scoped_acquire gil;
+    try {
+      if (!stage.failure) return body(stage);
+    } catch (const std::exception&) {
+      stage.failure = std::current_exception();
+    }
+    return 1;
+  }
+
+  template <pybind11::function Stage::* kPass>
+  static int Run(void* context, fusecomm_turn* turn) {
+    return static_cast<int>(Guarded(context, [turn](Stage& stage) {
+      (stage.*kPass)(reinterpret_cast<uintptr_t>(turn));
+      return size_t{0};
+    }));
+  }
+
+  static size_t OutputBytes(void* context, int micro_batch, int part) {
+    return Guarded(context, [=](Stage& stage) {
+      return stage.output_bytes(micro_batch, part).cast<size_t>();
+    });
+  }
+};
+
+std::pair<fusecomm_status, double> RunPipeline(uintptr_t pipeline, bool training,
+                                               pybind11::function output_bytes,
+                                               pybind11::function forward,
+                                               pybind11::function backward) {
+  Stage stage{std::move(output_bytes), std::move(forward), std::move(backward)};
+  const fusecomm_pipeline_work work{.struct_size = sizeof(work),
+                                    .context = &stage,
+                                    .output_bytes = Stage::OutputBytes,
+                                    .forward = Stage::Run<&Stage::forward>,
+                                    .backward = Stage::Run<&Stage::backward>};
+  std::pair<fusecomm_status, double> result;
+  {
+    const WithoutGil without_gil;
+    result.first = (training ? fusecomm_pipeline_train : fusecomm_pipeline_evaluate)(
+        std::bit_cast<fusecomm_pipeline*>(pipeline), &work, &result.second);
+  }
+  if (stage.failure) std::rethrow_exception(stage.failure);
+  return result;
+}
+
+}  // namespace
+
+void BindTraining(pybind11::module_& module) {
+  module.def("bytes_at", BytesAt);
+  module.def("move_to_own_memory", MoveToOwnMemory);
+  module.def("run_pipeline", RunPipeline);
+}
+
+}  // namespace fusecomm::pytorch

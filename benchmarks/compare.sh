@@ -15,4 +15,6 @@ for mpi in openmpi mpich; do
       -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lmpi -o "$prefix/time_mpi"
   fi
 done
+MPI4PY_PREFIX=$(prepare_environment mpi4py)
+export MPI4PY_PREFIX
 PYTHONPATH=$root/examples exec "$root/dev" python "$root/benchmarks/compare.py" "$@"

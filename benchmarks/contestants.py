@@ -121,6 +121,24 @@ def shared_memory_peers(ranks: int = 2, ring: bool = True) -> list[Contestant]:
     return [*peers, torch_backend("gloo", "Gloo", ranks)]
 
 
+def _array_script(library: str) -> list[str]:
+    python = f"{os.environ['MPI4PY_PREFIX']}/bin/python"
+    return [python, str(ROOT / "benchmarks/time_arrays.py"), library]
+
+
+def ours_on_arrays() -> Contestant:
+    return Contestant("fusecomm", [FUSECOMM, "run", "-n", "2", "--", *_array_script("fusecomm")])
+
+
+def mpi4py_peers() -> list[Contestant]:
+    prefix, script = os.environ["MPI4PY_PREFIX"], _array_script("mpi4py")
+    return [
+        Contestant(f"mpi4py, {peer.name}", [f"{prefix}/bin/mpirun", *peer.command[1:-1], *script])
+        for peer in shared_memory_peers()
+        if peer.name.startswith("Open MPI")
+    ]
+
+
 def tcp_peers() -> list[Contestant]:
     tuned = UCX_OVER_TCP | LARGE_SEGMENTS
     return [

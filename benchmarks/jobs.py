@@ -177,7 +177,28 @@ def training(rounds: int) -> str:
             [each[key] for each in results] for key in ("tokens", "exposed_ms", "mib")
         )
         rows.append([title, cell(tokens), cell(exposed), f"{median(memory):,.0f}"])
-    return markdown(["", "Tokens/s", "Exposed sync, ms", "Peak memory a rank, MiB"], rows)
+    table = markdown(["", "Tokens/s", "Exposed sync, ms", "Peak memory a rank, MiB"], rows)
+    share = median(each["bookkeeping"] for each in runs["`DataParallel`, fused"])
+    return f"{table}\n\nAll of `DataParallel`'s checks and bookkeeping take {share:.1%} of a step."
+
+
+def unchanged(rounds: int) -> str:
+    """Without the other benchmarks' tuning of malloc."""
+    script = [sys.executable, str(ROOT / "benchmarks/time_unchanged.py")]
+    runs: dict[str, list[dict[str, float]]] = {"gloo": [], "fusecomm": []}
+    for backend in list(runs) * rounds:
+        launch = [FUSECOMM, "run", "-n", "2", *["--no-bind"] * (backend == "gloo"), "--"]
+        variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        runs[backend].append(
+            json.loads(subprocess.check_output([*launch, *script, backend], env=variables))
+        )
+    rows = []
+    for title in runs["gloo"][0]:
+        gloo, ours = ([each[title] for each in results] for results in runs.values())
+        is_ours = "`DataParallel`" in title
+        ratio = f"**{median(gloo) / median(ours):.2f}x**"
+        rows.append([title, "" if is_ours else cell(gloo), cell(ours), "" if is_ours else ratio])
+    return markdown(["Added to a step, ms", "Gloo", "fusecomm", "Speed-up"], rows)
 
 
 def scale(rounds: int) -> str:
@@ -218,5 +239,6 @@ def scale(rounds: int) -> str:
 
 
 JOBS: dict[str, Callable[[int], str]] = {
-    job.__name__: job for job in (fusion, memory, training, pipeline, scale, tuning, delayed_link)
+    job.__name__: job
+    for job in (fusion, memory, training, unchanged, pipeline, scale, tuning, delayed_link)
 }

@@ -148,6 +148,20 @@ def torch() -> Suite:
     )
 
 
+def arrays() -> Suite:
+    sizes = [8, 256, 4 * KIB, 64 * KIB, MIB, 32 * MIB]
+    cases = {
+        memory: [case([size], memory=memory) for size in sizes] for memory in ("user", "bucket")
+    }
+    ours = [
+        Column(f"fusecomm, {memory}", contestants.ours_on_arrays(), cases[memory])
+        for memory in cases
+    ]
+    return Suite(
+        list(map(size_name, sizes)), ours, columns(contestants.mpi4py_peers(), cases["user"])
+    )
+
+
 def _queue(over_tcp: bool) -> Suite:
     own = contestants.ours(tcp=over_tcp)
     sizes = [256] * 1000
@@ -166,6 +180,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "collectives": collectives,
     "tcp": tcp,
     "torch": torch,
+    "arrays": arrays,
     "4_ranks": lambda: _crowded(4),
     "8_ranks": lambda: _crowded(8),
     "queue_shm": lambda: _queue(over_tcp=False),

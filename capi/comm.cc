@@ -208,23 +208,3 @@ fusecomm_status fusecomm_comm_create_group(fusecomm_comm* parent, const int* ran
     return HandOut(CreateGroup(*parent->comm, {ranks, count}, settings), group);
   });
 }
-
-fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
-                               const fusecomm_alloc_options* options, void** data) {
-  return Guarded([&] {
-    FUSECOMM_REQUIRE(data);
-    *data = nullptr;
-    FUSECOMM_REQUIRE(comm);
-    FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_alloc_options known, ReadSized(options));
-    FUSECOMM_ASSIGN_OR_RETURN(const BufferLocation location, LocationOf(known.memory, nullptr));
-    FUSECOMM_ASSIGN_OR_RETURN(*data, comm->comm->Allocate(bytes, location.memory));
-    return absl::OkStatus();
-  });
-}
-
-fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data) {
-  return Guarded([&] {
-    FUSECOMM_REQUIRE(comm);
-    return data == nullptr ? absl::OkStatus() : comm->comm->Free(data);
-  });
-}

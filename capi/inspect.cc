@@ -1,5 +1,9 @@
 #include <algorithm>
 
+#include <unistd.h>
+
+#include <climits>
+
 #include "capi/boundary.h"
 #include "comm/memory/cuda/gpu.h"
 
@@ -68,4 +72,11 @@ fusecomm_status fusecomm_gpu_check(int ordinal, const float** failed) {
     if (failed != nullptr) *failed = gpu != nullptr ? gpu->failure_flag().on_device() : nullptr;
     return gpu != nullptr ? gpu->failure_flag().status() : absl::OkStatus();
   });
+}
+
+void fusecomm_log_to_descriptor(fusecomm_log_level level, const char* message, void* context) {
+  // Up to this length a pipe takes it whole.
+  const std::string record = absl::StrCat(level, message).substr(0, PIPE_BUF - 1);
+  std::ignore = write(static_cast<int>(reinterpret_cast<intptr_t>(context)), record.c_str(),
+                      record.size() + 1);
 }

@@ -14,17 +14,21 @@ patchelf() { "$environment/bin/patchelf" "$@"; }
 # Copies what $1 needs from the build environment, under names of our own, so that the loader never
 # takes a host program's Abseil for ours or ours for its. The C++ runtime stays the system's.
 bundle_dependencies() {
-  local file=$1 needed copy
+  local file=$1 needed
   for needed in $(patchelf --print-needed "$file"); do
-    [[ $needed =~ ^lib(absl_|hwy|icu|sodium) ]] || continue
-    copy=libfusecomm_${needed#lib}
-    patchelf --replace-needed "$needed" "$copy" "$file"
-    [[ -e $private/$copy ]] && continue
-    install -m 755 "$environment/lib/$needed" "$private/$copy"
-    patchelf --set-soname "$copy" "$private/$copy"
-    patchelf --set-rpath "\$ORIGIN" "$private/$copy"
-    bundle_dependencies "$private/$copy"
+    [[ $needed =~ ^lib(absl_|hwy|icu|sodium|uc[mst]\.) ]] || continue
+    patchelf --replace-needed "$needed" "libfusecomm_${needed#lib}" "$file"
+    bundle "$needed"
   done
+}
+
+bundle() {
+  local copy=libfusecomm_${1#lib}
+  [[ -e $private/$copy ]] && return
+  install -m 755 "$environment/lib/$1" "$private/$copy"
+  patchelf --set-soname "$copy" "$private/$copy"
+  patchelf --set-rpath "\$ORIGIN" "$private/$copy"
+  bundle_dependencies "$private/$copy"
 }
 
 install_binary() {
@@ -43,6 +47,10 @@ rm -f "$private"/libfusecomm_*
 install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
+install -m 755 "$binaries/python/_direct.abi3.so" "$private"
+patchelf --add-needed libfusecomm.so.0 "$private/_direct.abi3.so"
+# For machines without a UCX of their own. It has TCP and shared memory, but no drivers for RDMA.
+bundle libucp.so.0
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
 ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
 cp -RL "$root/capi/include/." "$target/include"
@@ -51,7 +59,7 @@ install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm
 install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"
 # A package's licences are only in the client's cache, which may have been cleaned.
-for package in cli11 icu inja libabseil libhwy libsodium nlohmann_json; do
+for package in cli11 icu inja libabseil libhwy libsodium nlohmann_json ucx; do
   cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "$environment/conda-meta/$package"-*.json)
   [[ -d $cached/info/licenses ]] || continue
   mkdir -p "$target/share/doc/fusecomm/licenses/$package"

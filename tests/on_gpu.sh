@@ -1,45 +1,104 @@
 #!/usr/bin/env bash
 # The device tests and benchmarks on a real GPU, whose machine needs no Bazel and no network.
 #
-#   tests/on_gpu.sh pack   builds them into gpu-bundle/; take that along with the checkout
-#   tests/on_gpu.sh        runs them, within 10 minutes. It needs the driver, and libnccl.so.2 on
-#                          the library path or in FUSECOMM_NCCL_LIBRARY.
+#   tests/on_gpu.sh pack      builds gpu-bundle/; take that along with the checkout
+#   tests/on_gpu.sh           runs them, most needed first, within 10 minutes. It needs the driver,
+#                             g++, and a python3 with PyTorch for CUDA, whose NCCL it uses.
+#   tests/on_gpu.sh rehearse  the same on the doubles, with ./dev python's PyTorch
+#
+# Each check leaves a log in $OUT, by default gpu-bundle/logs.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
-bundle=$PWD/gpu-bundle
-programs=(tools:fusecomm benchmarks:time_gpu tests/comm/backend:device_test tests/fusion:sync_test
-  tests/fusion:queue_test tests/pipeline:runner_test)
+archive=$PWD/gpu-bundle/bundle.tar.gz
+bundle=$(mktemp -d)
+trap 'rm -rf "$bundle"' EXIT
+
+pack() {
+  local program programs=(benchmarks:time_gpu tests/comm/backend:device_test tests/fusion:sync_test
+    tests/fusion:queue_test tests/pipeline:runner_test tests/gpu:libnccl-net-soft.so)
+  ./dev bazel build "${programs[@]/#///}" //tests/doubles
+  for program in "${programs[@]}"; do
+    install -s -m 755 "bazel-bin/${program/://}" "$bundle"
+    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|icu|sodium|Catch2)/ { print $3 }' | xargs -r install -t "$bundle"
+  done
+  mkdir -p "$bundle/site/fusecomm" "${archive%/*}"
+  ./dev install "$bundle/site/fusecomm/native"
+  git ls-files python/fusecomm | cut -d / -f 2- | tar -c -C python -T - | tar -x -C "$bundle/site"
+  ./dev python -m pip install --quiet --no-compile --target "$bundle/site" pytest
+  tar -czf "$archive" -C "$bundle" .
+}
 
 if [[ ${1:-} == pack ]]; then
   set -e
-  ./dev bazel build "${programs[@]/#///}"
-  mkdir -p "$bundle"
-  for program in "${programs[@]}"; do
-    install -s -m 755 "bazel-bin/${program/://}" "$bundle"
-    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|icu|sodium|Catch2)/ { print $3 }' | xargs install -t "$bundle"
-  done
+  pack
   exit
 fi
 
-export LD_LIBRARY_PATH=$bundle${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} TEST_REAL_GPU=1 NCCL_SOCKET_IFNAME=lo
+if ! tar -xzf "$archive" -C "$bundle"; then
+  echo "on_gpu.sh: run tests/on_gpu.sh pack first, on a machine that can build" >&2
+  exit 2
+fi
+logs=${OUT:-$PWD/gpu-bundle/logs}
+mkdir -p "$logs"
+python=python3
+script=()
+sizes=()
+switch=$bundle/libnccl-net-soft.so
+if [[ ${1:-} == rehearse ]]; then
+  python=$(./dev python -c 'import sys; print(sys.executable)')
+  switch=$PWD/bazel-bin/tests/doubles/libgpu_doubles.so
+  export FUSECOMM_CUDA_LIBRARY=$switch FUSECOMM_NCCL_LIBRARY=$switch DOUBLES_FABRIC=sharp-for-all-reduce
+  script=(-c 'import double_gpu, runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name="__main__")')
+  sizes=(2 64 8)
+else
+  nccl=$($python -c 'import nvidia.nccl; print(nvidia.nccl.__path__[0])' 2>/dev/null) &&
+    export FUSECOMM_NCCL_LIBRARY=${FUSECOMM_NCCL_LIBRARY:-$nccl/lib/libnccl.so.2}
+  export TEST_REAL_PYTORCH=1
+fi
+export TEST_REAL_GPU=1 NCCL_SOCKET_IFNAME=lo NCCL_DEBUG=WARN UCX_NET_DEVICES=lo
+export PATH=$bundle:$bundle/site/fusecomm/native/bin:$PATH
+export PYTHONPATH=$bundle/site:$PWD/tests/support:$PWD/tests/python/device:$PWD/examples
+export LD_LIBRARY_PATH=$bundle:$bundle/site/fusecomm/native/lib/fusecomm${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+
 passed=0
 failed=0
-# The first argument is its share of the time, in seconds.
+# Takes a name, the most seconds that it may have, and a command.
 check() {
-  echo "== ${*:2}"
-  if timeout "$1" "$bundle/$2" "${@:3}"; then ((++passed)); else ((++failed)); fi
+  local name=$1 seconds=$(($2 < 570 - SECONDS ? $2 : 570 - SECONDS)) began=$SECONDS status=124
+  shift 2
+  if ((seconds > 0)); then
+    timeout --kill-after 3 "$seconds" "$@" >"$logs/$name.log" 2>&1 </dev/null
+    status=$?
+  else
+    echo "no time was left" >"$logs/$name.log"
+  fi
+  ((status == 0 ? ++passed : ++failed))
+  echo "== $name: status $status after $((SECONDS - began)) s"
+  tail -n $((status == 0 ? 6 : 12)) "$logs/$name.log" | cut -c 1-200
 }
+
 # NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
 # shellcheck disable=SC2016
-two_ranks=(fusecomm run -n 2 -- sh -c 'NCCL_HOSTID=$FUSECOMM_RANK NCCL_NET=Socket exec "$@"' sh "$bundle/fusecomm")
+as_hosts='NCCL_HOSTID=$FUSECOMM_RANK exec "$@"'
+two_ranks=(env NCCL_NET=Socket fusecomm run -n 2 -- sh -c "$as_hosts" sh)
+on_switch=(env "NCCL_NET_PLUGIN=$switch" NCCL_MNNVL_ENABLE=0 fusecomm run -n 2 -- sh -c "FUSECOMM_HOST=\$FUSECOMM_RANK $as_hosts" sh
+  fusecomm bench all_reduce --device cuda -b 32M -e 32M -n 2 -T 30)
+pytest=("$python" -m pytest -q -rfs --tb=short -p no:cacheprovider tests/python/device)
 
-check 10 fusecomm doctor
-check 30 time_gpu
-check 60 "${two_ranks[@]}" sync --model gpt2-124m --device cuda --steps 2
-check 30 "${two_ranks[@]}" bench all_reduce --device cuda -b 8 -e 32M -f 16 -n 5
-check 170 device_test
-check 150 sync_test
-check 30 queue_test
-check 110 runner_test
+check doctor 10 fusecomm doctor
+check all_reduce 30 "${two_ranks[@]}" fusecomm bench all_reduce --device cuda -b 8 -e 32M -f 16 -n 5
+check gradients 40 "${two_ranks[@]}" fusecomm sync --model resnet50 --device cuda --steps 2
+check packing_and_calls 30 time_gpu 20
+check pytorch_compiles 90 "$python" -c 'import fusecomm.torch'
+check pytorch 150 "${pytest[@]}" -k 'not nccl'
+check collectives_and_faults 110 device_test '~[long]'
+check sharp 40 "${on_switch[@]}" --sharp require
+check sharp_refused 40 env SOFT_COLLNET_REFUSE=1 DOUBLES_FABRIC=silent "${on_switch[@]}" --sharp auto
+check steps_on_1_rank 40 fusecomm run -n 1 -- "$python" "${script[@]}" benchmarks/time_gpu_training.py "${sizes[@]}"
+check steps_on_2_ranks 60 "${two_ranks[@]}" "$python" "${script[@]}" benchmarks/time_gpu_training.py "${sizes[@]}"
+[[ -v TEST_REAL_PYTORCH ]] && check pytorch_on_its_own_nccl 80 "${pytest[@]}" -k nccl
+check sync 90 sync_test '~[long]'
+check pipeline 90 runner_test
+check queue 30 queue_test
 echo "$passed passed, $failed failed"
 [[ $failed -eq 0 ]]

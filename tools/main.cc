@@ -3,6 +3,8 @@
 #include <array>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/internal/damerau_levenshtein_distance.h"
 #include "tools/commands/command.h"
 
 namespace fusecomm::tools {
@@ -29,6 +31,19 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
      MakeDoctorCommand},
 });
 
+absl::Status Unknown(const std::string& word) {
+  const auto distance =
+      [lower = absl::AsciiStrToLower(word.substr(0, 100))](const Subcommand& subcommand) {
+        return lower.starts_with(subcommand.name) ||
+                       std::string_view(subcommand.name).starts_with(lower)
+                   ? 0
+                   : absl::strings_internal::CappedDamerauLevenshteinDistance(lower,
+                                                                              subcommand.name, 99);
+      };
+  return Invalid("there is no subcommand '", word, "'; did you mean '",
+                 std::ranges::min(kSubcommands, {}, distance).name, "'? (see --help)");
+}
+
 Outcome Main(int argc, char** argv) {
   CLI::App parser("Fast, reproducible communication for distributed training.", "fusecomm");
   parser.set_version_flag("--version", std::string("fusecomm ") + fusecomm_version());
@@ -44,6 +59,7 @@ Outcome Main(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return parser.exit(request);
   } catch (const CLI::ParseError& error) {
+    if (argc > 1 && argv[1][0] != '-' && parser.get_subcommands().empty()) return Unknown(argv[1]);
     return Invalid(error.what(), " (see --help)");
   }
   for (const auto& [its_parser, command] : commands) {

@@ -47,6 +47,11 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group,
                                                                size_t bytes) = 0;
 
+  // Zeroed, and needs no other rank. It may outlast the back end.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t /*bytes*/) {
+    return Unsupported(name(), " allocates only collectively");
+  }
+
   // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
   virtual absl::Status Prepare(Operation& /*operation*/) { return absl::OkStatus(); }
   // After it has joined. A failure is the communicator's, and is Run()'s to report.

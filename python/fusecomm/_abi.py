@@ -13,6 +13,7 @@ from fusecomm._structs import Sized
 
 NATIVE = Path(__file__).parent / "native"
 LIBRARY = NATIVE / "lib/libfusecomm.so.0"
+SHARP_MODES = ("off", "auto", "require")
 AXES = ("tp", "dp", "pp", "sharding", "replica")
 
 if not LIBRARY.exists():
@@ -37,7 +38,7 @@ class Error(RuntimeError):
 
 
 error_type = Error  # fusecomm.torch makes it one that is also PyTorch's.
-_interruptions: list[BaseException] = []
+interruptions: list[BaseException] = []
 
 
 def _run_signal_handlers() -> Generator[int, object, None]:
@@ -52,7 +53,7 @@ def _run_signal_handlers() -> Generator[int, object, None]:
         except GeneratorExit:
             return
         except BaseException as interruption:
-            _interruptions.append(interruption)
+            interruptions.append(interruption)
             interrupted = 1
 
 
@@ -64,8 +65,8 @@ atexit.register(library.fusecomm_set_interrupt_check, None, None)
 
 
 def check(status: int) -> None:
-    if _interruptions:
-        raise _interruptions.pop()
+    if interruptions:
+        raise interruptions.pop()
     if status != 0:
         message = api.fusecomm_last_error().decode(errors="replace")
         raise error_type(message, api.fusecomm_status_name(status).decode())
@@ -84,19 +85,20 @@ def get(name: str, *arguments: Any) -> c_void_p:
 
 
 def sharp_mode(name: str) -> int:
-    modes = ("off", "auto", "require")
-    if name not in modes:
-        raise ValueError(f"sharp is {name!r}; it must be one of {', '.join(modes)}")
-    return SHARP_OFF + modes.index(name)
+    if name not in SHARP_MODES:
+        raise ValueError(f"sharp is {name!r}; it must be one of {', '.join(SHARP_MODES)}")
+    return SHARP_OFF + SHARP_MODES.index(name)
 
 
 class Handle:
     """Owns what fusecomm_KIND_destroy ends, and keeps what that needs. Passes as a pointer."""
 
-    def __init__(self, kind: str, pointer: c_void_p, *needs: object) -> None:
+    def __init__(self, kind: str, pointer: c_void_p, *needs: object, destroy: str = "") -> None:
         self._as_parameter_ = pointer
         self._needs = needs
-        self._destroy: Callable[[c_void_p], int] = getattr(api, f"fusecomm_{kind}_destroy")
+        self._destroy: Callable[[c_void_p], int] = getattr(
+            api, "fusecomm_" + (destroy or f"{kind}_destroy")
+        )
 
     def __del__(self) -> None:
         self._destroy(self._as_parameter_)

@@ -5,8 +5,9 @@
 
 #include "comm/bootstrap/launcher.h"
 #include "comm/init/settings.h"
+#include "tools/input/checkpoint.h"
 #include "tools/input/models.h"
-#include "tools/input/tensor_file.h"
+#include "tools/input/values.h"
 #include "tools/launch/launch.h"
 
 namespace fusecomm::tools {
@@ -46,16 +47,37 @@ void PrintJson(const Json& object) {
 
 void ModelFlags::Declare(CLI::App& app) {
   app.add_option("--model", model_, "A built-in model: " + ModelNames())->type_name("NAME");
-  app.add_option("--tensors", file_,
-                 "A TSV or CSV table of name, shape and dtype, or a .safetensors file")
+  app.add_option("--tensors", files_,
+                 "TSV or CSV tables of name, shape and dtype; .safetensors files, their index or "
+                 "their folder")
       ->type_name("FILE");
+  AddParsed(app, "--dtype", "DTYPE",
+            "Give all floating-point tensors this dtype, as training does with a checkpoint's",
+            [this](const std::string& text) {
+              FUSECOMM_ASSIGN_OR_RETURN(dtype_, ParseDType(text));
+              return IsFloat(*dtype_)
+                         ? absl::OkStatus()
+                         : Invalid("gradients are float32, float64, float16 or bfloat16, not ",
+                                   Name(*dtype_));
+            });
+}
+
+std::string ModelFlags::name() const {
+  if (files_.size() > 1) return absl::StrCat(files_[0], " and ", files_.size() - 1, " more");
+  return files_.empty() ? model_ : files_[0];
 }
 
 absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
-  if (model_.empty() == file_.empty()) {
+  if (model_.empty() == files_.empty()) {
     return Invalid("give either --model NAME (", ModelNames(), ") or --tensors FILE");
   }
-  return model_.empty() ? ReadTensorFile(file_) : ModelTensors(model_);
+  FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> tensors,
+                            model_.empty() ? ReadCheckpoint(files_) : ModelTensors(model_));
+  for (Tensor& tensor : tensors) {
+    const bool is_float8 = tensor.dtype == DType::kFloat8E4M3 || tensor.dtype == DType::kFloat8E5M2;
+    if (dtype_ && (IsFloat(tensor.dtype) || is_float8)) tensor.dtype = *dtype_;
+  }
+  return tensors;
 }
 
 void JobFlags::Declare(CLI::App& app) {

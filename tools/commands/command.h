@@ -48,11 +48,12 @@ class ModelFlags {
  public:
   void Declare(CLI::App& app);
   absl::StatusOr<std::vector<Tensor>> Read() const;
-  const std::string& name() const { return model_.empty() ? file_ : model_; }
+  std::string name() const;
 
  private:
   std::string model_;
-  std::string file_;
+  std::vector<std::string> files_;
+  std::optional<DType> dtype_;
 };
 
 // --ranks and the like, for the commands that communicate.

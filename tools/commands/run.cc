@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "comm/os/machine.h"
+#include "comm/os/socket.h"
 #include "tools/commands/command.h"
 #include "tools/launch/launch.h"
 
@@ -45,8 +46,10 @@ class RunCommand final : public Command {
     std::vector<char*> arguments(words_.size() + 1);
     std::ranges::transform(words_, arguments.begin(),
                            [](std::string& word) { return word.data(); });
+    FUSECOMM_ASSIGN_OR_RETURN(const ReservedPort store, ReserveLoopbackPort());
     return RunRanks(ranks_, !no_bind_, /*pass_bad_usage=*/false, [&] {
       return ExitStatusOf([&] {
+        SetVariablesOfTorchrun(store.port);
         execvp(arguments[0], arguments.data());
         const int error = errno;
         return ErrnoError("run " + words_[0], error);
@@ -55,6 +58,22 @@ class RunCommand final : public Command {
   }
 
  private:
+  void SetVariablesOfTorchrun(int port) const {
+    const std::string rank = EnvironmentVariable("FUSECOMM_RANK").value_or("");
+    for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) setenv(name, rank.c_str(), 1);
+    for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"})
+      setenv(name, std::to_string(ranks_).c_str(), 1);
+    setenv("GROUP_RANK", "0", 1);
+    setenv("GROUP_WORLD_SIZE", "1", 1);
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    setenv("MASTER_PORT", std::to_string(port).c_str(), 1);
+    unsetenv("TORCHELASTIC_USE_AGENT_STORE");  // Rank 0 serves the store.
+    // Unbound ranks would each start a thread for every core.
+    if (no_bind_ || std::cmp_greater(ranks_, cores_))
+      setenv("OMP_NUM_THREADS", std::to_string(std::max<size_t>(cores_ / ranks_, 1)).c_str(), 0);
+  }
+
+  const size_t cores_ = AllowedCores().size();
   int ranks_ = 0;
   bool no_bind_ = false;
   std::vector<std::string> words_;

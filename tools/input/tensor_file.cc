@@ -45,8 +45,6 @@ absl::StatusOr<std::vector<Tensor>> ReadSafetensors(std::istream& file, std::str
 
 absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
   std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored))
-    return Invalid(path, " is a folder; name a file in it");
   std::ifstream file(path == "-" ? "/dev/stdin" : path, std::ios::binary);
   if (!file) return Invalid(ErrnoError(absl::StrCat("open ", path)).message());
 

@@ -18,6 +18,22 @@ bool IsBlank(char letter) { return letter == ' ' || letter == '\t'; }
 // Letters, digits and the like, which end no cell under any separator.
 constexpr absl::CharSet kOrdinary = ~absl::CharSet("\n\t ,;|()[]");
 
+// To its partner, as in "torch.Size([2, 3])"; 0 if `text` begins with none, or with one that stays
+// open.
+size_t LengthOfBracket(std::string_view text) {
+  constexpr size_t kLongest = 1000;
+  std::string awaited;
+  for (size_t i = 0; i < std::min(text.size(), kLongest) && text[i] != '\n'; ++i) {
+    if (text[i] == '(' || text[i] == '[') awaited.push_back(text[i] == '(' ? ')' : ']');
+    if (awaited.empty()) return 0;
+    if (text[i] != ')' && text[i] != ']') continue;
+    if (text[i] != awaited.back()) return 0;
+    awaited.pop_back();
+    if (awaited.empty()) return i;
+  }
+  return 0;
+}
+
 absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
   std::string cell;
   for (size_t start = 1;;) {
@@ -76,12 +92,11 @@ absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char se
       FUSECOMM_ASSIGN_OR_RETURN(cell, TakeQuoted(text));
     }
     size_t end = 0;
-    for (int depth = 0; end < text.size(); ++end) {
+    for (; end < text.size(); ++end) {
       if (kOrdinary.contains(text[end])) continue;
       if (text[end] == '\n') break;
-      if (separates(text[end]) && (depth == 0 || separator == '\t')) break;
-      if (text[end] == '(' || text[end] == '[') ++depth;
-      if (text[end] == ')' || text[end] == ']') depth = std::max(depth - 1, 0);
+      if (separates(text[end])) break;
+      if (separator != '\t') end += LengthOfBracket(text.substr(end));
     }
     cell.append(text.substr(0, end));
     absl::StripAsciiWhitespace(&cell);

@@ -10,8 +10,9 @@
  *
  * On device memory both are options of the communicator. Operations run one after another on its
  * stream, so both halves of an exchange belong in one fusecomm_send_recv(); messages need tag 0, a
- * named peer and equal lengths; reduced buffers must be aligned to their element; and graph capture
- * is refused. A blocking call blocks the host; see fusecomm_stream_wait(). */
+ * named peer and equal lengths; reduced buffers must be aligned to their element; and a call that
+ * is captured in a graph has no deadline. A blocking call blocks the host; see
+ * fusecomm_stream_wait(). */
 #ifndef FUSECOMM_COLLECTIVES_H_
 #define FUSECOMM_COLLECTIVES_H_
 

@@ -54,6 +54,10 @@ enum { FUSECOMM_LOG_ERROR = 0, FUSECOMM_LOG_WARNING = 1, FUSECOMM_LOG_INFO = 2 }
 /* Called from any thread, perhaps under the library's locks, so it must not call the library. */
 typedef void (*fusecomm_log_callback)(fusecomm_log_level level, const char* message, void* context);
 
+/* A callback for programs that cannot run their own code under locks. `context` is a file
+ * descriptor, to which it writes the level's digit, the message and a zero byte. */
+void fusecomm_log_to_descriptor(fusecomm_log_level level, const char* message, void* context);
+
 typedef struct fusecomm_comm_options {
   size_t struct_size;
   int32_t rank;           /* Counts only with `world_size`. */
@@ -144,6 +148,15 @@ fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
 /* Local. While a request of this communicator uses the memory, that of the host is refused, and
  * that of a GPU is waited for; it outlasts every kernel that has been launched. NULL is fine. */
 fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data);
+
+/* Local. Zeroed bucket memory of the host, of any size on each rank. Calls work in place when every
+ * rank's buffers are of this kind. It lasts until it is freed, even beyond the communicator. Freed
+ * ranges are not used again, and 256 GiB (with over 16 local ranks, their share of 4 TiB) is the
+ * limit for all of a communicator's, so keep a pool. A forked child shares it. */
+fusecomm_status fusecomm_alloc_local(fusecomm_comm* comm, size_t bytes, void** data);
+
+/* No request may use it any more. NULL is fine. */
+fusecomm_status fusecomm_free_local(void* data);
 
 #ifdef __cplusplus
 }

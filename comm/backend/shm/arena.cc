@@ -22,7 +22,23 @@ absl::StatusOr<std::unique_ptr<SharedAllocation>> Arena::Prepare(size_t bytes) {
   return std::make_unique<SharedAllocation>(segment_, std::move(parts), offset, part_bytes);
 }
 
+absl::StatusOr<std::shared_ptr<std::byte>> Arena::AllocateLocally(size_t bytes) {
+  const MutexLock lock(local_mutex_);
+  if (local_owner_ == nullptr) {
+    FUSECOMM_ASSIGN_OR_RETURN(local_owner_, LocalArena::Open(segment_));
+    local_ = local_owner_.get();
+  }
+  return local_owner_->Allocate(bytes);
+}
+
 Arena::Location Arena::Locate(const void* data, size_t bytes) const {
+  if (const LocalArena* const local = local_) {
+    const auto distance = [data](const std::byte* from) {
+      return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(from);
+    };
+    if (distance(local->own_part().data()) < local->own_part().size())
+      return {{LocalArena::kFileOffset, distance(local->parts())}, local->parts()};
+  }
   const auto after = by_address_.upper_bound(data);
   if (after == by_address_.begin()) return {};
   const auto& allocation = static_cast<const SharedAllocation&>(*std::prev(after)->second);

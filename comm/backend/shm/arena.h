@@ -6,7 +6,8 @@
 #include <memory>
 
 #include "comm/backend/backend.h"
-#include "comm/backend/shm/segment.h"
+#include "comm/backend/shm/local_arena.h"
+#include "comm/os/mutex.h"
 
 namespace fusecomm::shm {
 
@@ -49,6 +50,9 @@ class Arena {
   // failed communicator harms nothing.
   absl::StatusOr<std::unique_ptr<SharedAllocation>> Prepare(size_t bytes);
 
+  // From any thread.
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes);
+
   Allocations& allocations() { return by_address_; }
 
   struct Location {
@@ -61,6 +65,9 @@ class Arena {
   const Segment& segment_;
   size_t next_;
   Allocations by_address_;
+  Mutex local_mutex_;
+  std::shared_ptr<LocalArena> local_owner_ ABSL_GUARDED_BY(local_mutex_);
+  std::atomic<const LocalArena*> local_ = nullptr;
 };
 
 }  // namespace fusecomm::shm

@@ -16,6 +16,9 @@ class SharedMemoryBackend : public Backend {
   const char* name() const override { return "shm"; }
   Memory* memory() const final { return &HostMemory(); }
   absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group, size_t bytes) final;
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes) final {
+    return host_.arena.AllocateLocally(bytes);
+  }
   Allocations& allocations() final { return host_.arena.allocations(); }
 
   Task Run(const Operation& operation) final;

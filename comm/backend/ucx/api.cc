@@ -28,10 +28,18 @@ class KeptSignals {
   std::array<struct sigaction, kSignals.size()> actions_{};
 };
 
+// The machine's own comes first, since it has the drivers for the machine's network.
+absl::StatusOr<SharedLibrary> OpenLibrary() {
+  constexpr const char* kVariable = "FUSECOMM_UCX_LIBRARY";
+  absl::StatusOr<SharedLibrary> own = SharedLibrary::Open("libucp.so.0", kVariable);
+  if (own.ok()) return own;
+  absl::StatusOr<SharedLibrary> bundled = SharedLibrary::Open("libfusecomm_ucp.so.0", kVariable);
+  return bundled.ok() ? bundled : own;
+}
+
 absl::StatusOr<Api> Load() {
   const KeptSignals kept;
-  FUSECOMM_ASSIGN_OR_RETURN(SharedLibrary library,
-                            SharedLibrary::Open("libucp.so.0", "FUSECOMM_UCX_LIBRARY"));
+  FUSECOMM_ASSIGN_OR_RETURN(SharedLibrary library, OpenLibrary());
   Api api{.path = library.path()};
 #define FUSECOMM_BIND(function) library.Bind(#function, api.function);
   FUSECOMM_UCX_FUNCTIONS(FUSECOMM_BIND)

@@ -7,8 +7,10 @@ if find_spec("torch") is None:
 
 from fusecomm.torch import backend
 from fusecomm.torch.backend import Options
-from fusecomm.torch.communicator import Communicator, Grid
+from fusecomm.torch.communicator import Communicator
 from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.grid import Grid
+from fusecomm.torch.inspection import inspect
 from fusecomm.torch.optimizer import ShardedOptimizer
 from fusecomm.torch.pipeline import Pipeline, relay_loss
 
@@ -19,6 +21,7 @@ __all__ = [
     "Options",
     "Pipeline",
     "ShardedOptimizer",
+    "inspect",
     "relay_loss",
 ]
 

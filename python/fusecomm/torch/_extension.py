@@ -61,7 +61,7 @@ def _compile(sources: Path, target: Path) -> None:
     if run.returncode != 0:
         raise ImportError(
             f"fusecomm.torch cannot compile its backend for PyTorch {torch.__version__}; it is "
-            f"known to work with PyTorch 2.13 and g++ 12 (set CXX).\n{run.stderr[:4000]}"
+            f"known to work with PyTorch 2.11 to 2.13 and g++ 12 (set CXX).\n{run.stderr[:4000]}"
         )
     unfinished.rename(target)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusecomm import _abi, _binding
-from fusecomm.torch import _gpu
+from fusecomm.torch import _extension, _gpu
 from fusecomm.torch._memory import HALVES, Place, abi_count, abi_dtype, tensor_at
 from fusecomm.torch.communicator import Communicator, await_request
 
@@ -19,6 +19,7 @@ class Sync:
         self.device = self.parameters[0].device
         self._comm, self._widens = comm, options.get("accumulate_in_float32")
         self._on_gpu = self.device.type != "cpu"
+        self._profiled = 0
         self._stream: Any = None  # On which this step has worked last.
         tensors = (_binding.Tensor * len(named))(
             *(
@@ -42,8 +43,24 @@ class Sync:
         if self._on_gpu:
             self._follow_current_stream()
         _abi.call("sync_" + name, self.handle, *arguments)
+        if torch.autograd.profiler._is_profiler_enabled and not self._on_gpu:
+            self._profile(name)
         if name in ("finish", "cancel", "gather_parameters", "norm"):
-            self._stream = None
+            self._stream, self._profiled = None, 0
+
+    def _profile(self, call: str) -> None:
+        """Gives torch.profiler the buckets that the call has started."""
+        kind = "parameter" if call == "gather_parameters" else "bucket"
+        title = "parameters" if kind == "parameter" else "gradients"
+        while self._profiled < self.buckets:
+            request = _abi.get(f"sync_{kind}_request", self.handle, self._profiled)
+            if not request:
+                return
+            _extension.load().profile_request(
+                f"fusecomm:{title}, bucket {self._profiled}", request.value
+            )
+            _abi.api.fusecomm_request_release(request)
+            self._profiled += 1
 
     def _follow_current_stream(self) -> None:
         current = _gpu.runtime.current_stream(self.device)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from fusecomm import _abi
-from fusecomm.torch import _extension, _gpu, _step_guard
+from fusecomm import _abi, _log
+from fusecomm.torch import _comm_buffers, _extension, _gpu, _step_guard
 
 Sharp = Literal["off", "auto", "require"]
 
@@ -71,11 +71,13 @@ def _create(group: Any, options: Any) -> Any:
         options if isinstance(options, _NativeOptions) else Options(),
         _gpu.runtime.current_device() if _gpu.runtime.is_initialized() else -1,
         _gpu.runtime.device_count() > 0,
+        _log.descriptor(),
     )
 
 
 def register() -> None:
     _extend_monitored_barrier()
+    _comm_buffers.install()
     if _gpu.IS_BUILT:
         _abi.api.fusecomm_offer_profiler()  # PyTorch's own NCCL backend may start first.
         _step_guard.install()

@@ -1,6 +1,7 @@
 """Communicators of the library's own, made from a process group of any backend."""
 
 import ctypes
+import importlib
 import io
 from array import array
 from collections.abc import Iterable
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from fusecomm import _abi, _binding
+from fusecomm import _abi, _binding, _log
+from fusecomm._inspection import Inspectable
 from fusecomm.torch import _extension, _gpu
 from fusecomm.torch._errors import Error
 from fusecomm.torch._memory import abi_count, abi_dtype, checksum
@@ -40,7 +42,7 @@ def process_group_of(group: "Group") -> dist.ProcessGroup | None:
     return group or dist.distributed_c10d._get_default_group()
 
 
-class Communicator:
+class Communicator(Inspectable):
     """A group of ranks. Making one is collective."""
 
     def __init__(self, pointer: c_void_p, owner: object) -> None:
@@ -164,25 +166,14 @@ def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> 
         world_size=group.size(),
         timeout_seconds=timeout,
         **options,
+        **_log.options(),
     )
     status, pointer = _extension.load().create_communicator(store, ctypes.addressof(given))
     _abi.check(status)
     return c_void_p(pointer)
 
 
-class Grid:
-    """This rank's tensor-, data- and pipeline-parallel groups, as in Megatron-LM. Collective."""
-
-    def __init__(
-        self, group: Group = None, *, tp: int = 1, pp: int = 1, order: str = "tp-dp-pp"
-    ) -> None:
-        world = Communicator.of(group)
-        # DataParallel asks for SHARP itself, when it knows that the model is on a GPU.
-        options = _binding.GridOptions(
-            tp=tp, pp=pp, order=order.encode(), sharp=_abi.sharp_mode("off")
-        )
-        grid = _abi.Handle("grid", _abi.get("grid_create", world, byref(options)), world)
-        self.tp, self.dp, self.pp = (
-            Communicator(c_void_p(_abi.api.fusecomm_grid_comm(grid, axis)), grid)
-            for axis in range(3)
-        )
+def __getattr__(name: str) -> Any:
+    if name == "Grid":  # Programs import it from here too.
+        return importlib.import_module("fusecomm.torch.grid").Grid
+    raise AttributeError(name)

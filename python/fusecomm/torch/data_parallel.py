@@ -66,6 +66,12 @@ class DataParallel(DistributedDataParallel):
     `accumulate_in_float32`, 16-bit gradients are summed and averaged in float32, and rounded once.
     """
 
+    # What frameworks ask of DDP.
+    find_unused_parameters, static_graph = True, False
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
     def __init__(
         self,
         module: torch.nn.Module,

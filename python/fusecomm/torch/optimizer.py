@@ -1,6 +1,6 @@
 """An optimizer whose state and work are shared out among ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -132,23 +132,30 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if any(p.requires_grad and p not in in_models for p in parameters):
             self._check_owned(parameters)
             return self._reconcile()
-        is_sharded = self._granularity is not Granularity.NONE
+        sharded = self._shardable(in_models)
         new = [
             p
             for p in parameters
-            if p not in self._shards
-            or is_sharded
-            and p in in_models
-            and type(self._shards[p]) is Shard
+            if p not in self._shards or p in sharded and type(self._shards[p]) is Shard
         ]
         if new:
-            self._add_shards(new, {p: in_models[p] for p in new if is_sharded and p in in_models})
+            self._add_shards(new, {p: in_models[p] for p in new if p in sharded})
         inner_groups = self._inner.param_groups
         inner_groups[:] = [*inner_groups, *({} for _ in self.param_groups)][
             : len(self.param_groups)
         ]
         for inner, group in zip(inner_groups, self.param_groups, strict=True):
             inner.update(self._inner_group(group))
+
+    def _shardable(self, trainable: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+        """Two parameters in one memory, as load_state_dict(assign=True) makes of a tied one, are
+        stepped whole on every rank."""
+        if self._granularity is Granularity.NONE:
+            return set()
+        sharded = {p for p, shard in self._shards.items() if isinstance(shard, SharedOut)}
+        addresses = {p: p.data_ptr() for p in trainable if p not in sharded}
+        counts = Counter(addresses.values())
+        return sharded | {p for p, address in addresses.items() if counts[address] == 1}
 
     def _check_owned(self, parameters: list[torch.Tensor]) -> None:
         trainable = set(self._trainable())

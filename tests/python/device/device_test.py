@@ -1,6 +1,6 @@
 """The GPU branches of the backend and the training layer, against one process on the CPU.
 
-They run on the doubles, or with TEST_REAL_GPU on CUDA, where PyTorch's NCCL backend takes the tests
+They run on the doubles, or with TEST_REAL_PYTORCH on CUDA, where PyTorch's NCCL backend takes the tests
 of the backend too.
 """
 
@@ -16,7 +16,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-IS_REAL = "TEST_REAL_GPU" in os.environ
+IS_REAL = "TEST_REAL_PYTORCH" in os.environ
 if IS_REAL:
     import real_gpu as gpu
 else:

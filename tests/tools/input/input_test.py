@@ -101,3 +101,67 @@ def test_sizes_are_powers_of_1024(size):
 @pytest.mark.parametrize("size", ["0", "-1", "lots", "1e30", "99999999999G"])
 def test_bad_sizes_are_refused(size):
     assert "bucket" in refusal(f"plan --model resnet50 --bucket-size={size}")
+
+
+def checkpoint(folder, index=True):
+    files = {
+        "part-9-of-2.safetensors": ("wte", "F32", [100, 8]),
+        "part-10-of-2.safetensors": ("bias", "BF16", [8]),
+    }
+    for file, (name, dtype, shape) in files.items():
+        saved(folder, safetensors(json.dumps({name: {"dtype": dtype, "shape": shape}})), file)
+    if index:
+        weight_map = {name: file for file, (name, *_) in files.items()}
+        saved(
+            folder,
+            "\ufeff" + json.dumps({"weight_map": weight_map}),
+            "model.safetensors.index.json",
+        )
+    return [folder / file for file in files]
+
+
+def test_a_checkpoint_reads_alike_by_its_files_its_index_and_its_folder(tmp_path):
+    assert report("plan --tensors", *checkpoint(tmp_path, index=False))["buckets"] == PLAN
+    assert report("plan --tensors", tmp_path)["buckets"] == PLAN
+    checkpoint(tmp_path)
+    saved(tmp_path, safetensors('{"wte":{"dtype":"F32","shape":[1]}}'), "consolidated.safetensors")
+    for path in (tmp_path, tmp_path / "model.safetensors.index.json"):
+        assert report("plan --tensors", path)["buckets"] == PLAN
+    assert report("plan --dtype fp16 --tensors", tmp_path)["buckets"] == [
+        {"bytes": 1616, "dtype": "float16", "tensors": ["bias", "wte"]}
+    ]
+    assert report("sync --ranks 2 --steps 1 --dtype float32 --tensors", tmp_path)["verified"]
+
+
+def test_a_broken_checkpoint_is_refused_with_the_cause(tmp_path):
+    assert "no .safetensors file" in refusal("plan --tensors", tmp_path)
+    first, second = checkpoint(tmp_path)
+    assert "'wte' is in both" in refusal("plan --tensors", first, second, first)
+    second.write_bytes(first.read_bytes())
+    assert f"lists 'bias', which {second.name} lacks" in refusal("plan --tensors", tmp_path)
+    second.unlink()
+    assert second.name in refusal("plan --tensors", tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert "one of 2 files" in refusal("plan --tensors", tmp_path)
+    assert "no weight_map" in refusal("plan --tensors", saved(tmp_path, "{}", "config.json"))
+    assert "not int8" in refusal("plan --model resnet50 --dtype int8")
+
+
+@pytest.mark.parametrize("name", ["a[0", "a(", "a(b[c", "a]", "a[0]"])
+@pytest.mark.parametrize(
+    "row", ["{},8,float32", "{},(2, 4),float32", "{};[2, 4];float32", "{} [8] float32"]
+)
+def test_a_name_may_have_an_unclosed_bracket(tmp_path, name, row):
+    separator = row[2]
+    text = separator.join(["name", "shape", "dtype"]) + "\n" + row.format(name) + "\n"
+    assert report("plan --tensors", saved(tmp_path, text))["buckets"] == [
+        {"bytes": 32, "dtype": "float32", "tensors": [name]}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("snyc", "sync"), ("benchmark", "bench"), ("Plan", "plan"), ("docter", "doctor")],
+)
+def test_an_unknown_subcommand_suggests_the_nearest(typed, meant):
+    assert f"did you mean '{meant}'" in refusal(typed)

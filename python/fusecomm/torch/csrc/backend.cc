@@ -28,6 +28,28 @@ Tensors OneForEachRank(const Tensors& parts, const at::Tensor& like, int ranks) 
   return parts;
 }
 
+// As Gloo names them.
+const char* TitleOf(OpType type) {
+  static const std::map<OpType, const char*> kTitles = {
+      {OpType::ALLREDUCE, "fusecomm:all_reduce"},
+      {OpType::ALLREDUCE_COALESCED, "fusecomm:all_reduce"},
+      {OpType::REDUCE, "fusecomm:reduce"},
+      {OpType::BROADCAST, "fusecomm:broadcast"},
+      {OpType::ALLGATHER, "fusecomm:all_gather"},
+      {OpType::_ALLGATHER_BASE, "fusecomm:all_gather"},
+      {OpType::ALLGATHER_COALESCED, "fusecomm:all_gather"},
+      {OpType::REDUCE_SCATTER, "fusecomm:reduce_scatter"},
+      {OpType::_REDUCE_SCATTER_BASE, "fusecomm:reduce_scatter"},
+      {OpType::GATHER, "fusecomm:gather"},
+      {OpType::SCATTER, "fusecomm:scatter"},
+      {OpType::ALLTOALL, "fusecomm:all_to_all"},
+      {OpType::ALLTOALL_BASE, "fusecomm:all_to_all"},
+      {OpType::SEND, "fusecomm:send"},
+      {OpType::RECV, "fusecomm:recv"},
+      {OpType::BARRIER, "fusecomm:barrier"}};
+  return kTitles.contains(type) ? kTitles.at(type) : "fusecomm:coalesced";
+}
+
 // Splits are rows; none means equal ones.
 Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ranks) {
   const int64_t rows = tensor.size(0);
@@ -121,6 +143,7 @@ void Backend::shutdown() {
   }
   for (const auto& [peer, pair] : pairs) fusecomm_comm_destroy(pair);
   fusecomm_comm_destroy(comm);
+  pool_->Close();
 }
 
 template <typename Body>
@@ -130,6 +153,7 @@ Handle Backend::Start(OpType type, std::chrono::milliseconds timeout, Body body)
   const bool coalescing = coalesced_ != nullptr;
   auto work = coalescing ? coalesced_ : c10::make_intrusive<Work>(rank_, type);
   Calls calls(Comm(), work->state(), timeout.count() > 0 ? timeout : options_->timeout);
+  if (!coalescing && at::hasCallbacks()) work->state().Profile(TitleOf(type));
   body(calls, work->state());
   ++calls_;
   lock.unlock();
@@ -141,6 +165,7 @@ void Backend::startCoalescing() {
   const std::scoped_lock lock(mutex_);
   coalesced_ = c10::make_intrusive<Work>(rank_, OpType::COALESCED);
   coalesced_messages_.clear();
+  if (at::hasCallbacks()) coalesced_->state().Profile(TitleOf(OpType::COALESCED));
 }
 
 Handle Backend::endCoalescing() {
@@ -308,7 +333,10 @@ Handle Backend::barrier(const c10d::BarrierOptions& options) {
     const pybind11::gil_scoped_acquire gil;
     pybind11::module_::import("fusecomm.torch._gpu").attr("drain_current_stream")();
   }
-  return Start(OpType::BARRIER, options.timeout, [](Calls& calls, WorkState&) { calls.Barrier(); });
+  return Start(OpType::BARRIER, options.timeout, [](Calls& calls, WorkState& state) {
+    state.BeginSpan({});
+    calls.Barrier();
+  });
 }
 
 }  // namespace fusecomm::pytorch

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "calls.h"
+#include "pool.h"
 #include "work.h"
 
 namespace fusecomm::pytorch {
@@ -40,6 +41,10 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options);
+  bool supportsTensorAlloc(c10::DeviceIndex gpu) { return gpu < 0; }
+  at::Tensor allocateTensor(long count, at::TensorOptions options) {
+    return pool_->Allocate(Comm(), count, options);
+  }
   void abort();
   void shutdown();
 
@@ -101,6 +106,7 @@ class Backend final : public c10d::Backend {
       nullptr, c10::intrusive_ptr<c10d::Backend>()};
   c10::intrusive_ptr<Options> options_;
   const bool has_gpu_;
+  const std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
   uint64_t calls_ = 0;
   c10::intrusive_ptr<Work> coalesced_;
   std::vector<fusecomm_message> coalesced_messages_;

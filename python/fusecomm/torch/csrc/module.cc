@@ -58,12 +58,14 @@ std::pair<fusecomm_status, fusecomm_comm*> CreateCommunicator(c10d::Store& store
 
 c10::intrusive_ptr<Backend> CreateBackend(c10d::Store& store, int rank, int size,
                                           int64_t timeout_ms, const GroupOptions& asked, int gpu,
-                                          bool has_gpu) {
+                                          bool has_gpu, intptr_t log) {
   const auto [status, comm] =
       CreateCommunicator(store, {.struct_size = sizeof(fusecomm_comm_options),
                                  .rank = rank,
                                  .world_size = size,
                                  .timeout_seconds = static_cast<double>(timeout_ms) / 1000,
+                                 .log = fusecomm_log_to_descriptor,
+                                 .log_context = std::bit_cast<void*>(log),
                                  .gpu = FUSECOMM_GPU(gpu),
                                  .sharp = asked.sharp,
                                  .reproducible = asked.reproducible ? 1 : 0});

@@ -80,11 +80,25 @@ std::pair<fusecomm_status, double> RunPipeline(uintptr_t pipeline, bool training
   return result;
 }
 
+void ProfileRequest(const std::string& title, uintptr_t request) {
+  using End = std::function<void()>;
+  End end = StartSpan(title, {});
+  if (!end) return;
+  const auto on_completion = [](fusecomm_status /*status*/, const char* /*message*/,
+                                void* context) {
+    (*std::unique_ptr<End>(static_cast<End*>(context)))();
+  };
+  const WithoutGil without_gil;
+  Check(fusecomm_on_completion(std::bit_cast<fusecomm_request*>(request), on_completion,
+                               new End(std::move(end))));
+}
+
 }  // namespace
 
 void BindTraining(pybind11::module_& module) {
   module.def("bytes_at", BytesAt);
   module.def("move_to_own_memory", MoveToOwnMemory);
+  module.def("profile_request", ProfileRequest);
   module.def("run_pipeline", RunPipeline);
 }
 

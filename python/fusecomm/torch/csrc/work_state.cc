@@ -1,5 +1,6 @@
 #include "work_state.h"
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
@@ -85,6 +86,19 @@ void* CurrentStream(at::Device device) {
              : NativeHandle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
+std::function<void()> StartSpan(const std::string& title, const at::Tensor& tensor) {
+  const auto span = std::make_shared<at::RecordFunction>(at::RecordScope::USER_SCOPE);
+  if (!span->isActive()) return nullptr;
+  span->_setAsync();
+  const std::vector<c10::IValue> inputs(tensor.defined() ? 1 : 0, tensor);
+  span->before(title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  return at::wrapPropagateTLSState([span] { span->end(); });
+}
+
+void WorkState::BeginSpan(const at::Tensor& tensor) {
+  if (title_ != nullptr) end_span_ = StartSpan(std::exchange(title_, nullptr), tensor);
+}
+
 WorkState::WorkState() { FinishedWorks::Clear(); }
 
 WorkState::~WorkState() {
@@ -98,6 +112,7 @@ at::Tensor WorkState::Hold(const at::Tensor& tensor) {
   TORCH_CHECK(held_.empty() || tensor.device() == device_,
               "fusecomm: one call has tensors on both ", device_, " and ", tensor.device());
   device_ = tensor.device();
+  BeginSpan(tensor);
   return held_.emplace_back(tensor);
 }
 
@@ -157,6 +172,8 @@ void WorkState::OnSideStream(const std::function<void(c10::Stream)>& work) {
 }
 
 void WorkState::Launch() {
+  // On a GPU the span is that of enqueueing, and the profiler has the kernels.
+  if (end_span_) device_.is_cpu() ? Subscribe() : std::exchange(end_span_, nullptr)();
   if (epilogue_.empty()) return;
   if (device_.is_cpu()) return Subscribe();
   OnSideStream([this](c10::Stream side) {
@@ -199,6 +216,7 @@ void WorkState::OnCompletion(fusecomm_status status, const char* message, void* 
   }
   const bool has_future = state.future_ != nullptr && state.device_.is_cpu();
   lock.unlock();
+  if (last && state.end_span_) state.end_span_();
   if (last && has_future) state.CompleteFuture();
   FinishedWorks::Add(std::move(*owner));
 }

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
 #include <c10/core/Event.h>
 
 #include <chrono>
@@ -25,6 +26,9 @@ void CheckSignals();
 // The current cudaStream_t, or null for the CPU.
 void* CurrentStream(at::Device device);
 
+// Begins a span of torch.profiler, and returns what ends it, on any thread.
+std::function<void()> StartSpan(const std::string& title, const at::Tensor& tensor);
+
 class WorkState : public std::enable_shared_from_this<WorkState> {
  public:
   WorkState();
@@ -45,6 +49,10 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   fusecomm_request** NextRequest() { return &requests_.emplace_back(); }
   fusecomm_receipt* receipt() { return &receipt_; }
   at::Device device() const { return device_; }
+
+  // Shows it in torch.profiler, from its first tensor on.
+  void Profile(const char* title) { title_ = title; }
+  void BeginSpan(const at::Tensor& tensor);
 
   void Launch();
 
@@ -75,6 +83,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   std::vector<at::Tensor> held_;
   std::vector<at::Tensor> results_;
   std::vector<std::function<void()>> epilogue_;
+  const char* title_ = nullptr;
+  std::function<void()> end_span_;
   fusecomm_receipt receipt_{};
   std::optional<c10::Event> copied_;  // On a GPU, after the epilogue.
 

@@ -1,0 +1,68 @@
+#include <map>
+
+#include "capi/boundary.h"
+#include "comm/os/mutex.h"
+
+using namespace fusecomm;
+using namespace fusecomm::capi;
+
+namespace {
+
+struct LocalAllocations {
+  Mutex mutex;
+  std::map<void*, std::shared_ptr<std::byte>> by_address ABSL_GUARDED_BY(mutex);
+};
+
+LocalAllocations& AllLocal() {
+  static auto& all = *new LocalAllocations;
+  return all;
+}
+
+}  // namespace
+
+fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
+                               const fusecomm_alloc_options* options, void** data) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(data);
+    *data = nullptr;
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_alloc_options known, ReadSized(options));
+    FUSECOMM_ASSIGN_OR_RETURN(const BufferLocation location, LocationOf(known.memory, nullptr));
+    FUSECOMM_ASSIGN_OR_RETURN(*data, comm->comm->Allocate(bytes, location.memory));
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    return data == nullptr ? absl::OkStatus() : comm->comm->Free(data);
+  });
+}
+
+fusecomm_status fusecomm_alloc_local(fusecomm_comm* comm, size_t bytes, void** data) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(data);
+    *data = nullptr;
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory,
+                              comm->comm->BackendFor(MemoryKind::kHost).AllocateLocally(bytes));
+    LocalAllocations& all = AllLocal();
+    const MutexLock lock(all.mutex);
+    all.by_address[*data = memory.get()] = memory;
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_free_local(void* data) {
+  return Guarded([&] {
+    LocalAllocations& all = AllLocal();
+    decltype(all.by_address)::node_type freed;  // It goes after the lock is released.
+    const MutexLock lock(all.mutex);
+    freed = all.by_address.extract(data);
+    return data == nullptr || !freed.empty()
+               ? absl::OkStatus()
+               : Invalid("free_local: that address is not from fusecomm_alloc_local");
+  });
+}

@@ -1,0 +1,15 @@
+// Reads a model's tensors from all that may hold them: files, an index of safetensors files, a
+// folder.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fusion/plan/plan.h"
+
+namespace fusecomm::tools {
+
+// In the order of `paths`. The files of an index or a folder come in the order of their names.
+absl::StatusOr<std::vector<Tensor>> ReadCheckpoint(const std::vector<std::string>& paths);
+
+}  // namespace fusecomm::tools

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -182,23 +184,35 @@ def training(rounds: int) -> str:
     return f"{table}\n\nAll of `DataParallel`'s checks and bookkeeping take {share:.1%} of a step."
 
 
+def _unchanged_step(backend: str, wrapper: str, keeps_heap: bool) -> float:
+    launch = [FUSECOMM, "run", "-n", "2", *["--no-bind"] * (backend == "gloo"), "--"]
+    script = [sys.executable, str(ROOT / "benchmarks/time_unchanged.py"), backend, wrapper]
+    variables = {k: v for k, v in COMMON_ENVIRONMENT.items() if keeps_heap or "MALLOC" not in k}
+    return float(subprocess.check_output([*launch, *script], env=os.environ | variables))
+
+
 def unchanged(rounds: int) -> str:
-    """Without the other benchmarks' tuning of malloc."""
-    script = [sys.executable, str(ROOT / "benchmarks/time_unchanged.py")]
-    runs: dict[str, list[dict[str, float]]] = {"gloo": [], "fusecomm": []}
-    for backend in list(runs) * rounds:
-        launch = [FUSECOMM, "run", "-n", "2", *["--no-bind"] * (backend == "gloo"), "--"]
-        variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        runs[backend].append(
-            json.loads(subprocess.check_output([*launch, *script, backend], env=variables))
-        )
+    wrappers = {
+        "DDP": "ddp",
+        "DDP, `gradient_as_bucket_view=True`": "ddp-views",
+        "FSDP2": "fsdp2",
+        "`DataParallel`": "fused",
+    }
+    added: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        bare = _unchanged_step("fusecomm", "none", keeps_heap=True)
+        for entry in product(("gloo", "fusecomm"), wrappers.values(), (False, True)):
+            if entry[:2] != ("gloo", "fused"):
+                added[entry].append(_unchanged_step(*entry) - bare)
     rows = []
-    for title in runs["gloo"][0]:
-        gloo, ours = ([each[title] for each in results] for results in runs.values())
-        is_ours = "`DataParallel`" in title
-        ratio = f"**{median(gloo) / median(ours):.2f}x**"
-        rows.append([title, "" if is_ours else cell(gloo), cell(ours), "" if is_ours else ratio])
-    return markdown(["Added to a step, ms", "Gloo", "fusecomm", "Speed-up"], rows)
+    for title, wrapper in wrappers.items():
+        rows.append([title])
+        for keeps_heap in (False, True):
+            gloo, ours = (added[each, wrapper, keeps_heap] for each in ("gloo", "fusecomm"))
+            ratio = f"**{median(gloo) / median(ours):.2f}x** ({cell(ours)})" if gloo else cell(ours)
+            rows[-1] += [cell(gloo) if gloo else "", ratio]
+    header = ["Added to a step, ms", "Gloo", "fusecomm", "Gloo, heap kept", "fusecomm, heap kept"]
+    return markdown(header, rows)
 
 
 def scale(rounds: int) -> str:

@@ -1,8 +1,9 @@
-"""What a wrapper adds to a step with 100 MiB of gradients, in a script that changes only the
-backend's name. Under `fusecomm run`: time_unchanged.py BACKEND"""
+"""A step with 100 MiB of gradients, in a script that changes only the backend's name.
+
+Under `fusecomm run`: time_unchanged.py BACKEND WRAPPER. It prints milliseconds.
+"""
 
 import functools
-import json
 import statistics
 import sys
 import time
@@ -27,17 +28,12 @@ def fsdp2(model: nn.Module) -> nn.Module:
 
 
 WRAPPERS: dict[str, Callable[[nn.Module], nn.Module]] = {
-    "DDP": DistributedDataParallel,
-    "DDP, `gradient_as_bucket_view=True`": functools.partial(
-        DistributedDataParallel, gradient_as_bucket_view=True
-    ),
-    "FSDP2": fsdp2,
-    "`DataParallel`": DataParallel,
+    "none": lambda model: model,
+    "ddp": DistributedDataParallel,
+    "ddp-views": functools.partial(DistributedDataParallel, gradient_as_bucket_view=True),
+    "fsdp2": fsdp2,
+    "fused": DataParallel,
 }
-
-
-def make() -> nn.Module:
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
 
 
 def seconds_of_step(model: nn.Module) -> float:
@@ -50,14 +46,12 @@ def seconds_of_step(model: nn.Module) -> float:
 
 
 def main() -> None:
-    dist.init_process_group(sys.argv[1])
-    bare, added = make(), {}
-    for title, wrap in WRAPPERS.items():
-        model = wrap(make())
-        steps = [seconds_of_step(model) - seconds_of_step(bare) for _ in range(WARMUPS + STEPS)]
-        added[title] = statistics.median(steps[WARMUPS:]) * 1e3
+    backend, wrapper = sys.argv[1:]
+    dist.init_process_group(backend)
+    model = WRAPPERS[wrapper](nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))))
+    steps = [seconds_of_step(model) for _ in range(WARMUPS + STEPS)]
     if dist.get_rank() == 0:
-        print(json.dumps(added))
+        print(statistics.median(steps[WARMUPS:]) * 1e3)
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """The ways of getting fusecomm that build it again. They call Bazel, so they run outside it."""
 
+import ctypes.util
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from benchmarks.hosts import Hosts, why_not
 
 ROOT = Path(__file__).resolve().parents[2]
 MAIN_JOB = "sync --model gpt2-124m --ranks 2 --steps 1 --json"
@@ -38,6 +40,24 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
     script = "import fusecomm.torch, torch.distributed as d; "
     script += "d.init_process_group('fusecomm', store=d.HashStore(), rank=0, world_size=1)"
     shell(f'PYTHONPATH={site} {sys.executable} -c "{script}"', tmp_path)
+
+    if reason := why_not():
+        pytest.skip(reason)
+    script = "import fusecomm, numpy; x = numpy.ones(99999); fusecomm.Communicator().all_reduce(x); "
+    script += "print(x.min(), 'libfusecomm_ucp' in open('/proc/self/maps').read())"
+    unset = ["PYTHONPATH", "FUSECOMM_UCX_LIBRARY", "UCX_NET_DEVICES", "UCX_TLS"]
+    with Hosts(2) as hosts:
+        python = ["env", *(f"-u{name}" for name in unset), tmp_path / "clean/bin/python"]
+        for rank in hosts.launch([1, 1], [*python, "-c", script]):
+            printed, errors = rank.communicate(timeout=60)
+            assert printed.decode() == f"2.0 {not ctypes.util.find_library('ucp')}\n", errors
+
+
+def test_the_pytorch_tests_pass_on_the_oldest_release():
+    prefix = shell("bash -c 'source third_party/env/environment.sh; prepare_environment oldest_torch'", ROOT).strip()
+    tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
+    variables = "PYTHONPATH=python:tests/support UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
+    assert " passed" in shell(f"{variables} {prefix}/bin/python -m pytest -q -p no:cacheprovider {tests}", ROOT)
 
 
 def test_another_bazel_workspace_depends_on_this_one(tmp_path):

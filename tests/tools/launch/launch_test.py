@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,10 @@ def test_a_program_gets_its_arguments_as_they_are(separator):
     words = ["[a,b]", "[[aa]]", "", "--", "-n", "sync"]
     printed = run("run -n 1", *separator, "printf", "<%s>", *words).stdout
     assert printed == "".join(f"<{word}>" for word in words)
+
+
+def test_run_starts_a_pytorch_script_as_torchrun_does():
+    script = "import os, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); "
+    script += "os.write(1, f\"{d.get_rank()} {os.environ['LOCAL_RANK']} {d.get_world_size()}\\n\".encode())"
+    printed = run("run -n 2 --", sys.executable, "-c", script, env={"RANK": "7"}).stdout
+    assert sorted(printed.splitlines())[:2] == ["0 0 2", "1 1 2"]

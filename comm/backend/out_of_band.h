@@ -16,6 +16,7 @@ class OutOfBandChannel {
   virtual absl::Status Broadcast(std::string_view text) = 0;
   // What has arrived since the last call. Never waits.
   virtual std::vector<std::string> Collect() = 0;
+  // Only on evidence of its death. One that cannot be reached may be going on without us.
   virtual bool IsGone(int rank) const = 0;
   // Sees to it that what was broadcast reaches `ranks`, with no further call.
   virtual void Deliver(const std::vector<int>& ranks) = 0;

@@ -57,7 +57,7 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
   std::vector<PeerInfo> peers;
   std::ranges::transform(encoded, std::back_inserter(peers), PeerInfo::Decode);
   FUSECOMM_ASSIGN_OR_RETURN(const Topology topology, TopologyOf(peers, settings.backend));
-  const std::vector<int> local_ranks = topology.RanksOn(topology.HostOf(rank));
+  const std::vector<int>& local_ranks = topology.RanksOn(topology.HostOf(rank));
   const int local_rank = topology.LocalRankOf(rank);
 
   absl::StatusOr<std::unique_ptr<ucx::Worker>> worker = nullptr;
@@ -89,14 +89,14 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
     both = first;
   }
   if (*spare != nullptr) {
-    (*spare)->Introduce(rank, std::move(spare_addresses));
+    (*spare)->Introduce(rank, spare_addresses);
     backends->channel_ = ucx::MakeOutOfBandChannel(*std::move(spare), rank, bootstrap.size());
   }
   if (*worker == nullptr) {
     backends->host_ = std::make_unique<shm::SharedMemoryBackend>(*backends->local_);
     dispatcher.Connect(backends->local_->local_peers);
   } else {
-    (*worker)->Introduce(rank, std::move(addresses));
+    (*worker)->Introduce(rank, addresses);
     auto across = std::make_unique<hierarchical::HierarchicalBackend>(
         rank, topology, *backends->local_, *std::move(worker), queue.listener(), health);
     dispatcher.Connect(across->detector());

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "comm/backend/shm/segment.h"
+#include "comm/backend/ucx/context.h"
 #include "comm/core/wire.h"
 #include "comm/os/machine.h"
 
@@ -35,13 +36,19 @@ absl::Status CompareSettings(size_t rank, WireReader theirs, WireReader first) {
 std::string PeerInfo::Encode() const {
   WireWriter writer;
   writer.Number(runtime_id).Number(token).Text(shared_settings);
-  return writer.Text(host).Text(kernel).Text(cores).Number(quota_millicores).bytes();
+  return writer.Text(host)
+      .Text(kernel)
+      .Text(cores)
+      .Number(quota_millicores)
+      .Text(ucx_segments)
+      .bytes();
 }
 
 PeerInfo PeerInfo::Decode(std::string_view bytes) {
   WireReader reader(bytes);
   const auto text = [&] { return std::string(reader.Text()); };
-  return {reader.Number(), reader.Number(), text(), text(), text(), text(), reader.Number()};
+  return {reader.Number(), reader.Number(), text(),          text(),
+          text(),          text(),          reader.Number(), text()};
 }
 
 PeerInfo PeerInfo::Own(uint64_t runtime_id, const Settings& settings, int rank) {
@@ -52,7 +59,8 @@ PeerInfo PeerInfo::Own(uint64_t runtime_id, const Settings& settings, int rank) 
                             ? absl::StrCat(rank)
                             : absl::StrCat(SharingIdentity(), "/", settings.host_name),
                 .kernel = KernelIdentity(),
-                .quota_millicores = static_cast<uint64_t>(CoreQuota().value_or(1e9) * 1000)};
+                .quota_millicores = static_cast<uint64_t>(CoreQuota().value_or(1e9) * 1000),
+                .ucx_segments = ucx::SegmentSizes()};
   for (const int core : AllowedCores()) {
     info.cores.resize(core / 8 + 1);
     info.cores.back() = static_cast<char>(info.cores.back() | 1 << core % 8);
@@ -87,6 +95,11 @@ absl::StatusOr<Topology> TopologyOf(std::span<const PeerInfo> peers, BackendChoi
     return Invalid("the back end is shm, but rank ", topology.RanksOn(1)[0],
                    " cannot share memory with rank 0: it is on another host, in another network "
                    "namespace or of another user; use auto");
+  }
+  for (size_t rank = 1; rank < peers.size() && topology.host_count() > 1; ++rank) {
+    if (peers[rank].ucx_segments == peers[0].ucx_segments) continue;
+    return Mismatch("ranks disagree on UCX's segments: rank ", rank, " has ",
+                    peers[rank].ucx_segments, "; rank 0 has ", peers[0].ucx_segments);
   }
   if (topology.most_on_a_host() > shm::kMaxLocalRanks) {
     return Invalid(topology.most_on_a_host(), " ranks share a host; the limit is ",

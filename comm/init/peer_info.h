@@ -17,6 +17,7 @@ struct PeerInfo {
   std::string kernel;
   std::string cores;  // One bit each.
   uint64_t quota_millicores;
+  std::string ucx_segments;
 
   static PeerInfo Own(uint64_t runtime_id, const Settings& settings, int rank);
   static PeerInfo Decode(std::string_view bytes);

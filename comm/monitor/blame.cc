@@ -55,8 +55,13 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   std::vector<int> absent;
   std::vector<int> silent;
   std::vector<int> held_up;
+  std::vector<int> lost;
   for (int peer = 0; peer < size; ++peer) {
-    if (peer == rank || detector.DepartureOf(peer) != Departure::kNone) continue;
+    if (peer == rank) continue;
+    if (const Departure departure = detector.DepartureOf(peer); departure != Departure::kNone) {
+      if (departure == Departure::kVanished && operation.Involves(peer)) lost.push_back(peer);
+      continue;
+    }
     const PeerStatus status = detector.StatusOf(peer);
     if (operation.call != nullptr && status.started < operation.sequence) {
       if (!status.responsive) {
@@ -75,6 +80,7 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   AddClaim(claims, absent, "not arrived and not answered (stopped, busy or cut off)");
   AddClaim(claims, busy, "not arrived");
   if (claims.empty()) AddClaim(claims, silent, "not answered (stopped, busy or cut off)");
+  if (claims.empty()) AddClaim(claims, lost, "died or been cut off");
   // Ranks that wait in an earlier call are most likely victims too.
   if (claims.empty()) AddClaim(claims, held_up, "not finished an earlier call");
   if (claims.empty()) {

@@ -37,6 +37,15 @@ SocketAddress NameOf(const Descriptor& socket, decltype(getsockname) query) {
   return address;
 }
 
+int ErrorOfConnecting(const Descriptor& connection, const SocketAddress& address, Time deadline) {
+  int error = connect(connection.get(), Raw(address), address.length) == 0 ? 0 : errno;
+  if (error != EINPROGRESS) return error;
+  if (!WaitUntilReady(connection.get(), POLLOUT, deadline)) return ETIMEDOUT;
+  socklen_t length = sizeof(error);
+  getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  return error;
+}
+
 bool IsAcceptablePeer(const Descriptor& socket) {
   const SocketAddress own = NameOf(socket, getsockname);
   if (own.storage.ss_family == AF_UNIX) {
@@ -127,16 +136,28 @@ absl::StatusOr<Descriptor> Accept(const Descriptor& listener) {
   }
 }
 
+bool Refuses(const SocketAddress& address, Time deadline) {
+  const absl::StatusOr<Descriptor> probe = OpenSocket(address.storage.ss_family);
+  return probe.ok() && ErrorOfConnecting(*probe, address, deadline) == ECONNREFUSED;
+}
+
+std::optional<SocketAddress> PublicAddressOf(int listener) {
+  SocketAddress address{.length = sizeof(sockaddr_storage)};
+  if (getsockname(listener, reinterpret_cast<sockaddr*>(&address.storage), &address.length) != 0)
+    return std::nullopt;
+  const in_addr_t v4 =
+      ntohl(reinterpret_cast<const sockaddr_in*>(&address.storage)->sin_addr.s_addr);
+  const in6_addr& v6 = reinterpret_cast<const sockaddr_in6*>(&address.storage)->sin6_addr;
+  const bool is_public = address.storage.ss_family == AF_INET
+                             ? v4 != INADDR_ANY && v4 >> IN_CLASSA_NSHIFT != IN_LOOPBACKNET
+                             : address.storage.ss_family == AF_INET6 &&
+                                   !IN6_IS_ADDR_LOOPBACK(&v6) && !IN6_IS_ADDR_UNSPECIFIED(&v6);
+  return is_public ? std::optional(address) : std::nullopt;
+}
+
 absl::StatusOr<Descriptor> Connect(const SocketAddress& address, Time deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(Descriptor connection, OpenSocket(address.storage.ss_family));
-  int error = connect(connection.get(), Raw(address), address.length) == 0 ? 0 : errno;
-  if (error == EINPROGRESS) {
-    socklen_t length = sizeof(error);
-    error = ETIMEDOUT;
-    if (WaitUntilReady(connection.get(), POLLOUT, deadline)) {
-      getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &length);
-    }
-  }
+  int error = ErrorOfConnecting(connection, address, deadline);
   if (error == 0 && !IsAcceptablePeer(connection)) error = ECONNREFUSED;
   if (error != 0) {
     return PeerLost(ErrnoError(absl::StrCat("connect to ", address.text), error).message());

@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -34,6 +35,11 @@ absl::StatusOr<Descriptor> Accept(const Descriptor& listener);
 
 // Fails with PeerLost if nobody listens at `address`, or if another user does at a local one.
 absl::StatusOr<Descriptor> Connect(const SocketAddress& address, Time deadline);
+
+// Whether the host at `address` answers by then that nobody listens there.
+bool Refuses(const SocketAddress& address, Time deadline);
+// Where other hosts reach a listening socket; nothing for one on loopback.
+std::optional<SocketAddress> PublicAddressOf(int listener);
 
 // These three fail with PeerLost if the other side has closed, and with TimedOut at `deadline`.
 absl::Status SendAll(const Descriptor& socket, std::string_view bytes, Time deadline);

@@ -9,6 +9,7 @@ using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
 constexpr milliseconds kHealthCheckInterval(10);
+constexpr size_t kRequestsPerInterval = 10'000;
 constexpr milliseconds kLongestSleep(50);
 // Turns that a blocking call takes before it reads the clock: enough for a small one to finish.
 constexpr int kQuickTurns = 512;
@@ -92,8 +93,9 @@ bool Engine::ProgressClients() {
 }
 
 void Engine::CheckClients(Time now) {
-  next_health_check_ = now + kHealthCheckInterval;
   for (Client* client : clients_) client->CheckHealth(now);
+  // A check walks all that is pending, and must leave most of the time for finishing that.
+  next_health_check_ = now + kHealthCheckInterval * (1 + pending_ / kRequestsPerInterval);
 }
 
 void Engine::Run(Client& client, Request& request) {
@@ -200,7 +202,8 @@ bool Engine::Sleep(absl::FunctionRef<bool()> done, Time deadline) {
   for (Client* client : clients_) client->Awaken();
   sleeper_woke_.notify_all();
   worked = worked || ProgressClients();
-  if (!worked) CheckClients(Now());  // The news may be a peer's end.
+  if (!worked && (pending_ < kRequestsPerInterval || Now() >= next_health_check_))
+    CheckClients(Now());  // The news may be a peer's end.
   return worked;
 }
 

@@ -1,34 +1,8 @@
 #include "comm/queue/tag_matcher.h"
 
-#include <algorithm>
-
 #include "comm/memory/host/copy.h"
 
 namespace fusecomm {
-namespace {
-
-bool Accepts(const Message& recv, int peer, const Envelope& envelope) {
-  return recv.tag == envelope.tag && (recv.peer == peer || recv.peer == kAnySource);
-}
-
-auto FindOffer(std::deque<Operation::Transfer*>& transfers, int peer, uint32_t id) {
-  return std::ranges::find_if(transfers, [&](const Operation::Transfer* transfer) {
-    return transfer->id == id && transfer->message.peer == peer;
-  });
-}
-
-template <typename Position>
-Operation::Transfer& Take(std::deque<Operation::Transfer*>& transfers, const Position& position) {
-  Operation::Transfer& taken = **position;
-  if (position == transfers.begin()) {
-    transfers.pop_front();  // Much faster, and the usual case.
-  } else {
-    transfers.erase(position);
-  }
-  return taken;
-}
-
-}  // namespace
 
 void TagMatcher::Post(Operation& batch) {
   batch.unfinished_transfers = batch.transfers.size();
@@ -51,31 +25,28 @@ void TagMatcher::PostSend(Transfer& send) {
                      static_cast<const std::byte*>(message.data), &send);
   }
   send.id = next_id_++;
-  offered_.push_back(&send);
+  offered_.Add(send.id, message.peer, &send);
   link.Post(message.peer, {Envelope::Kind::kOffer, send.id, message.tag, message.bytes()}, nullptr,
             nullptr);
 }
 
 void TagMatcher::PostRecv(Transfer& recv) {
-  const auto unexpected = std::ranges::find_if(unexpected_, [&](const Unexpected& message) {
-    return Accepts(recv.message, message.peer, message.envelope);
-  });
-  if (unexpected == unexpected_.end()) return unmatched_.push_back(&recv);
-  Match(recv, unexpected->peer, unexpected->envelope, unexpected->payload.data());
-  unexpected_.erase(unexpected);
+  const std::optional<Unexpected> early = unexpected_.Take(recv.message.tag, recv.message.peer);
+  if (!early) return unmatched_.Add(recv.message.tag, recv.message.peer, &recv);
+  Match(recv, early->peer, early->envelope, early->payload.data());
 }
 
 void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
   if (envelope.kind == Envelope::Kind::kAccept) {
-    Transfer& send = Take(offered_, FindOffer(offered_, peer, envelope.id));
+    Transfer& send = *offered_.Take(envelope.id, peer).value_or(nullptr);
     return backend_->LinkTo(peer)->Post(
         peer, {Envelope::Kind::kBody, send.id, send.message.tag, send.message.bytes()},
         static_cast<const std::byte*>(send.message.data), &send);
   }
-  const auto recv = std::ranges::find_if(
-      unmatched_, [&](const Transfer* posted) { return Accepts(posted->message, peer, envelope); });
-  if (recv != unmatched_.end()) return Match(Take(unmatched_, recv), peer, envelope, payload);
-  unexpected_.push_back({peer, envelope, {payload, payload + envelope.payload_bytes()}});
+  if (const std::optional<Transfer*> recv = unmatched_.Take(envelope.tag, peer))
+    return Match(**recv, peer, envelope, payload);
+  unexpected_.Add(envelope.tag, peer,
+                  {peer, envelope, {payload, payload + envelope.payload_bytes()}});
 }
 
 void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
@@ -92,17 +63,17 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
     return Complete(recv);
   }
   recv.id = envelope.id;
-  accepted_.push_back(&recv);
+  accepted_[{peer, envelope.id}] = &recv;
   backend_->LinkTo(peer)->Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr,
                                nullptr);
 }
 
 std::byte* TagMatcher::BodyTarget(int peer, uint32_t id) {
-  return static_cast<std::byte*>((*FindOffer(accepted_, peer, id))->message.data);
+  return static_cast<std::byte*>(accepted_.at({peer, id})->message.data);
 }
 
 void TagMatcher::BodyLanded(int peer, uint32_t id) {
-  Complete(Take(accepted_, FindOffer(accepted_, peer, id)));
+  Complete(*accepted_.extract({peer, id}).mapped());
 }
 
 void TagMatcher::Complete(Transfer& transfer) {
@@ -111,9 +82,8 @@ void TagMatcher::Complete(Transfer& transfer) {
 }
 
 void TagMatcher::Clear() {
-  unmatched_.clear();
-  unexpected_.clear();
-  offered_.clear();
+  unmatched_ = offered_ = {};
+  unexpected_ = {};
   accepted_.clear();
   finished_.clear();
 }

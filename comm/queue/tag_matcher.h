@@ -4,12 +4,13 @@
 // and travels when the receiver accepts it, straight into the recv's buffer.
 #pragma once
 
-#include <deque>
+#include <map>
 #include <vector>
 
 #include "comm/backend/backend.h"
 #include "comm/backend/operation.h"
 #include "comm/core/health.h"
+#include "comm/queue/match_list.h"
 
 namespace fusecomm {
 
@@ -48,10 +49,12 @@ class TagMatcher final : public LinkListener {
   Health& health_;
   Backend* backend_ = nullptr;
   uint32_t next_id_ = 0;
-  std::deque<Transfer*> unmatched_;  // Recvs.
-  std::deque<Unexpected> unexpected_;
-  std::deque<Transfer*> offered_;   // Sends.
-  std::deque<Transfer*> accepted_;  // Recvs.
+  MatchList<Transfer*> unmatched_;  // Recvs.
+  MatchList<Unexpected> unexpected_;
+  // Here the id of the offer takes the place of the tag.
+  MatchList<Transfer*> offered_;  // Sends.
+  std::map<std::pair<int, uint32_t>, Transfer*>
+      accepted_;  // Recvs, by their peer and the offer's id.
   std::vector<Operation*> finished_;
 };
 

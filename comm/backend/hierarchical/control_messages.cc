@@ -21,11 +21,17 @@ void ControlMessages::Send(int peer, const Header& header, std::span<const std::
                      outstanding);
 }
 
+ucx::Outstanding& ControlMessages::Track(void* token, int peer, uint32_t id) {
+  underway_.push_front({{.when_done = &arrived_}, token, peer, id});
+  underway_.front().position = underway_.begin();
+  return underway_.front();
+}
+
 void ControlMessages::Post(int peer, const Envelope& envelope, const std::byte* payload,
                            void* token) {
   const Header header{.topic = Topic::kMessage, .envelope = envelope};
   if (token == nullptr) return Send(peer, header);
-  ucx::Outstanding& outstanding = underway_.emplace_back(ucx::Outstanding(), token).outstanding;
+  ucx::Outstanding& outstanding = Track(token);
   if (envelope.kind == Envelope::Kind::kBody) {
     Send(peer, header);
     worker_.Send(peer, ucx::BodyChannel(envelope.id), payload, envelope.bytes, outstanding);
@@ -44,10 +50,9 @@ void ControlMessages::Handle(int peer, const Header& header, std::span<const std
       if (envelope.kind != Envelope::Kind::kBody) {
         return listener_.Delivered(peer, envelope, rest.data());
       }
-      return worker_.Recv(
-          peer, ucx::BodyChannel(envelope.id), listener_.BodyTarget(peer, envelope.id),
-          envelope.bytes,
-          underway_.emplace_back(ucx::Outstanding(), nullptr, peer, envelope.id).outstanding);
+      return worker_.Recv(peer, ucx::BodyChannel(envelope.id),
+                          listener_.BodyTarget(peer, envelope.id), envelope.bytes,
+                          Track(nullptr, peer, envelope.id));
     case Topic::kLeaving:
       closed_at_[peer] = Now();
       return health_.Fail({static_cast<absl::StatusCode>(header.number),
@@ -67,16 +72,15 @@ bool ControlMessages::Progress() {
     Handle(message->sender, header, message->bytes.subspan(sizeof(header)));
     worked = true;
   }
-  const size_t finished = underway_.remove_if([this](const Underway& message) {
-    if (message.outstanding.count > 0) return false;
-    if (message.token != nullptr) {
-      listener_.Sent(message.token);
-    } else {
-      listener_.BodyLanded(message.peer, message.id);
-    }
-    return true;
-  });
-  return worked || finished > 0;
+  for (const ucx::Outstanding* done : arrived_) {
+    const auto& message = static_cast<const Underway&>(*done);
+    message.token != nullptr ? listener_.Sent(message.token)
+                             : listener_.BodyLanded(message.peer, message.id);
+    underway_.erase(message.position);
+    worked = true;
+  }
+  arrived_.clear();
+  return worked;
 }
 
 void ControlMessages::Watch(int peer) {

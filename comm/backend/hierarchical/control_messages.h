@@ -50,12 +50,14 @@ class ControlMessages final : public Link {
     Envelope envelope;
   };
   // A send with `token`, or else the recv of the body `id`.
-  struct Underway {
-    ucx::Outstanding outstanding;
+  struct Underway : ucx::Outstanding {
     void* token;
     int peer;
     uint32_t id;
+    std::list<Underway>::iterator position;
   };
+
+  ucx::Outstanding& Track(void* token, int peer = 0, uint32_t id = 0);
 
   void Send(int peer, const Header& header, std::span<const std::byte> rest = {},
             ucx::Outstanding* outstanding = nullptr);
@@ -70,6 +72,7 @@ class ControlMessages final : public Link {
   std::vector<bool> heard_from_;  // UCX does not say who has connected to this rank.
   std::vector<PeerStatus> answers_;
   std::list<Underway> underway_;
+  std::vector<ucx::Outstanding*> arrived_;
   ucx::Outstanding flushes_;
 };
 

@@ -54,6 +54,7 @@ absl::StatusOr<Api> Load() {
     return Unsupported(api.path, " is UCX ", api.version, "; install ", kOldestVersion.first, ".",
                        kOldestVersion.second, " or later");
   }
+  api.takes_prefixes = version >= std::pair(1U, 17U);
   // UCX writes to stdout about failures that we report ourselves.
   if (!EnvironmentVariable("UCX_LOG_LEVEL")) api.ucs_global_opts_set_value("LOG_LEVEL", "fatal");
   if (!EnvironmentVariable("UCX_LOG_FILE")) api.ucs_global_opts_set_value("LOG_FILE", "stderr");

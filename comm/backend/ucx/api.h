@@ -45,6 +45,7 @@ struct Api {
 
   std::string path;
   std::string version;
+  bool takes_prefixes = true;  // Whether ucp_config_modify knows TCP_CONN_NB, or only CONN_NB.
 
   // Loads libucp.so.0, or FUSECOMM_UCX_LIBRARY, the first time.
   static absl::StatusOr<const Api*> Get();

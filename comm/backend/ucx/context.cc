@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "comm/os/descriptor.h"
 #include "comm/os/machine.h"
@@ -15,26 +16,36 @@ namespace fusecomm::ucx {
 namespace {
 
 struct Setting {
+  std::string_view prefix;  // Of a transport's setting.
   const char* name;
   const char* value;
+
+  std::optional<std::string> OfUser() const {
+    return EnvironmentVariable(absl::StrCat("UCX_", prefix, name).c_str());
+  }
 };
 
+// UCX's own 8 KiB segments cost three to four times the time on large messages. These hold
+// kMessageBytes and its headers. UCX refuses to send larger ones than it receives, so a user who
+// sets one of them gets UCX's own default for the other.
+constexpr auto kSegments =
+    std::to_array<Setting>({{"TCP_", "TX_SEG_SIZE", "260K"}, {"TCP_", "RX_SEG_SIZE", "260K"}});
+
 constexpr auto kDefaults = std::to_array<Setting>({
-    // UCX's own 8 KiB segments cost three to four times the time on large messages. These hold
-    // kMessageBytes and its headers.
-    {"TCP_TX_SEG_SIZE", "260K"},
-    {"TCP_RX_SEG_SIZE", "260K"},
     // A blocking connect to a host that is cut off would outlast every deadline.
-    {"TCP_CONN_NB", "y"},
+    {"TCP_", "CONN_NB", "y"},
     // Without this, asking for peer errors turns UCX's shared memory off.
-    {"MM_ERROR_HANDLING", "y"},
+    {"MM_", "ERROR_HANDLING", "y"},
     // How soon a dead peer is noticed on transports that have no connection to break.
-    {"KEEPALIVE_INTERVAL", "300ms"},
+    {"", "KEEPALIVE_INTERVAL", "300ms"},
 });
 
 // Buffers that hold all messages in flight. Linux cuts a request down to its limit and then stops
 // sizing the buffer itself, so asking pays only where the limit allows it.
-constexpr auto kLargeBuffers = std::to_array<Setting>({{"TCP_SNDBUF", "4M"}, {"TCP_RCVBUF", "4M"}});
+constexpr auto kLargeBuffers =
+    std::to_array<Setting>({{"TCP_", "SNDBUF", "4M"}, {"TCP_", "RCVBUF", "4M"}});
+
+bool UserSetsSegments() { return kSegments[0].OfUser() || kSegments[1].OfUser(); }
 
 bool AllowsLargeBuffers() {
   return std::ranges::all_of(
@@ -56,9 +67,12 @@ absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
   const absl::Cleanup release = [&] { api->ucp_config_release(config); };
   std::vector<Setting> defaults(kDefaults.begin(), kDefaults.end());
   if (AllowsLargeBuffers()) std::ranges::copy(kLargeBuffers, std::back_inserter(defaults));
+  if (!UserSetsSegments()) std::ranges::copy(kSegments, std::back_inserter(defaults));
   for (const Setting& setting : defaults) {
-    if (EnvironmentVariable(absl::StrCat("UCX_", setting.name).c_str())) continue;
-    api->ucp_config_modify(config, setting.name, setting.value);
+    if (setting.OfUser()) continue;
+    const std::string name = absl::StrCat(api->takes_prefixes ? setting.prefix : "", setting.name);
+    FUSECOMM_RETURN_IF_ERROR(
+        api->Check("set " + name, api->ucp_config_modify(config, name.c_str(), setting.value)));
   }
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES |
                                           UCP_PARAM_FIELD_TAG_SENDER_MASK |
@@ -70,6 +84,15 @@ absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
   FUSECOMM_RETURN_IF_ERROR(api->Check(
       "start", api->ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &handle)));
   return std::make_shared<const Context>(*api, handle);
+}
+
+std::string SegmentSizes() {
+  const auto size = [](const Setting& setting) {
+    return absl::StrCat("UCX_TCP_", setting.name, "=",
+                        absl::AsciiStrToUpper(setting.OfUser().value_or(
+                            UserSetsSegments() ? "UCX's own" : setting.value)));
+  };
+  return absl::StrCat(size(kSegments[0]), " and ", size(kSegments[1]));
 }
 
 std::vector<std::string> Context::Transports() const {

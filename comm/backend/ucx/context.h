@@ -20,6 +20,9 @@ inline constexpr ucp_tag_t kSenderMask = (ucp_tag_t{1} << kSenderBits) - 1;
 // handshake.
 inline constexpr size_t kMessageBytes = size_t{256} << 10;
 
+// Ranks must agree on these: a segment that is larger than its receiver's crashes that.
+std::string SegmentSizes();
+
 class Context {
  public:
   // Honours the UCX_* variables, and sets better defaults where they are unset.

@@ -1,5 +1,6 @@
 #include "comm/backend/ucx/out_of_band.h"
 
+#include <map>
 #include <thread>
 
 namespace fusecomm::ucx {
@@ -29,7 +30,13 @@ class WorkerChannel final : public OutOfBandChannel {
     return std::exchange(arrived_, {});
   }
 
-  bool IsGone(int rank) const override { return worker_->LostAt(rank).has_value(); }
+  bool IsGone(int rank) const override {
+    constexpr std::chrono::milliseconds kTimeBetweenProbes(200);
+    Probe& probe = probes_[rank];
+    if (!probe.is_dead && worker_->LostAt(rank) && Now() >= probe.next)
+      probe = {worker_->IsDead(rank), Now() + kTimeBetweenProbes};
+    return probe.is_dead;
+  }
 
   // A flush needs an answer, which a peer that is done no longer gives; so it gets only a moment.
   void Deliver(const std::vector<int>& ranks) override {
@@ -41,6 +48,12 @@ class WorkerChannel final : public OutOfBandChannel {
   }
 
  private:
+  struct Probe {
+    bool is_dead = false;
+    Time next;
+  };
+
+  mutable std::map<int, Probe> probes_;
   Outstanding flushes_;  // Outlives the worker.
   std::unique_ptr<Worker> worker_;
   int rank_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "comm/core/wire.h"
 #include "comm/os/descriptor.h"
 
 namespace fusecomm::ucx {
@@ -29,8 +30,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
                                              UCP_WORKER_ATTR_FIELD_ADDRESS};
   FUSECOMM_RETURN_IF_ERROR(
       api.Check("give its address", api.ucp_worker_query(handle, &attributes)));
-  worker->address_.assign(reinterpret_cast<const char*>(attributes.address),
-                          attributes.address_length);
+  const std::string address(reinterpret_cast<const char*>(attributes.address),
+                            attributes.address_length);
   api.ucp_worker_release_address(handle, attributes.address);
   if (attributes.thread_mode == UCS_THREAD_MODE_SINGLE) {
     return Unsupported(api.path, " cannot be used from more than one thread");
@@ -39,13 +40,19 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
       api.Check("signal events", api.ucp_worker_get_efd(handle, &worker->event_fd_)));
   std::vector<int> own = {worker->event_fd_};
   std::ranges::set_difference(ListeningSockets(), listening_before, std::back_inserter(own));
+  worker->address_ =
+      WireWriter().Text(address).Text(OwnWhereabouts(std::span(own).subspan(1))).bytes();
   worker->fork_guard_.emplace(std::move(own));
   return worker;
 }
 
-void Worker::Introduce(int rank, std::vector<std::string> addresses) {
+void Worker::Introduce(int rank, const std::vector<std::string>& addresses) {
   rank_ = rank;
-  for (std::string& address : addresses) peers_.push_back({.address = std::move(address)});
+  for (const std::string& address : addresses) {
+    WireReader reader(address);
+    peers_.push_back(
+        {.address = std::string(reader.Text()), .whereabouts = std::string(reader.Text())});
+  }
 }
 
 void Worker::Connect(int peer) {
@@ -82,18 +89,20 @@ Worker::Transfer& Worker::Begin(int peer, Purpose purpose, Outstanding* outstand
 }
 
 void Worker::Started(Transfer& transfer, ucs_status_ptr_t result) {
-  if (UCS_PTR_IS_PTR(result)) {
-    transfer.request = result;
-  } else {
-    End(transfer, UCS_PTR_STATUS(result));
-  }
+  if (!UCS_PTR_IS_PTR(result)) return End(transfer, UCS_PTR_STATUS(result));
+  // Before 1.17, a recv may call back before it returns its request.
+  if (transfer.ended) return api_.ucp_request_free(result);
+  transfer.request = result;
 }
 
 void Worker::End(Transfer& transfer, ucs_status_t status) {
+  transfer.ended = true;
   if (transfer.request != nullptr) api_.ucp_request_free(transfer.request);
   if (status != UCS_OK) transfer.peer->MarkLost();
   if (status == UCS_OK || transfer.purpose == Purpose::kFlush) {
-    if (transfer.outstanding != nullptr) --transfer.outstanding->count;
+    Outstanding* const outstanding = transfer.outstanding;
+    if (outstanding != nullptr && --outstanding->count == 0 && outstanding->when_done != nullptr)
+      outstanding->when_done->push_back(outstanding);
     if (transfer.purpose == Purpose::kCollective) --transfer.peer->collective_transfers;
   }
   spare_.splice(spare_.begin(), in_flight_, transfer.position);
@@ -216,6 +225,9 @@ void Worker::Close() {
   for (void* request : closing) {
     while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Now() < deadline) Progress();
     api_.ucp_request_free(request);
+  }
+  // A forced close returns no request, but leaves callbacks that destroying would trip over.
+  while (Progress() && Now() < deadline) {
   }
   for (Transfer& transfer : in_flight_)
     api_.ucp_request_free(std::exchange(transfer.request, nullptr));

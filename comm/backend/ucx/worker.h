@@ -14,6 +14,7 @@
 
 #include "comm/backend/ucx/context.h"
 #include "comm/backend/ucx/fork_guard.h"
+#include "comm/backend/ucx/whereabouts.h"
 #include "comm/core/task.h"
 #include "comm/os/clock.h"
 
@@ -29,6 +30,8 @@ constexpr Channel BodyChannel(uint32_t id) { return (Channel{1} << 32) | id; }
 // Counts transfers that have not succeeded yet. It must outlive them, or the worker's Close().
 struct Outstanding {
   size_t count = 0;
+  // If set, it is put on this list when the count reaches zero.
+  std::vector<Outstanding*>* when_done = nullptr;
 
   // Await this.
   auto Done() const {
@@ -45,7 +48,7 @@ class Worker {
   const std::string& address() const { return address_; }
 
   // Connections are made later, to each peer when it is first used.
-  void Introduce(int rank, std::vector<std::string> addresses);
+  void Introduce(int rank, const std::vector<std::string>& addresses);
   void Connect(int peer);
   bool IsConnected(int peer) const { return peers_[peer].endpoint != nullptr; }
 
@@ -76,6 +79,10 @@ class Worker {
 
   // When the connection to `peer` broke, if it did.
   std::optional<Time> LostAt(int peer) const { return peers_[peer].lost_at; }
+  // Whether it is lost, and not just out of reach. May take a moment.
+  bool IsDead(int peer) const {
+    return peers_[peer].lost_at && IsProvenDead(peers_[peer].whereabouts);
+  }
   // Whether a transfer of a collective with `peer` is outstanding.
   bool CollectiveNeeds(int peer) const { return peers_[peer].collective_transfers > 0; }
 
@@ -86,6 +93,7 @@ class Worker {
  private:
   struct Peer {
     std::string address;
+    std::string whereabouts;
     ucp_ep_h endpoint = nullptr;
     std::optional<Time> lost_at;
     size_t collective_transfers = 0;
@@ -102,6 +110,7 @@ class Worker {
     void* request;
     std::vector<std::byte> copy;
     std::array<ucp_dt_iov_t, 2> parts;
+    bool ended;
   };
 
   Worker(std::shared_ptr<const Context> context, ucp_worker_h worker)

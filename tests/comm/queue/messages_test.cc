@@ -147,5 +147,36 @@ TEST_CASE("a rank that is done fails only what still needs it") {
   });
 }
 
+TEST_CASE(
+    "a multitude of messages meets recvs that are posted in the reverse order of their tags") {
+  const bool recvs_first = GENERATE(false, true);
+  RunRanks(GENERATE(from_range(EveryBackend(2))), [recvs_first](Rank& self) {
+    constexpr int kCount = 100'000;
+    std::vector<int32_t> values(kCount);
+    std::vector<fusecomm_request*> requests(kCount);
+    ExpectWorking(self.comm());
+    if ((self.rank == 0) == recvs_first) self.AwaitSignals(1);
+    for (int i = 0; i < kCount; ++i) {
+      if (self.rank == 0) values[i] = i;
+      EXPECT_OK(self.rank == 0
+                    ? fusecomm_send(self.comm(), &values[i], 1, FUSECOMM_INT32, 1, i, nullptr,
+                                    &requests[i])
+                    : fusecomm_recv(self.comm(), &values[i], 1, FUSECOMM_INT32, i % 2 - 1,
+                                    kCount - 1 - i, nullptr, nullptr, &requests[i]));
+    }
+    self.Signal();
+    EXPECT_OK(fusecomm_wait_all(requests.data(), kCount));
+    for (int i = 0; i < kCount && self.rank == 1; ++i) EXPECT(values[i] == kCount - 1 - i);
+  });
+}
+
+TEST_CASE("ranks whose UCX would have different segments are refused") {
+  RunRanks("ab", [](Rank& self) {
+    if (self.rank == 1) setenv("UCX_TCP_RX_SEG_SIZE", "128K", 1);
+    fusecomm_comm* comm = nullptr;
+    EXPECT_ERROR(fusecomm_comm_create(nullptr, &comm), FUSECOMM_MISMATCH, "128K", "260K");
+  });
+}
+
 }  // namespace
 }  // namespace fusecomm::test

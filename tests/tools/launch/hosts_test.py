@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import time
 
 import pytest
@@ -132,3 +133,37 @@ def test_a_pretended_cgroup_s_quota_works_and_its_memory_limit_is_an_error(hosts
     assert report_of([sync_under(quota)])["verified"]
     refused = sync_under(memory)
     assert b"100 MiB are available" in refused.communicate(timeout=60)[1]
+
+
+SHRINK = """
+import ctypes, sys
+from fusecomm._abi import library
+comm, shrunk = ctypes.c_void_p(), ctypes.c_void_p()
+assert library.fusecomm_comm_create(None, ctypes.byref(comm)) == 0
+assert library.fusecomm_barrier(comm, None, None) == 0
+print(flush=True)
+input()
+assert library.fusecomm_barrier(comm, None, None) != 0
+assert b"rank" in library.fusecomm_last_error().split(b":", 1)[1].replace(b"all ranks", b"")
+library.fusecomm_comm_shrink(comm, ctypes.c_double(2), None, ctypes.byref(shrunk))
+print(library.fusecomm_comm_size(shrunk), flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault", "sizes"),
+    [([1, 1], "link", [1, -1]), ([1, 3], "link", [-1, 3, 3, 3]), ([2, 1], "death of 0 and 1", [1])],
+)
+def test_only_the_dead_and_a_minority_are_left_out(hosts, layout, fault, sizes, monkeypatch):
+    monkeypatch.setenv("FUSECOMM_TIMEOUT", "4")
+    ranks = hosts.launch(layout, [sys.executable, "-c", SHRINK])
+    assert [rank.stdout.readline() for rank in ranks] == [b"\n"] * len(ranks)
+    if fault == "link":
+        hosts.ip(1, "link set eth0 down")
+    while len(ranks) > len(sizes):
+        ranks.pop(0).kill()
+    for rank in ranks:
+        rank.stdin.write(b"\n")
+        rank.stdin.flush()
+    assert [int(rank.stdout.readline()) for rank in ranks] == sizes

@@ -1,4 +1,4 @@
-"""Times an all-reduce of NumPy arrays, by the method of harness.h: time_arrays.py LIBRARY CASE..."""
+"""Times all-reduces of NumPy arrays as harness.h does: time_arrays.py LIBRARY CASE..."""
 
 import importlib
 import sys

@@ -46,9 +46,8 @@ def main() -> None:
         torch.accelerator.synchronize()
         seconds[title].append(time.perf_counter() - start)
     for title, times in seconds.items() if dist.get_rank() == 0 else ():
-        print(
-            f"{dist.get_world_size()} ranks, {title}: {statistics.median(times[WARMUPS:]) * 1e3:.1f} ms"
-        )
+        median = statistics.median(times[WARMUPS:]) * 1e3
+        print(f"{dist.get_world_size()} ranks, {title}: {median:.1f} ms")
     dist.destroy_process_group()
 
 

@@ -35,7 +35,8 @@ Profiler Load() {
   void* library = dlopen(named.empty() ? "libnccl-profiler.so" : named.c_str(), RTLD_NOW);
   if (library == nullptr && !named.empty())
     library = dlopen(absl::StrCat("libnccl-profiler-", named, ".so").c_str(), RTLD_NOW);
-  if (library == nullptr && named.empty() && (library = LoadEmbedded()) == nullptr) {
+  if (library == nullptr && named.empty()) library = LoadEmbedded();
+  if (library == nullptr && named.empty()) {
     return {.obstacle =
                 "this system does not let fusecomm load its profiler from memory; set "
                 "NCCL_PROFILER_PLUGIN to fusecomm's lib/libnccl-profiler-fusecomm.so"};

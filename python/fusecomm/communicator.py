@@ -49,9 +49,9 @@ def _number(name: str, value: int, bits: int = 32) -> int:
 
 
 class Communicator(Inspectable):
-    """The ranks of a job, from its launcher's variables; without any, one rank. Making it is collective.
+    """The ranks of a job, from its launcher's variables; without any, one rank. Collective.
 
-    Calls are those of collectives.h, and wait without the GIL. With `async_op` they return a Request.
+    Calls are those of collectives.h, and wait without the GIL. With `async_op` they give a Request.
     """
 
     def __init__(self, *, timeout: float | None = None) -> None:

@@ -25,6 +25,11 @@ def shell(command, folder):
     ).stdout
 
 
+def environment(name):
+    script = f"source third_party/env/environment.sh; prepare_environment {name}"
+    return shell(f"bash -c '{script}'", ROOT).strip()
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_installs_the_command_and_the_package(source, tmp_path):
     shell(f"{sys.executable} -m venv clean", tmp_path)
@@ -43,7 +48,8 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
 
     if reason := why_not():
         pytest.skip(reason)
-    script = "import fusecomm, numpy; x = numpy.ones(99999); fusecomm.Communicator().all_reduce(x); "
+    script = "import fusecomm, numpy; x = numpy.ones(99999); "
+    script += "fusecomm.Communicator().all_reduce(x); "
     script += "print(x.min(), 'libfusecomm_ucp' in open('/proc/self/maps').read())"
     unset = ["PYTHONPATH", "FUSECOMM_UCX_LIBRARY", "UCX_NET_DEVICES", "UCX_TLS"]
     with Hosts(2) as hosts:
@@ -54,10 +60,10 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
 
 
 def test_the_pytorch_tests_pass_on_the_oldest_release():
-    prefix = shell("bash -c 'source third_party/env/environment.sh; prepare_environment oldest_torch'", ROOT).strip()
     tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
     variables = "PYTHONPATH=python:tests/support UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
-    assert " passed" in shell(f"{variables} {prefix}/bin/python -m pytest -q -p no:cacheprovider {tests}", ROOT)
+    python = f"{environment('oldest_torch')}/bin/python"
+    assert " passed" in shell(f"{variables} {python} -m pytest -p no:cacheprovider {tests}", ROOT)
 
 
 def test_another_bazel_workspace_depends_on_this_one(tmp_path):
@@ -67,9 +73,7 @@ def test_another_bazel_workspace_depends_on_this_one(tmp_path):
     (tmp_path / "BUILD").write_text(
         'cc_binary(name = "main", srcs = ["main.c"], deps = ["@fusecomm"])'
     )
-    prefix = shell(
-        "bash -c 'source third_party/env/environment.sh; prepare_environment build'", ROOT
-    ).strip()
+    prefix = environment("build")
     bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real"
     bazel += f" --batch --output_user_root={prefix}/share/bazel"
     flags = "--noenable_bzlmod -c opt --cxxopt=-std=c++20 --copt=-ffp-contract=off"

@@ -53,10 +53,11 @@ absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
   if (bytes.empty()) return std::string();
+  const char* const data = std::to_address(bytes.begin());
   const auto length = static_cast<int32_t>(bytes.size());
   UErrorCode status = U_ZERO_ERROR;
   const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
-  ucsdet_setText(detector.getAlias(), bytes.data(), length, &status);
+  ucsdet_setText(detector.getAlias(), data, length, &status);
   int32_t count = 0;
   const UCharsetMatch* const* const ranked = ucsdet_detectAll(detector.getAlias(), &count, &status);
   std::string text;
@@ -64,7 +65,7 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
     // A few names are too little to tell legacy code pages apart, so only the Western one counts.
     const char* const name = ucsdet_getName(ranked[i], &status);
     if (!absl::StrContains("UTF-8 UTF-16LE UTF-16BE ISO-8859-1 windows-1252", name)) continue;
-    icu::UnicodeString(bytes.data(), length, name).toUTF8String(text);
+    icu::UnicodeString(data, length, name).toUTF8String(text);
   }
   if (text.empty() || text.find('\0') != std::string::npos) {
     return Invalid(

@@ -32,7 +32,7 @@ class Buckets:
         self._module, self._options, self._on_arrival = module, options, on_arrival
         self._wants_tuning = self._tuning_due = tunes
         self._unchecked: list[Gradient] = []
-        self._earlier_collectives = 0
+        self.other_collectives = 0
         self.gradients: dict[torch.Tensor, Gradient] = {}
         self.order: list[Gradient] = []  # The last fills the first bucket.
         self.sync: Sync | None = None
@@ -46,7 +46,7 @@ class Buckets:
 
     @property
     def collectives(self) -> int:
-        return self._earlier_collectives + (self.sync.collectives if self.sync else 0)
+        return self.other_collectives + (self.sync.collectives if self.sync else 0)
 
     def device(self) -> torch.device:
         devices = {parameter.device for parameter in self.gradients}
@@ -58,7 +58,8 @@ class Buckets:
 
     def refresh(self) -> None:
         """Local. Follows parameters that were unfrozen, added, replaced or converted."""
-        current, changed = {}, None
+        current: dict[torch.Tensor, Gradient] = {}
+        changed = False
         with torch._C.DisableTorchFunctionSubclass():
             for name, parameter in self._module.named_parameters():
                 known = self.gradients.get(parameter)
@@ -72,8 +73,8 @@ class Buckets:
                     in_float32 = bool(self._options["accumulate_in_float32"])
                     current[parameter] = Gradient(name, parameter, in_float32, self._on_arrival)
                     self._unchecked.append(current[parameter])
-        for parameter, known in self.gradients.items():
-            if current.get(parameter) is not known:
+        for known in self.gradients.values():
+            if current.get(known.parameter) is not known:
                 changed = self._check_changeable(known.name)
                 known.release()
         if changed:
@@ -90,7 +91,7 @@ class Buckets:
         return True
 
     def _drop_sync(self) -> None:
-        self._earlier_collectives, self.sync, self.order = self.collectives, None, []
+        self.other_collectives, self.sync, self.order = self.collectives, None, []
         for gradient in self.gradients.values():
             gradient.leave_bucket()
 
@@ -133,7 +134,7 @@ class Buckets:
         if self._tuning_due and not self.scattering:
             assert self.sync is not None
             self._tuning_due = False
-            self._earlier_collectives = self.collectives
+            self.other_collectives = self.collectives
             self.sync.tune()
             self._enter()
             for gradient in self.order:

@@ -48,9 +48,10 @@ def _may_rebuild(ddp: Any) -> bool:
 
 
 def _ask_fsdp() -> None:
+    groups: Any = FSDPParamGroup
     lazy_init, choose = (
-        FSDPParamGroup.lazy_init,
-        FSDPParamGroup.set_allocate_memory_from_process_group,
+        groups.lazy_init,
+        groups.set_allocate_memory_from_process_group,
     )
     defaults = _fsdp_collectives.DefaultAllGather, _fsdp_collectives.DefaultReduceScatter
 
@@ -71,7 +72,6 @@ def _ask_fsdp() -> None:
         ):
             choose(self, True)
 
-    groups: Any = FSDPParamGroup
     groups.lazy_init, groups.set_allocate_memory_from_process_group = asking, noting_choice
 
 

@@ -33,8 +33,8 @@ def include_flags() -> list[str]:
     return [f"-isystem{TORCH}/include", f"-isystem{python}", f"-idirafter{environment}/include"]
 
 
-# torch.utils.cpp_extension.load needs ninja, which PyTorch's wheel does not bring; and a rank that is
-# killed while it compiles leaves a lock file, on which every later import waits for ever.
+# torch.utils.cpp_extension.load needs ninja, which PyTorch's wheel does not bring; and a rank that
+# is killed while it compiles leaves a lock file, on which every later import waits for ever.
 def _compile(sources: Path, target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:

@@ -17,7 +17,7 @@ class _Watched(torch.Tensor):
     watched_version: int
     may_be_scaled: bool
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 

@@ -3,11 +3,12 @@
 import enum
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import optim
 
-Factory = Callable[[list[torch.Tensor]], optim.Optimizer]
+Factory = Callable[[list[Any]], optim.Optimizer]
 
 _ELEMENTWISE = (
     optim.ASGD,
@@ -31,7 +32,7 @@ class Granularity(enum.Enum):
 
 
 def _trial(make: Factory, device: torch.device, numbers: Sequence[int]) -> torch.Tensor:
-    """The first matrix after some steps beside the others, whose gradients would set off any clipping."""
+    """The first matrix after steps beside the others, whose gradients would set off clipping."""
     ramp = torch.arange(12.0, device=device).view(3, 4)
     matrices = [(ramp + number).sin().requires_grad_() for number in numbers]
     optimizer = make(matrices)

@@ -1,4 +1,4 @@
-"""The course of a data-parallel step: from the first gradient of a backward pass to their average."""
+"""The course of a data-parallel step, from a backward pass's first gradient to the average."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -50,9 +50,9 @@ class Reducer:
         shares_buffers: bool,
     ) -> None:
         this = weakref.proxy(self)
-        self.module, self._connect, self._shares_buffers = module, connect, shares_buffers
+        self.module, self._connect, self.shares_buffers = module, connect, shares_buffers
         self.buckets = Buckets(module, options, tunes, lambda gradient: this._on_arrival(gradient))
-        weakref.finalize(self, self.buckets.release).atexit = False
+        weakref.finalize(self, self.buckets.release)
         self.join = Membership()
         self.tokens: float | None = None
         self.is_enabled = True  # Not under no_sync().
@@ -79,7 +79,7 @@ class Reducer:
         """Collective."""
         self.buckets.create(self.comm, self.buckets.gradients.values())
         self.comm.broadcast([*self.module.parameters(), *self.module.buffers()])
-        self._buffers_due = self._shares_buffers
+        self._buffers_due = self.shares_buffers
 
     # ---- Before backward. ----
 
@@ -94,7 +94,7 @@ class Reducer:
 
     def share_buffers(self, root: int) -> None:
         self._buffers_due = False
-        if self._shares_buffers:
+        if self.shares_buffers:
             self.comm.broadcast(list(self.module.buffers()), root)
 
     def _recover(self) -> None:
@@ -225,7 +225,7 @@ class Reducer:
         if was_planned:
             buckets.tune_if_due()
         self.share_buffers(step.root)  # So that any rank can evaluate, even alone.
-        self._buffers_due = self._shares_buffers
+        self._buffers_due = self.shares_buffers
 
     def _publish(self, produced: Iterable[Gradient]) -> None:
         for gradient in produced:
@@ -268,7 +268,7 @@ class Reducer:
         }
 
     def settle(self, doubted: set[torch.Tensor]) -> None:
-        """Collective. Averages what backward has not, as after no_sync(), if that is still right."""
+        """Collective. Averages what backward has not, as after no_sync(), unless it was edited."""
         gradients = list(self.buckets.gradients.values())
         differing = self.comm._differing(each.parameter.grad for each in gradients)
         if not any(differing) and self.tokens is None and not self.buckets.scattering:

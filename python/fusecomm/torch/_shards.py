@@ -12,6 +12,7 @@ from fusecomm.torch._errors import refusal
 from fusecomm.torch._gradient import merge_precise
 from fusecomm.torch._memory import HALVES, alias_count
 from fusecomm.torch._sync import Sync
+from fusecomm.torch.data_parallel import DataParallel
 
 _METADATA = {"grad", "requires_grad", "shape", "dtype", "device", "is_leaf", "grad_fn"}
 
@@ -42,7 +43,7 @@ def _await(parameter: Any) -> Any:
     if type(parameter) is _Arriving:
         parameter.await_values()
         del parameter.await_values
-        parameter.__class__ = torch.nn.Parameter
+        parameter.__class__ = torch.nn.Parameter  # type: ignore[assignment]
     return parameter
 
 
@@ -53,7 +54,7 @@ def await_own_parameters(module: torch.nn.Module, _: object) -> None:
 
 
 class Shard:
-    """This rank's elements of a parameter, as the inner optimizer has them in `value`. Here, all."""
+    """This rank's elements of a parameter, in `value`, for the inner optimizer. Here, all."""
 
     start = 0
     is_slice = False
@@ -111,8 +112,8 @@ class SharedOut(Shard):
 class Layout:
     """Parameters that are gathered together."""
 
-    def __init__(self, sync: Sync, whole: bool, master_weights: bool) -> None:
-        self.sync = sync
+    def __init__(self, model: DataParallel, sync: Sync, whole: bool, master_weights: bool) -> None:
+        self.model, self.sync = model, sync
         self.shards = [
             SharedOut(sync, index, whole, master_weights) for index in range(len(sync.parameters))
         ]

@@ -1,4 +1,4 @@
-"""Before any optimizer's step: its gradients are averaged, and no collective behind them has failed."""
+"""Sees to it that any optimizer steps only on gradients that were averaged with success."""
 
 import functools
 from ctypes import byref, c_void_p

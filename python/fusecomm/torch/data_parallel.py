@@ -157,6 +157,7 @@ class DataParallel(DistributedDataParallel):
 
     @torch._disable_dynamo
     def _prepare(self) -> None:
+        self._reducer.shares_buffers = self.broadcast_buffers
         self._reducer.prepare()
 
     @torch._disable_dynamo
@@ -209,7 +210,7 @@ class DataParallel(DistributedDataParallel):
         return self._reducer.buckets.device()
 
     @property
-    def process_group(self) -> dist.ProcessGroup | None:
+    def process_group(self) -> dist.ProcessGroup | None:  # type: ignore[override]
         """None if the group is a Communicator."""
         return None if isinstance(self._group, str) else process_group_of(self._group)
 

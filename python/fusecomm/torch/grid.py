@@ -33,7 +33,7 @@ class Grid:
         self._meshes: dict[str, DeviceMesh] = {}
 
     def device_mesh(self, device_type: str = "cpu") -> DeviceMesh:
-        """Collective for the whole job, the first time. The same groups, as dimensions "tp", "dp" and "pp"."""
+        """Collective for the whole job, the first time. Its dimensions are "tp", "dp" and "pp"."""
         if self._group is None:
             raise ValueError("a mesh needs a Grid that was made from a process group")
         if device_type not in self._meshes:

@@ -9,7 +9,7 @@ from fusecomm.torch.data_parallel import DataParallel
 
 
 class FusecommStrategy(DDPStrategy):
-    """DDPStrategy with the fusecomm backend and DataParallel, which gets the keywords that remain."""
+    """DDPStrategy with the fusecomm backend and DataParallel, which gets the other keywords."""
 
     def __init__(self, *, process_group_backend: str = "fusecomm", **keywords: Any) -> None:
         if keywords.get("ddp_comm_hook") is not None:

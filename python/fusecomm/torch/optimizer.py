@@ -1,15 +1,16 @@
 """An optimizer whose state and work are shared out among ranks."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 
 from fusecomm.torch import _checkpoint, _clipping
 from fusecomm.torch._errors import refusal
-from fusecomm.torch._granularity import Granularity, granularity_of
+from fusecomm.torch._granularity import Factory, Granularity, granularity_of
 from fusecomm.torch._join import Event, Follower, share_step
 from fusecomm.torch._shards import Layout, Shard, SharedOut, await_own_parameters
 from fusecomm.torch._sync import Sync
@@ -37,6 +38,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     """
 
     _guards_itself = True
+    _inner: Any = None
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if sharding is not None and sharding < 1:
             raise ValueError(f"sharding is {sharding}; it must be at least 1")
         self._reducer = self._models[0]._reducer
-        self._make = lambda groups: optimizer_class(groups, **defaults)
+        self._make: Factory = functools.partial(optimizer_class, **defaults)
         device = self._reducer.buckets.device()
         self._granularity = granularity_of(self._make, device, whole_tensors)
         self._is_eager = bool(
@@ -83,14 +85,13 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         self._takes_all = params is None
         self._shards: dict[torch.Tensor, Shard] = {}
         self._layouts: list[Layout] = []
-        self._inner: Any = None
         self._join_config = _JoinConfig.construct_disabled_join_config()
         super().__init__(self._trainable() if params is None else params, {})
         self._reconcile()
         self.defaults = self._inner.defaults
         self._reducer.join.optimizers[self] = None
 
-    # ---- `param_groups` and `state` are the user's to change; the inner optimizer follows them. ----
+    # ---- `param_groups` and `state` are the user's; the inner optimizer follows them. ----
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -163,7 +164,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             if self._inner is None:
                 raise ValueError("a parameter does not belong to the wrapped model")
             raise refusal(
-                "a parameter of the optimizer is not in the wrapped model; if it has been replaced, "
+                "a parameter of the optimizer is not in the wrapped model; if it was replaced, "
                 "as by load_state_dict(assign=True), make the optimizer after that"
             )
 
@@ -194,7 +195,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 sync = Sync(comm, named, bucket_bytes=size, parameters_only=True, **options)
             layout = next((each for each in self._layouts if each.sync is sync), None)
             if layout is None:
-                self._layouts.append(layout := Layout(sync, whole, self._master_weights))
+                self._layouts.append(layout := Layout(model, sync, whole, self._master_weights))
             self._shards |= {s.parameter: s for s in layout.shards if s.parameter in models}
         # A new optimizer checks them, and some make their state at once.
         fresh = self._make([self._inner_group(group, set(new)) for group in self.param_groups])
@@ -234,7 +235,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """Collective."""
         if self._granularity is Granularity.NONE:
             self._reconcile()
-            return self._step_inner(*([closure] if closure else []))
+            return cast(float | None, self._step_inner(*([closure] if closure else [])))
         with torch.enable_grad():
             loss = None if closure is None else closure()
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -281,6 +282,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                     if shard.has_master
                     else shard.parameter.grad
                 )
+                assert whole is not None
                 gradient = shard.cut(whole.to_dense())
             gradient = gradient.to(shard.value.dtype)
             shard.value.grad = gradient if scale is None else gradient / scale
@@ -291,7 +293,10 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         for parameter in stepping:
             self.state.setdefault(parameter, {})  # So that no rank takes the optimizer for new.
         for layout in layouts:
+            before = layout.sync.collectives
             layout.gather(self._overlap)
+            if not self._reduce_scatter:
+                layout.model._reducer.buckets.other_collectives += layout.sync.collectives - before
 
     def _step_inner(self, *arguments: Any) -> Any:
         shards = self._shards
@@ -337,7 +342,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         return self._whole_state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
-        """Takes whole state, also the plain optimizer's; or this rank's shard; or a list of all shards."""
+        """Takes whole state, as from a plain optimizer; this rank's shard; or a list of all."""
         self._reconcile()
         files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
         groups = files[0]["param_groups"]

@@ -99,7 +99,7 @@ class Pipeline:
             batch=batch,
             **_gpu.location(self._device),
         )
-        self._stream = _gpu.runtime.current_stream(self._device) if options.memory else None
+        self._stream: Any = _gpu.runtime.current_stream(self._device) if options.memory else None
         self._handle = _abi.Handle(
             "pipeline", _abi.get("pipeline_create", comm, byref(options)), comm
         )

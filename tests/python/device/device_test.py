@@ -1,7 +1,7 @@
 """The GPU branches of the backend and the training layer, against one process on the CPU.
 
-They run on the doubles, or with TEST_REAL_PYTORCH on CUDA, where PyTorch's NCCL backend takes the tests
-of the backend too.
+They run on the doubles, or with TEST_REAL_PYTORCH on CUDA, where PyTorch's NCCL backend takes the
+tests of the backend too.
 """
 
 import copy

@@ -77,6 +77,7 @@ def test_a_program_gets_its_arguments_as_they_are(separator):
 
 def test_run_starts_a_pytorch_script_as_torchrun_does():
     script = "import os, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); "
-    script += "os.write(1, f\"{d.get_rank()} {os.environ['LOCAL_RANK']} {d.get_world_size()}\\n\".encode())"
+    script += "place = d.get_rank(), int(os.environ['LOCAL_RANK']), d.get_world_size(); "
+    script += "os.write(1, b'%d %d %d\\n' % place)"
     printed = run("run -n 2 --", sys.executable, "-c", script, env={"RANK": "7"}).stdout
     assert sorted(printed.splitlines())[:2] == ["0 0 2", "1 1 2"]

@@ -32,6 +32,10 @@ from fusecomm.torch._reducer import Reducer
 WRAPPED, end = [], Reducer.end
 Reducer.end = lambda self: WRAPPED.append(end(self))
 """
+# It would take a minute to compile a kernel that only its inference uses.
+RECIPES["DeepSpeed"] = RECIPES["DeepSpeed"].replace(
+    "import deepspeed\n", "import deepspeed\ndeepspeed.comm.torch.build_shm_op = lambda: None\n"
+)
 MANUAL = """
     def training_step(self, batch, index):
         self.manual_backward(self.model(**batch)["loss"] / 2)

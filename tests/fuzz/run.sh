@@ -9,12 +9,16 @@ read -ra clang <<<"$(prepare_environment lint)/bin/clang $(clang_system_flags)"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+# The system may have the headers of another ICU.
+mkdir "$work/include"
+ln -s "$packages/include/unicode" "$work/include"
+
 sanitizers=-fsanitize=fuzzer,address,undefined
 # shellcheck disable=SC2016
 printf '%s\n' tests/fuzz/parsers_fuzzer.cc tools/input/{safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
   comm/bootstrap/{frames,hello}.cc comm/core/text.cc comm/os/{descriptor,machine,socket,status}.cc |
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" \
-    "${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -idirafter "$packages/include"
+    "${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -I. -I"$work/include" -idirafter "$packages/include"
 "${clang[@]}" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
   "$packages"/lib/lib{sodium,icuuc,icui18n,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
 

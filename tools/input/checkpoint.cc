@@ -61,8 +61,12 @@ class Reader {
     std::ifstream file(path, std::ios::binary);
     FUSECOMM_ASSIGN_OR_RETURN(const std::string text,
                               DecodeText(std::string(std::istreambuf_iterator<char>(file), {})));
-    nlohmann::json index = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (index.is_discarded()) return Invalid("it is not valid JSON");
+    nlohmann::json index;
+    try {
+      index = nlohmann::json::parse(text);
+    } catch (const nlohmann::json::exception& invalid) {
+      return Invalid("it is not valid JSON: ", invalid.what());
+    }
     if (!index.is_object() || !index["weight_map"].is_object() || index["weight_map"].empty())
       return Invalid("it is no index of safetensors files, since it has no weight_map");
     return std::move(index["weight_map"]);

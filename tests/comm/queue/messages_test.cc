@@ -147,8 +147,8 @@ TEST_CASE("a rank that is done fails only what still needs it") {
   });
 }
 
-TEST_CASE(
-    "a multitude of messages meets recvs that are posted in the reverse order of their tags") {
+TEST_CASE("a multitude of messages meets recvs that are posted in the reverse order of their tags",
+          "[long]") {
   const bool recvs_first = GENERATE(false, true);
   RunRanks(GENERATE(from_range(EveryBackend(2))), [recvs_first](Rank& self) {
     constexpr int kCount = 100'000;

@@ -6,13 +6,12 @@ PROGRAMS=2500 runs that many on each number of ranks; add -s for the count of ea
 import collections
 import multiprocessing
 import os
-import re
 import traceback
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
-from programs import PROGRAMS
+from programs import PROGRAMS, Program
 from torch.testing import assert_close
 
 import fusecomm
@@ -24,8 +23,11 @@ def weights_of(run):
 
 
 def state_of(optimizer):
+    """Without initial values, which an optimizer may make sooner or later."""
     state = optimizer.state_dict()["state"]
-    return {number: entries for number, entries in state.items() if entries}
+    return {
+        number: entries for number, entries in state.items() if entries and entries.get("step", 1)
+    }
 
 
 def outcome_of(program, rank, size):
@@ -39,13 +41,14 @@ def outcome_of(program, rank, size):
         for run in program.run(rank, size):  # noqa: B007
             done += 1
     except fusecomm.Error as error:
-        assert "average_gradients()" in str(error), error
+        is_left = "has destroyed the communicator" in str(error)  # By a rank that refuses.
+        assert is_left or "average_gradients()" in str(error), error
         # Of two optimizers, the first may have had nothing to object to.
         for actual, *allowed in zip(
             weights_of(run), expected[done - 1][1], expected[done][1], strict=True
         ):
             assert any(torch.allclose(actual, each, **tolerance) for each in allowed)
-        return "refused: " + re.sub("'.*'", "...", str(error))[:70]
+        return "left" if is_left else "refused"
     assert_close(
         [run.seen, run.kept, weights_of(run)],
         [oracle.seen, oracle.kept, expected[-1][1]],
@@ -80,8 +83,9 @@ class Ranks:
         if any(outcome.startswith("failed") for outcome in outcomes):
             self.stop()
             pytest.fail("\n".join(outcomes))
-        assert len(set(outcomes)) == 1, outcomes
-        return outcomes[0]
+        assert len(set(outcomes) - {"left"}) == 1, outcomes
+        assert "left" not in outcomes or "refused" in outcomes, outcomes
+        return max(outcomes)
 
     def stop(self):
         if self.pipes is not None:
@@ -111,3 +115,13 @@ def test_programs_follow_one_process(size):
         ranks.stop()
     print(outcomes)
     assert outcomes["equal"] > 0.8 * outcomes.total()
+
+
+@pytest.mark.parametrize("later", ["backward_through_module", "backward_of_penalty"])
+def test_a_later_backward_pass_does_not_hide_an_edit(later):
+    ranks = Ranks(2)
+    actions = ["backward_without_sync", "clamp_gradients_through_data", later, later, later, "step"]
+    try:
+        assert ranks.run(Program((), 1000, [("SGD", None)], actions)) == "refused"
+    finally:
+        ranks.stop()

@@ -73,6 +73,8 @@ class Gradient:
         self.comes_last = False  # It may change until backward ends.
         self._given: int | None = None  # The identity of a tensor that the user has put there.
         self._place: Place | None = None
+        self._edit_hook: Any = None
+        self._was_edited = False  # Before backward last added to it, which hides that.
         self._precise: torch.Tensor | None = None
         self._hooks = [parameter.register_post_accumulate_grad_hook(lambda _: on_arrival(self))]
         self._widens = in_float32 and parameter.dtype in HALVES
@@ -157,8 +159,15 @@ class Gradient:
     def watch(self) -> None:
         gradient: Any = self.parameter.grad
         if type(gradient) in (torch.Tensor, _Watched):
-            gradient.__class__, gradient.watched_version = _Watched, gradient._version
-            gradient.may_be_scaled = self.is_own
+            gradient.__class__, gradient.may_be_scaled = _Watched, self.is_own
+            gradient.watched_version = -1 if self._was_edited else gradient._version
+        if self.is_own and self._edit_hook is None and self.parameter.requires_grad:
+
+            @torch.utils.hooks.unserializable_hook
+            def note_edit(_: torch.Tensor) -> None:
+                self._was_edited = self.is_edited() and not self.is_zeroed()
+
+            self._edit_hook = self.parameter.register_hook(note_edit)
 
     def is_edited(self) -> bool:
         """Since it was watched."""
@@ -172,7 +181,10 @@ class Gradient:
         return gradient is None or self.is_edited() and not gradient.to_dense().any()
 
     def set_averaged(self) -> None:
-        self.is_own = False
+        self.is_own = self._was_edited = False
+        if self._edit_hook is not None:
+            self._edit_hook.remove()
+            self._edit_hook = None
         if isinstance(gradient := self.parameter.grad, _Watched):
             del gradient.watched_version, gradient.may_be_scaled
             gradient.__class__ = torch.Tensor  # type: ignore[assignment]

@@ -50,24 +50,24 @@ class PipelineCommand final : public Command {
 
   Outcome Run() override {
     shape_.order = static_cast<Order>(order_);
-    for (const Mode mode :
-         {Mode{false, false}, Mode{true, false}, Mode{false, true}, Mode{true, true}}) {
-      FUSECOMM_ASSIGN_OR_RETURN(Program program, Program::Create(shape_, mode));
-      FUSECOMM_RETURN_IF_ERROR(Check(program));
-      rows_.push_back({std::move(program)});
-    }
+    if (run_ && (setting_.message_bytes < kKiB || setting_.message_bytes > 1024 * kMiB))
+      return Invalid("--message-size must be from 1K to 1G");
+    if (run_ && shape_.stages > kMaxLaunchedRanks)
+      return Invalid("--run takes up to ", kMaxLaunchedRanks, " stages");
     if (!html_file_.empty()) {
       FUSECOMM_ASSIGN_OR_RETURN(const std::string page,
                                 PipelinePage(shape_, /*batch=*/false, setting_.ms));
       if (!(std::ofstream(html_file_) << page << std::flush))
         return Invalid(ErrnoError("write " + html_file_).message());
     }
+    for (const Mode mode :
+         {Mode{false, false}, Mode{true, false}, Mode{false, true}, Mode{true, true}}) {
+      FUSECOMM_ASSIGN_OR_RETURN(Program program, Program::Create(shape_, mode));
+      FUSECOMM_RETURN_IF_ERROR(Check(program));
+      rows_.push_back({std::move(program)});
+    }
     if (!run_) return Report();
 
-    if (setting_.message_bytes < kKiB || setting_.message_bytes > 1024 * kMiB)
-      return Invalid("--message-size must be from 1K to 1G");
-    if (shape_.stages > kMaxLaunchedRanks)
-      return Invalid("--run takes up to ", kMaxLaunchedRanks, " stages");
     FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> rank_info, RankInfoFromEnvironment());
     const JobFlags job{.ranks = rank_info ? 0 : shape_.stages, .sharp = 0};
     return job.Run([&] { return RunRank(job); });

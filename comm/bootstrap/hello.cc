@@ -37,6 +37,7 @@ std::string Hello::Encode(std::string_view secret, std::string_view challenge) c
                                  .Number(size)
                                  .Number(job_hash)
                                  .Number(milliseconds_left)
+                                 .Number(allocation_hash)
                                  .bytes();
   return WireWriter().Text(kMagic).Text(claims).Text(Sign(secret, challenge, claims)).bytes();
 }
@@ -50,10 +51,13 @@ std::optional<Hello> Hello::Decode(std::string_view frame, std::string_view secr
   const std::string expected = Sign(secret, challenge, claims);
   if (signature.size() != expected.size()) return std::nullopt;
   WireReader fields(claims);
-  return Hello{
-      fields.Number(), fields.Number(),
-      fields.Number(), fields.Number(),
-      fields.Number(), sodium_memcmp(signature.data(), expected.data(), expected.size()) == 0};
+  return Hello{fields.Number(),
+               fields.Number(),
+               fields.Number(),
+               fields.Number(),
+               fields.Number(),
+               fields.Number(),
+               sodium_memcmp(signature.data(), expected.data(), expected.size()) == 0};
 }
 
 }  // namespace fusecomm

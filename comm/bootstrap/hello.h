@@ -20,7 +20,8 @@ struct Hello {
   uint64_t size = 0;
   uint64_t job_hash = 0;
   uint64_t milliseconds_left = 0;
-  bool knows_secret = false;  // Found by Decode.
+  uint64_t allocation_hash = 0;  // 0 if there is none.
+  bool knows_secret = false;     // Found by Decode.
 
   std::string Encode(std::string_view secret, std::string_view challenge) const;
   // Nothing if it is not our protocol.

@@ -67,6 +67,11 @@ absl::StatusOr<RankInfo> SeatFrom(const Launcher& launcher) {
                      .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
                      .job = launcher.job(),
                      .secret = Text("FUSECOMM_SECRET")};
+  for (const char* variable :
+       {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID"}) {
+    if (rank_info.secret.empty() && rank_info.allocation.empty())
+      rank_info.allocation = Text(variable);
+  }
   FUSECOMM_ASSIGN_OR_RETURN(rank_info.rank, Number(launcher.rank));
   FUSECOMM_ASSIGN_OR_RETURN(rank_info.size, Number(launcher.size));
   if (!absl::SimpleAtoi(Text(launcher.local_rank), &rank_info.local_rank))

@@ -30,11 +30,16 @@ absl::Status Gone(int rank) {
   return PeerLost("start-up: ", DescribeDeparture(rank, Departure::kVanished));
 }
 
+uint64_t AllocationHash(const RankInfo& rank_info) {
+  return rank_info.allocation.empty() ? 0 : MixHash(0, rank_info.allocation);
+}
+
 class Hub final : public Bootstrap {
  public:
   Hub(const RankInfo& rank_info, SocketAddress address)
       : Bootstrap(0, rank_info.size),
         job_hash_(MixHash(0, rank_info.job)),
+        allocation_hash_(AllocationHash(rank_info)),
         secret_(rank_info.secret),
         address_(std::move(address)),
         members_(rank_info.size) {}
@@ -126,6 +131,14 @@ class Hub final : public Bootstrap {
     if (hello->version == kProtocolVersion && hello->job_hash != job_hash_) {
       return Refuse(socket, Mismatch("another job is using the rendezvous ", address_.text));
     }
+    if (hello->allocation_hash != 0 && allocation_hash_ != 0 &&
+        hello->allocation_hash != allocation_hash_) {
+      return Refuse(
+          socket,
+          Mismatch(
+              "another job is using the rendezvous ", address_.text,
+              "; if two of a scheduler's jobs are meant to join, give both one FUSECOMM_SECRET"));
+    }
     failure_.Update(CheckPeer(hello->rank, hello->version, hello->size));
     if (failure_.ok() &&
         (hello->rank == 0 || hello->rank >= hello->size || members_[hello->rank].valid())) {
@@ -176,6 +189,7 @@ class Hub final : public Bootstrap {
   }
 
   const uint64_t job_hash_;
+  const uint64_t allocation_hash_;
   const std::string secret_;
   const SocketAddress address_;
   Descriptor listener_;
@@ -193,6 +207,7 @@ class Spoke final : public Bootstrap {
   Spoke(const RankInfo& rank_info, std::vector<SocketAddress> addresses)
       : Bootstrap(rank_info.rank, rank_info.size),
         job_hash_(MixHash(0, rank_info.job)),
+        allocation_hash_(AllocationHash(rank_info)),
         secret_(rank_info.secret),
         addresses_(std::move(addresses)) {}
 
@@ -242,12 +257,14 @@ class Spoke final : public Bootstrap {
     const Hello hello{.rank = static_cast<uint64_t>(rank()),
                       .size = static_cast<uint64_t>(size()),
                       .job_hash = job_hash_,
-                      .milliseconds_left = static_cast<uint64_t>(left.count())};
+                      .milliseconds_left = static_cast<uint64_t>(left.count()),
+                      .allocation_hash = allocation_hash_};
     hub_.Send(hello.Encode(secret_, *challenge), deadline).IgnoreError();  // Receiving reports it.
     return absl::OkStatus();
   }
 
   const uint64_t job_hash_;
+  const uint64_t allocation_hash_;
   const std::string secret_;
   const std::vector<SocketAddress> addresses_;
   FramedSocket hub_;

@@ -163,6 +163,18 @@ TEST_CASE("only ranks that hold the secret are admitted") {
   });
 }
 
+TEST_CASE("without a secret, a rank of the scheduler's other job is refused") {
+  const char* const variable = GENERATE("SLURM_JOB_ID", "PBS_JOBID", "PMIX_NAMESPACE");
+  RunRanks({"aa", {{variable, "41"}, {"FUSECOMM_SECRET", ""}}}, [variable](Rank& self) {
+    if (self.rank == 1) {
+      setenv(variable, "42", 1);
+      EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "another job", "FUSECOMM_SECRET");
+      unsetenv(variable);  // As for a rank that was started through ssh.
+    }
+    EXPECT_OK(TryToCreate());
+  });
+}
+
 TEST_CASE("a busy port is a clear error") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 1) return;

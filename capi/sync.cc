@@ -30,7 +30,8 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
                       .bound = known.bound != 0 || known.parameters_only != 0,
                       .manual_start = known.manual_start != 0,
                       .with_parameters = known.sharding != 0,
-                      .with_gradients = known.parameters_only == 0};
+                      .with_gradients = known.parameters_only == 0,
+                      .find_non_finite = known.find_non_finite != 0};
   FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   if (known.bucket_bytes != 0) options.plan.bucket_bytes = known.bucket_bytes;
   if (known.sharding != 0) options.plan.shards = known.sharding;
@@ -207,6 +208,19 @@ fusecomm_status fusecomm_sync_flush(fusecomm_sync* sync) {
 
 fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync) {
   return WithSync(sync, std::mem_fn(&GradientSync::Finish));
+}
+
+fusecomm_status fusecomm_sync_non_finite(fusecomm_sync* sync, fusecomm_non_finite* non_finite) {
+  return WithSync(sync, [&](GradientSync& self) {
+    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<NonFinite> last, self.LastNonFinite());
+    thread_local NonFinite kept;
+    kept = last.value_or(NonFinite{});
+    return WriteSized({.found = last ? 1 : 0,
+                       .rank = kept.rank,
+                       .tensor = kept.tensor,
+                       .message = kept.message.c_str()},
+                      non_finite);
+  });
 }
 
 fusecomm_status fusecomm_sync_norm(fusecomm_sync* sync, double* norm, int* non_finite) {

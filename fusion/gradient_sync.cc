@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 
 #include "comm/core/layout.h"
 #include "comm/groups/grid.h"
@@ -33,6 +34,7 @@ GradientSync::GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOp
 absl::StatusOr<std::unique_ptr<GradientSync>> GradientSync::Create(
     std::shared_ptr<Communicator> comm, std::vector<Tensor> tensors, SyncOptions options) {
   FUSECOMM_ASSIGN_OR_RETURN(Plan plan, Plan::Create(std::move(tensors), options.plan));
+  options.find_non_finite |= comm->settings().find_non_finite;
   FUSECOMM_RETURN_IF_ERROR(Validate(options, plan, comm->size()));
   FUSECOMM_RETURN_IF_ERROR(AgreeOnPlan(*comm, plan, SettingsToCompare(options)));
   std::unique_ptr<GradientSync> sync(
@@ -58,6 +60,10 @@ absl::Status GradientSync::SetUp() {
     FUSECOMM_ASSIGN_OR_RETURN(reducer_, MakeShardedReducer(plan_, options_, store_));
   } else {
     reducer_ = MakeReplicatedReducer(*comm_, options_, store_);
+  }
+  if (options_.find_non_finite && options_.with_gradients) {
+    FUSECOMM_ASSIGN_OR_RETURN(
+        finder_, NonFiniteFinder::Create(*comm_, plan_, options_, store_, *reducer_, *memory_));
   }
   if (!options_.with_parameters) return absl::OkStatus();
   return parameters_.emplace(plan_, sharded() ? reader.get() : nullptr)
@@ -200,6 +206,12 @@ void GradientSync::WantFullBuckets() {
   }
 }
 
+absl::StatusOr<Reducer::Started> GradientSync::StartReducing(size_t bucket, Weighting weighting) {
+  FUSECOMM_ASSIGN_OR_RETURN(NonFiniteWatcher* const watcher,
+                            finder_ != nullptr ? finder_->Prepare(bucket) : nullptr);
+  return reducer_->Start(bucket, weighting, watcher);
+}
+
 absl::Status GradientSync::StartWanted() {
   if (starting_ || started_ == wanted_.size()) return absl::OkStatus();
   starting_ = true;
@@ -207,7 +219,7 @@ absl::Status GradientSync::StartWanted() {
   while (status.ok() && started_ < wanted_.size()) {
     const size_t bucket = wanted_[started_];
     const Weighting weighting = CurrentWeighting();
-    const auto started = mutex_.Unlocked([&] { return reducer_->Start(bucket, weighting); });
+    const auto started = mutex_.Unlocked([&] { return StartReducing(bucket, weighting); });
     status = started.status();
     if (!started.ok()) break;
     ++started_;
@@ -280,7 +292,25 @@ absl::Status GradientSync::Finish() {
   std::ranges::fill(results_, nullptr);
   is_wanted_.assign(is_wanted_.size(), false);
   started_ = 0;
-  return status;
+  return status.ok() && finder_ != nullptr ? FindNonFinite() : status;
+}
+
+absl::Status GradientSync::FindNonFinite() {
+  FUSECOMM_ASSIGN_OR_RETURN(non_finite_, mutex_.Unlocked([this] { return finder_->Conclude(); }));
+  if (!non_finite_) return absl::OkStatus();
+  const std::string message = non_finite_->message;
+  const Logger& log = comm_->monitor().log;
+  mutex_.Unlocked([&] { log(LogLevel::kWarning, message); });
+  // A program without a log cannot show what the variable asks for.
+  if (!log.function && comm_->settings().find_non_finite && comm_->rank() == 0)
+    std::fprintf(stderr, "fusecomm: %s\n", message.c_str());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<NonFinite>> GradientSync::LastNonFinite() const {
+  if (finder_ == nullptr) return Invalid("ask for find_non_finite at creation");
+  const MutexLock lock(mutex_);
+  return non_finite_;
 }
 
 absl::Status GradientSync::Cancel() {

@@ -9,6 +9,7 @@
 
 #include "comm/os/mutex.h"
 #include "fusion/gradient_store.h"
+#include "fusion/non_finite_finder.h"
 #include "fusion/parameter_store.h"
 #include "fusion/readiness.h"
 #include "fusion/reducer.h"
@@ -50,7 +51,8 @@ class GradientSync {
   absl::Status Finish();
   absl::Status Cancel();
 
-  // These three are about the last finished step.
+  // These four are about the last finished step.
+  absl::StatusOr<std::optional<NonFinite>> LastNonFinite() const;
   absl::StatusOr<double> Norm();
   absl::StatusOr<std::vector<uint8_t>> ProducedNowhere();
   absl::StatusOr<std::vector<int64_t>> LastArrivals() const;
@@ -79,6 +81,8 @@ class GradientSync {
   Weighting CurrentWeighting() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Deliver(size_t tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WantFullBuckets() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Reducer::Started> StartReducing(size_t bucket, Weighting weighting);
+  absl::Status FindNonFinite() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status StartWanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Communicator> comm_;
@@ -87,6 +91,7 @@ class GradientSync {
   Memory* memory_ = nullptr;
   GradientStore store_;
   std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<NonFiniteFinder> finder_;  // Null without that option.
   std::optional<ParameterStore> parameters_;
 
   mutable Mutex mutex_;
@@ -101,6 +106,7 @@ class GradientSync {
   std::condition_variable_any done_starting_;
   std::vector<RequestPtr> in_flight_ ABSL_GUARDED_BY(mutex_);
   std::vector<RequestPtr> results_ ABSL_GUARDED_BY(mutex_);
+  std::optional<NonFinite> non_finite_ ABSL_GUARDED_BY(mutex_);
   uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -11,7 +11,8 @@ class ReplicatedReducer final : public Reducer {
   ReplicatedReducer(Communicator& comm, const SyncOptions& options, GradientStore& store)
       : comm_(comm), options_(options), store_(store) {}
 
-  absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) override {
+  absl::StatusOr<Started> Start(size_t bucket, Weighting weighting,
+                                NonFiniteWatcher* watcher) override {
     const GradientStore::BucketBuffer source = store_.BufferOf(bucket);
     FUSECOMM_ASSIGN_OR_RETURN(RequestPtr reduced,
                               comm_.Start(Call{.collective = Collective::kAllReduce,
@@ -21,7 +22,8 @@ class ReplicatedReducer final : public Reducer {
                                                .out = source.elements.data,
                                                .count = source.elements.count,
                                                .scale = weighting.scale,
-                                               .label = LabelOf(bucket)},
+                                               .label = LabelOf(bucket),
+                                               .watcher = watcher},
                                           {.location = options_.location,
                                            .before = source.pack,
                                            .after = source.unpack,
@@ -79,7 +81,8 @@ class ShardedReducer final : public Reducer {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) override {
+  absl::StatusOr<Started> Start(size_t bucket, Weighting weighting,
+                                NonFiniteWatcher* watcher) override {
     Communicator& shard_group = *options_.shard_group;
     Communicator& replica_group = *options_.replica_group;
     const Bucket& planned = plan_.buckets()[bucket];
@@ -93,7 +96,8 @@ class ShardedReducer final : public Reducer {
                  .dtype = run.wire,
                  .in = source.elements.data,
                  .out = wire + shards_[bucket].offset * ElementBytes(run.wire),
-                 .label = label};
+                 .label = label,
+                 .watcher = watcher};
     SetShardCounts(plan_, planned, scatter);
     Call across{.collective = Collective::kAllReduce,
                 .dtype = run.wire,

@@ -25,7 +25,9 @@ class Reducer {
     size_t first_bucket = 0;
     size_t buckets = 0;
   };
-  virtual absl::StatusOr<Started> Start(size_t bucket, Weighting weighting) = 0;
+  // `watcher`, which may be null, hears of the first step.
+  virtual absl::StatusOr<Started> Start(size_t bucket, Weighting weighting,
+                                        NonFiniteWatcher* watcher) = 0;
 
   // Where this rank finds its shard of a tensor's reduced gradient.
   virtual Elements ResultOf(size_t tensor) const = 0;

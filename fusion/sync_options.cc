@@ -56,6 +56,7 @@ std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
       {"the wire dtype", std::string(Name(options.wire_dtype.value_or(DType::kFloat32)))},
       {"holding parameters", yes_or_no(options.with_parameters)},
       {"holding parameters only", yes_or_no(!options.with_gradients)},
+      {"finding non-finite gradients", yes_or_no(options.find_non_finite)},
       {"giving the groups", yes_or_no(options.shard_group != nullptr)},
   };
 }

@@ -22,6 +22,7 @@ struct SyncOptions {
   std::optional<DType> wire_dtype;  // float32 buckets travel as this 16-bit float.
   bool with_parameters = false;     // Also holds the parameters, to gather them after a step.
   bool with_gradients = true;
+  bool find_non_finite = false;
 
   // This rank's groups within the data-parallel one, if the caller has made them already.
   std::shared_ptr<Communicator> shard_group;

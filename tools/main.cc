@@ -23,6 +23,8 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"bench", "Time and check a collective, with the flags and columns of nccl-tests",
      MakeBenchCommand},
     {"run", "Start local ranks of a program: run -n N -- PROGRAM ARGS", MakeRunCommand},
+    {"status", "Show what each rank of a running job is doing, and who waits for whom",
+     MakeStatusCommand},
     {"pipeline", "Simulate, draw or run a pipeline schedule, with overlap off and on",
      MakePipelineCommand},
     {"grid", "Show the tensor-, data-, pipeline- and sharding-parallel groups", MakeGridCommand},

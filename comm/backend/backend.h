@@ -21,6 +21,12 @@ struct Allocation {
 };
 using Allocations = std::map<const void*, std::unique_ptr<Allocation>>;
 
+// Between hosts, for `fusecomm status`.
+struct StatusMessage {
+  int peer;
+  std::string answer;  // Empty in a question.
+};
+
 class Backend {
  public:
   struct Traits {
@@ -72,6 +78,8 @@ class Backend {
   virtual Duration LagBehind(int peer, Departure departure, const Operation& running) const = 0;
 
   virtual Link* LinkTo(int /*peer*/) { return nullptr; }
+  virtual void SendStatusMessage(const StatusMessage& /*message*/) {}
+  virtual std::vector<StatusMessage> TakeStatusMessages() { return {}; }
   // Moves bytes; those of send/recv at least if `messages`. Returns whether any moved.
   virtual bool Progress(bool /*messages*/) { return false; }
   // Wakes sleeping peers if there is news for them, and takes up a failure that a peer has found.

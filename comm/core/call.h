@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "comm/core/dtype.h"
+#include "comm/core/non_finite.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
@@ -47,6 +48,7 @@ struct Call {
   std::span<const size_t> recv_counts;
   double scale = 1;
   std::string_view label;
+  NonFiniteWatcher* watcher = nullptr;  // For a sum of floats.
 
   const std::byte* in_bytes() const { return static_cast<const std::byte*>(in); }
   std::byte* out_bytes() const { return static_cast<std::byte*>(out); }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "comm/core/task.h"
 
 namespace fusecomm {
@@ -24,6 +25,11 @@ class Health {
 
   // The first failure is the cause; later ones are its symptoms.
   void Fail(const absl::Status& failure) { status_.Update(failure); }
+  // The first failure has turned out to be a symptom of `cause`, unless that is OK.
+  void Attribute(const absl::Status& cause) {
+    if (!cause.ok())
+      status_ = {cause.code(), absl::StrCat(cause.message(), "; then ", status_.message())};
+  }
 
   // For tasks: `co_await health.Halt(failure)` never goes on.
   auto Halt(const absl::Status& failure) {

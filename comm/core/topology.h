@@ -17,7 +17,10 @@ class Topology {
     std::map<std::string_view, int> numbers;
     for (const std::string& name : host_names) {
       const auto [entry, is_new] = numbers.emplace(name, host_count());
-      if (is_new) hosts_.emplace_back();
+      if (is_new) {
+        hosts_.emplace_back();
+        leaders_.push_back(size());
+      }
       std::vector<int>& ranks = hosts_[entry->second];
       ranks.push_back(size());
       positions_.push_back({entry->second, static_cast<int>(ranks.size()) - 1});
@@ -36,6 +39,8 @@ class Topology {
   int HostOf(int rank) const { return positions_[rank].host; }
   int LocalRankOf(int rank) const { return positions_[rank].local_rank; }
   const std::vector<int>& RanksOn(int host) const { return hosts_[host]; }
+  // Each host's first rank.
+  const std::vector<int>& leaders() const { return leaders_; }
 
   // The rank on `host` that carries `rank`'s data between hosts. On its own host, that is itself.
   int CarrierOn(int host, int rank) const {
@@ -50,6 +55,7 @@ class Topology {
 
   std::vector<Position> positions_;
   std::vector<std::vector<int>> hosts_;
+  std::vector<int> leaders_;
   int fewest_ = 0;
   int most_ = 0;
 };

@@ -106,6 +106,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Durat
   absl::StatusOr<std::shared_ptr<Communicator>> shrunk = Communicator::Create(
       failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())),
       settings, [&] { channel->Deliver(members); });
+  if (shrunk.ok()) failed.monitor().board().Withdraw();
   // A rank on another host that comes late must not take us for dead, and go on alone.
   if (shrunk.ok() && failed.topology().host_count() > 1)
     (*shrunk)->backends().Keep(std::move(channel));

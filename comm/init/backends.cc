@@ -30,11 +30,22 @@ absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Hands
   }
   const bool crowded = IsCrowded(peers, peers[ranks[0]].kernel);
   if (crowded) runtime.engine().NoteCrowded();
-  FUSECOMM_ASSIGN_OR_RETURN(shm::Segment segment,
-                            shm::Segment::Open(std::move(resources.file), local_rank,
-                                               static_cast<int>(ranks.size()), crowded));
+  FUSECOMM_ASSIGN_OR_RETURN(
+      shm::Segment segment,
+      shm::Segment::Open(std::move(resources.file), BoardLayout{peers.size(), ranks.size()}.end(),
+                         local_rank, static_cast<int>(ranks.size()), crowded));
   return std::make_unique<shm::Host>(std::move(segment), ranks, std::move(processes), listener,
                                      health);
+}
+
+std::vector<BoardLayout::Member> MembersOf(std::span<const PeerInfo> peers,
+                                           const Topology& topology) {
+  std::vector<BoardLayout::Member> members;
+  for (const PeerInfo& peer : peers) {
+    members.push_back({peer.runtime_id, static_cast<int32_t>(peer.pid),
+                       topology.HostOf(static_cast<int>(members.size()))});
+  }
+  return members;
 }
 
 }  // namespace
@@ -77,7 +88,11 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
 
   absl::StatusOr<std::unique_ptr<shm::Host>> local = OpenHost(
       runtime, handshake, peers, local_ranks, local_rank, queue.listener(), health, deadline);
-  FUSECOMM_RETURN_IF_ERROR(bootstrap.Share(local.status(), "", deadline).status());
+  absl::StatusOr<std::unique_ptr<StatusBoard>> board =
+      local.ok() ? StatusBoard::Open((*local)->segment.file(), topology, rank) : local.status();
+  FUSECOMM_RETURN_IF_ERROR(bootstrap.Share(board.status(), "", deadline).status());
+  (*board)->Publish(peers[0].token, settings.is_group, MembersOf(peers, topology));
+  dispatcher.monitor().Connect(*std::move(board));
 
   std::unique_ptr<Backends> backends(new Backends(topology));
   backends->local_ = *std::move(local);

@@ -41,14 +41,15 @@ std::string PeerInfo::Encode() const {
       .Text(cores)
       .Number(quota_millicores)
       .Text(ucx_segments)
+      .Number(pid)
       .bytes();
 }
 
 PeerInfo PeerInfo::Decode(std::string_view bytes) {
   WireReader reader(bytes);
   const auto text = [&] { return std::string(reader.Text()); };
-  return {reader.Number(), reader.Number(), text(),          text(),
-          text(),          text(),          reader.Number(), text()};
+  return {reader.Number(), reader.Number(), text(), text(),         text(),
+          text(),          reader.Number(), text(), reader.Number()};
 }
 
 PeerInfo PeerInfo::Own(uint64_t runtime_id, const Settings& settings, int rank) {
@@ -60,7 +61,8 @@ PeerInfo PeerInfo::Own(uint64_t runtime_id, const Settings& settings, int rank) 
                             : absl::StrCat(SharingIdentity(), "/", settings.host_name),
                 .kernel = KernelIdentity(),
                 .quota_millicores = static_cast<uint64_t>(CoreQuota().value_or(1e9) * 1000),
-                .ucx_segments = ucx::SegmentSizes()};
+                .ucx_segments = ucx::SegmentSizes(),
+                .pid = static_cast<uint64_t>(getpid())};
   for (const int core : AllowedCores()) {
     info.cores.resize(core / 8 + 1);
     info.cores.back() = static_cast<char>(info.cores.back() | 1 << core % 8);

@@ -18,6 +18,7 @@ struct PeerInfo {
   std::string cores;  // One bit each.
   uint64_t quota_millicores;
   std::string ucx_segments;
+  uint64_t pid;
 
   static PeerInfo Own(uint64_t runtime_id, const Settings& settings, int rank);
   static PeerInfo Decode(std::string_view bytes);

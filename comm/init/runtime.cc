@@ -1,6 +1,6 @@
 #include "comm/init/runtime.h"
 
-#include "comm/backend/ucx/context.h"
+#include "comm/backend/ucx/worker.h"
 
 namespace fusecomm {
 
@@ -32,6 +32,7 @@ absl::StatusOr<std::shared_ptr<const ucx::Context>> Runtime::UcxContext() {
   const MutexLock lock(mutex_);
   if (ucx_context_ == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(ucx_context_, ucx::Context::Create());
+    FUSECOMM_RETURN_IF_ERROR(ucx::ReadRoutes(ucx_context_));
   }
   return ucx_context_;
 }

@@ -45,6 +45,7 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_PROGRESS_THREAD", settings.progress_thread));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_REPRODUCIBLE", settings.reproducible));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_COMPARE_GPU_CALLS", settings.compare_gpu_calls));
+  FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_FIND_NON_FINITE", settings.find_non_finite));
   FUSECOMM_RETURN_IF_ERROR(
       ReadChoice("FUSECOMM_SHARP", sharp::kModeNames, settings.data_parallel_sharp));
   if (const std::optional<std::string> text = EnvironmentVariable("FUSECOMM_TIMEOUT")) {

@@ -29,6 +29,7 @@ struct Settings {
   int local_rank = -1;  // In the whole job. Negative until it is known.
   bool reproducible = false;
   bool compare_gpu_calls = false;
+  bool find_non_finite = false;  // In every sync.
   sharp::Mode sharp = sharp::Mode::kOff;
   sharp::Use sharp_use = sharp::Use::kAllReduce;
   sharp::Mode data_parallel_sharp = sharp::Mode::kOff;  // FUSECOMM_SHARP.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -48,9 +49,13 @@ class Memory {
   virtual bool free_may_block() const = 0;
 
   virtual absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) const = 0;
-  // Both come after the work of `stream`. Only the second waits for it.
+  // These come after the work of `stream`. Only the first does not wait for it.
   virtual absl::Status Copy(const CopyList& copies, void* stream) const = 0;
   virtual absl::StatusOr<double> SumOfSquares(std::span<const Elements> ranges, void* stream) = 0;
+  virtual absl::StatusOr<bool> AreFinite(std::span<const Elements> ranges, void* stream) {
+    FUSECOMM_ASSIGN_OR_RETURN(const double sum, SumOfSquares(ranges, stream));
+    return std::isfinite(sum);
+  }
 
  protected:
   ~Memory() = default;

@@ -17,7 +17,7 @@ absl::Status BlameAnySource(const Message& recv, int rank, int size, FailureDete
     const Departure departure = detector.DepartureOf(peer);
     if (departure == Departure::kClosed) ++closed;
     if (departure == Departure::kVanished || closed == size - 1) {
-      return PeerLost(Describe(recv), ": ", DescribeDeparture(peer, departure));
+      return PeerLost(Describe(recv), ": ", ExplainDeparture(peer, detector));
     }
   }
   return absl::OkStatus();
@@ -32,6 +32,14 @@ void AddClaim(std::vector<std::string>& claims, const std::vector<int>& ranks,
 
 }  // namespace
 
+std::string ExplainDeparture(int peer, const FailureDetector& detector) {
+  const Departure departure = detector.DepartureOf(peer);
+  const std::string fault =
+      departure == Departure::kVanished ? detector.ConnectionFaultOf(peer) : "";
+  return fault.empty() ? DescribeDeparture(peer, departure)
+                       : absl::StrCat("rank ", peer, " ", fault);
+}
+
 absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDetector& detector) {
   for (const Operation::Transfer& transfer : batch.transfers) {
     const Message& message = transfer.message;
@@ -41,10 +49,8 @@ absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDe
       continue;
     }
     detector.Watch(message.peer);
-    if (const Departure departure = detector.DepartureOf(message.peer);
-        departure != Departure::kNone) {
-      return PeerLost(Describe(message), ": ", DescribeDeparture(message.peer, departure));
-    }
+    if (detector.DepartureOf(message.peer) != Departure::kNone)
+      return PeerLost(Describe(message), ": ", ExplainDeparture(message.peer, detector));
   }
   return absl::OkStatus();
 }
@@ -86,6 +92,12 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   if (claims.empty()) {
     claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
                                                   : "its other half has not been posted");
+  }
+  for (const std::vector<int>* ranks : {&absent, &silent, &lost}) {
+    const std::string fault = ranks->empty() ? "" : detector.ConnectionFaultOf(ranks->front());
+    if (fault.empty()) continue;
+    claims.push_back(absl::StrCat("rank ", ranks->front(), " ", fault));
+    break;
   }
   return TimedOut(Describe(operation), " timed out after ", ToSeconds(timeout),
                   " s: ", absl::StrJoin(claims, "; "));

@@ -8,6 +8,9 @@
 
 namespace fusecomm {
 
+// "rank 2 is gone ...", or what the network said if that rank may be alive.
+std::string ExplainDeparture(int peer, const FailureDetector& detector);
+
 // A failure if `batch` waits for a rank that has departed, and OK otherwise.
 absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDetector& detector);
 

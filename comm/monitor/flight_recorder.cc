@@ -3,13 +3,12 @@
 #include "absl/strings/str_join.h"
 
 namespace fusecomm {
+namespace {
 
-void FlightRecorder::Started(Operation& operation) {
-  operation.serial = ++serial_;
-  Entry& entry = ring_[serial_ % ring_.size()];
-  entry.serial = serial_;
+void Fill(CallLog::Entry& entry, const Operation& operation) {
+  entry.serial = operation.serial;
   entry.sequence = operation.sequence;
-  entry.outcome = "pending";
+  entry.outcome = CallLog::Outcome::kPending;
   entry.memory = operation.options->location.memory;
   if (const Call* call = operation.call) {
     entry.collective = call->collective;
@@ -20,15 +19,33 @@ void FlightRecorder::Started(Operation& operation) {
     return;
   }
   entry.messages = operation.transfers.size();
-  if (entry.messages > 0) entry.first_message = operation.transfers[0].message;
+  for (const Operation::Transfer& transfer : operation.transfers) {
+    entry.message = transfer.message;
+    if (!transfer.done) break;
+  }
 }
 
-std::string FlightRecorder::Entry::Describe() const {
+}  // namespace
+
+void FlightRecorder::Started(Operation& operation, uint64_t order) {
+  operation.serial = ++serial_;
+  CallLog::Entry& entry = log_.ring[serial_ % log_.ring.size()];
+  Fill(entry, operation);
+  entry.order = order;
+  if (operation.call != nullptr) log_.collectives = operation.sequence;
+}
+
+void FlightRecorder::Stalls(const Operation& operation, Time since) {
+  Fill(StallOf(operation).call, operation);
+  StallOf(operation).since = since;
+}
+
+std::string CallLog::Entry::Describe() const {
   std::string text;
   if (sequence == 0) {
-    text = messages == 0 ? "no messages"
-                         : absl::StrCat(fusecomm::Describe(first_message), " of ",
-                                        first_message.bytes(), " bytes");
+    text = messages == 0
+               ? "no messages"
+               : absl::StrCat(fusecomm::Describe(message), " of ", message.bytes(), " bytes");
     if (messages > 1) absl::StrAppend(&text, ", and ", messages - 1, " more");
   } else {
     text = fusecomm::Describe({.collective = collective, .label = label.data()}, sequence);
@@ -39,10 +56,13 @@ std::string FlightRecorder::Entry::Describe() const {
 }
 
 std::string FlightRecorder::Dump() const {
+  constexpr std::array kOutcomes = {"pending", "done", "failed"};
   std::string text;
-  for (size_t i = 1; i <= ring_.size(); ++i) {
-    const Entry& entry = ring_[(serial_ + i) % ring_.size()];
-    if (entry.serial != 0) absl::StrAppend(&text, entry.Describe(), ": ", entry.outcome, "\n");
+  for (size_t i = 1; i <= log_.ring.size(); ++i) {
+    const CallLog::Entry& entry = log_.ring[(serial_ + i) % log_.ring.size()];
+    if (entry.serial != 0)
+      absl::StrAppend(&text, entry.Describe(), ": ", kOutcomes[static_cast<size_t>(entry.outcome)],
+                      "\n");
   }
   return text;
 }
@@ -51,9 +71,9 @@ absl::Status FlightRecorder::WithLastCollectives(const absl::Status& failure) co
   constexpr size_t kShown = 3;
   if (!absl::IsDeadlineExceeded(failure) && !absl::IsFailedPrecondition(failure)) return failure;
   std::vector<std::string> last;
-  for (size_t age = 0; age < std::min<size_t>(serial_, ring_.size()) && last.size() < kShown;
+  for (size_t age = 0; age < std::min<size_t>(serial_, log_.ring.size()) && last.size() < kShown;
        ++age) {
-    const Entry& entry = ring_[(serial_ - age) % ring_.size()];
+    const CallLog::Entry& entry = log_.ring[(serial_ - age) % log_.ring.size()];
     if (entry.sequence != 0) last.insert(last.begin(), entry.Describe());
   }
   if (last.empty()) return failure;

@@ -8,12 +8,49 @@
 
 namespace fusecomm {
 
+// Plain data, since other processes read it.
+struct CallLog {
+  enum class Outcome : uint8_t { kPending, kDone, kFailed };
+  struct Entry {
+    uint64_t serial = 0;    // 0 if there is none.
+    uint64_t order = 0;     // Among the calls on all of this rank's communicators.
+    uint64_t sequence = 0;  // 0 for a batch of messages.
+    size_t count = 0;
+    Outcome outcome{};
+    Collective collective{};
+    DType dtype{};
+    Op op{};
+    MemoryKind memory{};
+    Message message;  // The first of a batch.
+    size_t messages = 0;
+    std::array<char, 32> label{};
+
+    std::string Describe() const;
+  };
+  // The oldest pending call of a queue, which the ring may have lost.
+  struct Stall {
+    Entry call;  // Its message is the first that is not done.
+    Time since;
+  };
+
+  uint64_t collectives = 0;  // That have started.
+  std::array<Entry, 64> ring;
+  std::array<Stall, 2 * kMemoryKinds.size()> stalls;
+};
+
 class FlightRecorder {
  public:
-  void Started(Operation& operation);
+  explicit FlightRecorder(CallLog& log) : log_(log) {}
+
+  void Started(Operation& operation, uint64_t order);
+  // It is the oldest pending collective, or batch of messages, on its kind of memory.
+  void Stalls(const Operation& operation, Time since);
   void Ended(const Operation& operation, bool succeeded) {
-    Entry& entry = ring_[operation.serial % ring_.size()];
-    if (entry.serial == operation.serial) entry.outcome = succeeded ? "done" : "failed";
+    CallLog::Entry& entry = log_.ring[operation.serial % log_.ring.size()];
+    if (entry.serial == operation.serial)
+      entry.outcome = succeeded ? CallLog::Outcome::kDone : CallLog::Outcome::kFailed;
+    if (operation.deadline && StallOf(operation).call.serial == operation.serial) [[unlikely]]
+      StallOf(operation).call.serial = 0;
   }
 
   // One line a call, oldest first.
@@ -22,24 +59,13 @@ class FlightRecorder {
   absl::Status WithLastCollectives(const absl::Status& failure) const;
 
  private:
-  struct Entry {
-    uint64_t serial = 0;
-    uint64_t sequence = 0;  // 0 for a batch of messages.
-    size_t count = 0;
-    const char* outcome = "";
-    Collective collective{};
-    DType dtype{};
-    Op op{};
-    MemoryKind memory{};
-    Message first_message;
-    size_t messages = 0;
-    std::array<char, 32> label{};
-
-    std::string Describe() const;
-  };
+  CallLog::Stall& StallOf(const Operation& operation) const {
+    return log_.stalls[2 * static_cast<size_t>(operation.options->location.memory) +
+                       (operation.call != nullptr ? 1 : 0)];
+  }
 
   uint64_t serial_ = 0;
-  std::array<Entry, 64> ring_;
+  CallLog& log_;
 };
 
 }  // namespace fusecomm

@@ -9,7 +9,26 @@ Counters Monitor::counters() const {
 
 std::string Monitor::LastCalls() const {
   const Engine::Lock lock(engine_);
-  return recorder_.Dump();
+  return recorder_->Dump();
+}
+
+absl::Status Monitor::CheckHealth(Time now, std::span<const Pending* const> all,
+                                  FailureDetector& detector) {
+  const absl::Status status = watchdog_.CheckHealth(now, all, detector);
+  for (const Pending* pending : all) {
+    for (const Operation* oldest : {pending->on_links.front(), pending->in_order.front()}) {
+      if (oldest != nullptr && oldest->deadline)
+        recorder_->Stalls(*oldest, *oldest->deadline - watchdog_.TimeoutOf(*oldest));
+    }
+  }
+  board_->Serve(now, *all.front()->backend, detector);
+  return status;
+}
+
+void Monitor::Left(const absl::Status& reason) const {
+  board_->NoteLeft(reason);
+  if (!reason.ok())
+    log(LogLevel::kError, reason.message(), ". The last calls here:\n", recorder_->Dump());
 }
 
 void Monitor::Trace(const Operation& operation) const {

@@ -1,8 +1,9 @@
 // All that watches a communicator's operations: the watchdog, the flight recorder, the counters,
-// the log and the trace.
+// the log, the trace and the status board.
 #pragma once
 
 #include "comm/monitor/flight_recorder.h"
+#include "comm/monitor/status_board.h"
 #include "comm/monitor/tracer.h"
 #include "comm/monitor/watchdog.h"
 #include "comm/progress/engine.h"
@@ -21,34 +22,43 @@ class Monitor {
 
   const Logger log;
 
+  // Before the first operation.
+  void Connect(std::unique_ptr<StatusBoard> board) {
+    board_ = std::move(board);
+    recorder_.emplace(board_->calls());
+  }
+  StatusBoard& board() const { return *board_; }
+
   Counters counters() const;
   std::string LastCalls() const;
 
   // ---- These need the engine's lock. ----
 
-  Watchdog& watchdog() { return watchdog_; }
+  // The communicator's failure, if it should fail now. The first queue is the host's.
+  absl::Status CheckHealth(Time now, std::span<const Pending* const> all,
+                           FailureDetector& detector);
   void Started(Operation& operation) {
-    recorder_.Started(operation);
+    recorder_->Started(operation, engine_.CountCall());
     counters_.Add(operation);
     if (tracer_ != nullptr) [[unlikely]]
       operation.started = Now();
   }
   void Ended(const Operation& operation, bool succeeded) {
-    recorder_.Ended(operation, succeeded);
+    recorder_->Ended(operation, succeeded);
     if (tracer_ != nullptr) [[unlikely]]
       Trace(operation);
   }
-  void Failed(const absl::Status& failure) const {
-    log(LogLevel::kError, failure.message(), ". The last calls here:\n", recorder_.Dump());
-  }
-  const FlightRecorder& recorder() const { return recorder_; }
+  // `reason` is OK if the rank is done.
+  void Left(const absl::Status& reason) const;
+  const FlightRecorder& recorder() const { return *recorder_; }
 
  private:
   void Trace(const Operation& operation) const;
 
   Engine& engine_;
   Tracer* const tracer_;
-  FlightRecorder recorder_;
+  std::unique_ptr<StatusBoard> board_;
+  std::optional<FlightRecorder> recorder_;
   Counters counters_;
   Watchdog watchdog_;
 };

@@ -69,19 +69,20 @@ absl::Status Watchdog::CheckDeparted(Time now, Operation& running, const Backend
   for (const Operation::Transfer& transfer : running.transfers)
     detector.Watch(transfer.message.peer);
 
-  absl::Status first_departure;
+  const auto lost = [&](int peer) {
+    return PeerLost(Describe(running), ": ", ExplainDeparture(peer, detector));
+  };
+  std::optional<int> first_departed;
   for (const Departure departure : {Departure::kVanished, Departure::kClosed}) {
     for (int peer = 0; peer < size_; ++peer) {
       if (detector.DepartureOf(peer) != departure || !running.Involves(peer)) continue;
-      const absl::Status lost =
-          PeerLost(Describe(running), ": ", DescribeDeparture(peer, departure));
       if (now - running.outlasts_peer_since.value_or(now) >=
           backend.LagBehind(peer, departure, running))
-        return lost;
-      first_departure.Update(lost);
+        return lost(peer);
+      first_departed = first_departed.value_or(peer);
     }
   }
-  if (first_departure.ok()) return first_departure;
+  if (!first_departed) return absl::OkStatus();
   if (!running.outlasts_peer_since) {
     running.outlasts_peer_since = now;
     if (running.call != nullptr) detector.PingAll();
@@ -89,7 +90,7 @@ absl::Status Watchdog::CheckDeparted(Time now, Operation& running, const Backend
   for (int peer = 0; peer < size_ && running.call != nullptr; ++peer) {
     const PeerStatus status = detector.StatusOf(peer);
     if (peer != rank_ && status.responsive && status.started < running.sequence)
-      return first_departure;
+      return lost(*first_departed);
   }
   return absl::OkStatus();
 }

@@ -19,9 +19,9 @@ class Watchdog {
   // The communicator's failure, if it should fail now.
   absl::Status CheckHealth(Time now, std::span<const Pending* const> all,
                            FailureDetector& detector);
+  Duration TimeoutOf(const Operation& operation) const;
 
  private:
-  Duration TimeoutOf(const Operation& operation) const;
   void NoteWait(Time now, const Operation* waiting, const Backend& backend);
   absl::Status CheckDeparted(Time now, Operation& running, const Backend& backend,
                              FailureDetector& detector) const;

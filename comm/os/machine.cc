@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -130,6 +131,15 @@ size_t AvailableMemoryBytes() {
     }
   }
   return available;
+}
+
+absl::Status CheckSpareAddressSpace(size_t bytes) {
+  void* const trial = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (trial == MAP_FAILED)
+    return ErrnoError(absl::StrCat("map ", bytes >> 20, " MiB more"), ENOMEM);
+  munmap(trial, bytes);
+  return absl::OkStatus();
 }
 
 size_t LastLevelCacheBytes() {

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "comm/os/status.h"
+
 namespace fusecomm {
 
 // Equal for processes under one running kernel, which therefore compete for its cores.
@@ -23,6 +25,9 @@ std::optional<double> CoreQuota();
 
 // What can still be allocated without swapping or breaking the control group's limit.
 size_t AvailableMemoryBytes();
+
+// Fails unless this process can map `bytes` more. For libraries that crash or mislead instead.
+absl::Status CheckSpareAddressSpace(size_t bytes);
 
 size_t LastLevelCacheBytes();
 

@@ -62,6 +62,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void Detach(Client& client);
   // For clients, which hold the lock.
   void Finish(Request& request, const absl::Status& status);
+  uint64_t CountCall() { return ++calls_; }
 
   // Starts `request` and waits for it.
   void Run(Client& client, Request& request);
@@ -113,6 +114,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<size_t> pending_ = 0;  // Requests that were started without waiting.
 
   Mutex mutex_;
+  uint64_t calls_ = 0;
   std::vector<Client*> clients_ ABSL_GUARDED_BY(mutex_);
   std::vector<RequestPtr> calling_back_ ABSL_GUARDED_BY(mutex_);
   Time next_health_check_ ABSL_GUARDED_BY(mutex_);

@@ -65,7 +65,7 @@ bool Dispatcher::MayStillFinish() {
 
 // The peers hear of it first, so that they do not take what an abort leaves for a result.
 Task Dispatcher::Leave() {
-  if (!health().ok()) shared_.monitor.Failed(health().status());
+  shared_.monitor.Left(health().status());
   for (const auto& queue : queues_)
     co_await queue->backend().Leave(health().status(), queue->pending().in_order);
 }
@@ -75,6 +75,8 @@ bool Dispatcher::ProgressLeaving() {
   if (state_ == State::kLeft) return false;
   if (!health().ok() && !failed_at_) {
     failed_at_ = Now();
+    if (absl::IsUnavailable(health().status()) || absl::IsDeadlineExceeded(health().status()))
+      health().Attribute(detector_->CheckOwnResources());
     for (const auto& queue : queues_) queue->backend().NoteFailure(health().status());
   }
   Backend& backend = control().backend();
@@ -104,7 +106,7 @@ void Dispatcher::CheckHealth(Time now) {
   backend.Settle();
   std::array<const Pending*, kMemoryKinds.size()> all{};
   std::ranges::transform(queues_, all.begin(), [](const auto& queue) { return &queue->pending(); });
-  health().Fail(shared_.monitor.watchdog().CheckHealth(now, all, *detector_));
+  health().Fail(shared_.monitor.CheckHealth(now, all, *detector_));
 }
 
 Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {

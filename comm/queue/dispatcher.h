@@ -18,6 +18,7 @@ class Dispatcher final : public Engine::Client {
   void Connect(FailureDetector& detector) { detector_ = &detector; }
   OperationQueue& QueueFor(MemoryKind kind) const { return *queues_[static_cast<size_t>(kind)]; }
   const auto& queues() const { return queues_; }
+  Monitor& monitor() const { return shared_.monitor; }
   Health& health() { return shared_.health; }
 
   void Admit(Request& request) override;

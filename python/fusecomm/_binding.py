@@ -93,9 +93,11 @@ class SharpStatus(Sized):
 class Tensor(c.Structure):
     _fields_ = [("name", c.c_char_p), ("count", c.c_size_t), ("dtype", c.c_int32)]
 class SyncOptions(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p), ("parameters_only", c.c_int64)]
+    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p), ("parameters_only", c.c_int64), ("find_non_finite", c.c_int64)]
 class BucketInfo(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("bytes", c.c_size_t), ("tensors", c.c_void_p), ("tensor_count", c.c_size_t), ("dtype", c.c_int32), ("reserved", c.c_int32)]
+class NonFinite(Sized):
+    _fields_ = [("struct_size", c.c_size_t), ("found", c.c_int32), ("rank", c.c_int32), ("tensor", c.c_size_t), ("message", c.c_char_p)]
 REBUILD_ORDER = 0
 REBUILD_TUNE = 1
 class Shard(Sized):
@@ -202,6 +204,7 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "sync_flush": [c.c_int32, c.c_void_p],
     "sync_finish": [c.c_int32, c.c_void_p],
     "sync_cancel": [c.c_int32, c.c_void_p],
+    "sync_non_finite": [c.c_int32, c.c_void_p, c.c_void_p],
     "sync_norm": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "sync_unused": [c.c_int32, c.c_void_p, c.c_void_p],
     "sync_rebuild": [c.c_int32, c.c_void_p, c.c_int32, c.c_void_p],

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusecomm import _abi, _binding
 from fusecomm._arrays import Buffer, abi_dtype, array_at, view_of
+from fusecomm.non_finite import NonFinite, of_last_step
 
 
 class Sync:
@@ -26,6 +27,7 @@ class Sync:
         bucket_size: int = 32 << 20,
         average: bool = True,
         wire_dtype: str = "float32",
+        find_non_finite: bool = False,
     ) -> None:
         wires = {
             "float32": _binding.FLOAT32,
@@ -42,7 +44,10 @@ class Sync:
             )
         )
         options = _binding.SyncOptions(
-            bucket_bytes=bucket_size, sum=not average, wire_dtype=wires[wire_dtype]
+            bucket_bytes=bucket_size,
+            sum=not average,
+            wire_dtype=wires[wire_dtype],
+            find_non_finite=find_non_finite,
         )
         # Its own, so that other calls between its marks cannot fall among its buckets.
         own = _abi.Handle("comm", _abi.get("comm_split", comm, 0, 0, None))
@@ -79,3 +84,8 @@ class Sync:
     def finish(self) -> None:
         """Collective. A gradient that this rank has not marked counts as zero."""
         _abi.call("sync_finish", self._handle)
+
+    @property
+    def non_finite(self) -> NonFinite | None:
+        """With find_non_finite: who made the last step's result infinite or NaN, if it is."""
+        return of_last_step(self._handle, list(self._indices))

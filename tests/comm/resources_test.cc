@@ -67,6 +67,32 @@ TEST_CASE("memory that one rank may not have is an error on all, and harms nothi
   });
 }
 
+#ifndef __SANITIZE_ADDRESS__  // Its own allocator cannot work under such a limit.
+TEST_CASE("a rank with little address space for UCX works, or is named with the cause") {
+  const size_t spare = GENERATE(as<size_t>(), 0, 4, 16, 40, 100) * kMiB;
+  const bool from_the_start = GENERATE(false, true);
+  const World world = World("ab").With("FUSECOMM_TIMEOUT", "2").With("MALLOC_ARENA_MAX", "1");
+  RunRanks(world, [=](Rank& self) {
+    std::vector<float> data(300'000);
+    fusecomm_comm* comm = nullptr;
+    if (!from_the_start) EXPECT_OK(fusecomm_comm_create(nullptr, &comm));
+    size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    if (self.rank == 1)
+      Limit(RLIMIT_AS, pages * getpagesize() + spare + (from_the_start ? 16 * kMiB : 0));
+    fusecomm_status status = from_the_start ? fusecomm_comm_create(nullptr, &comm) : FUSECOMM_OK;
+    for (int i = 0; i < 5 && status == FUSECOMM_OK; ++i)
+      status = fusecomm_all_reduce(comm, data.data(), data.data(), data.size(), FUSECOMM_FLOAT32,
+                                   FUSECOMM_SUM, nullptr, nullptr);
+    Limit(RLIMIT_AS, RLIM_INFINITY);
+    if (status != FUSECOMM_OK)
+      EXPECT_ERROR(status, self.rank == 1 ? FUSECOMM_OUT_OF_RESOURCES : status, "rank 1");
+    self.Meet();
+    fusecomm_comm_destroy(comm);
+  });
+}
+#endif
+
 TEST_CASE("nothing needs cross-memory attach") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     auto filter = std::to_array<sock_filter>(

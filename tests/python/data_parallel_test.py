@@ -203,3 +203,19 @@ def test_batch_arithmetic_and_grid():
         fusecomm.solve_batch(dp=8, global_batch=100, micro_batch=4)
     with pytest.raises(ValueError, match="out of range"):
         fusecomm.solve_batch(dp=2**64 + 8, global_batch=512, micro_batch=4)
+
+
+@pytest.mark.parametrize("bucket_size", [32 << 20, "auto"])
+def test_a_nan_is_traced_to_its_rank_and_parameter_and_training_goes_on(bucket_size):
+    @on_ranks(3)
+    def _(rank, size):
+        layers = nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 400), nn.Linear(400, 1))
+        model = DataParallel(layers, bucket_size=bucket_size, find_non_finite=True)
+        for step in range(5):
+            spoiled = step % 2 == 1 and rank == 2
+            hook = layers[1].weight.register_hook(lambda grad, bad=spoiled: grad / (not bad))
+            model.zero_grad()
+            model(torch.ones(2, 400)).sum().backward()
+            hook.remove()
+            assert (model.non_finite and model.non_finite[:2]) == [None, (2, "1.weight")][step % 2]
+            assert layers[1].weight.grad.isfinite().all() == (step % 2 == 0)

@@ -66,6 +66,13 @@ def test_the_pytorch_tests_pass_on_the_oldest_release():
     assert " passed" in shell(f"{variables} {python} -m pytest -p no:cacheprovider {tests}", ROOT)
 
 
+def test_the_tests_across_hosts_pass_on_the_oldest_ucx():
+    library = f"{environment('oldest_ucx')}/lib/libucp.so.0"
+    tests = "//tests/comm/monitor //tests/comm/queue //tests/comm/groups //tests/tools/launch"
+    tests += " //tests/comm/backend:conformance_test //tests/tools/status"
+    assert "tests pass" in shell(f"FUSECOMM_UCX_LIBRARY={library} ./dev test {tests}", ROOT)
+
+
 def test_another_bazel_workspace_depends_on_this_one(tmp_path):
     snippet = (ROOT / "docs/c_abi.md").read_text().split("```starlark\n")[1].split("```")[0]
     (tmp_path / "WORKSPACE").write_text(snippet.replace("path/to/fusecomm", str(ROOT)))

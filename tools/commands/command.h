@@ -35,6 +35,7 @@ std::unique_ptr<Command> MakeGridCommand();
 std::unique_ptr<Command> MakePipelineCommand();
 std::unique_ptr<Command> MakePlanCommand();
 std::unique_ptr<Command> MakeRunCommand();
+std::unique_ptr<Command> MakeStatusCommand();
 std::unique_ptr<Command> MakeSyncCommand();
 
 // Runs `body`, prints its failure or exception to stderr, and returns the exit status.

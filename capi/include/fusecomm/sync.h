@@ -47,6 +47,9 @@ typedef struct fusecomm_sync_options {
   /* With `sharding`: it holds and gathers parameters, and takes no gradients. For a sharded
    * optimizer beside another sync, which gives every rank the whole gradients. */
   int64_t parameters_only;
+  /* Finds out who made a step's result infinite or NaN; see fusecomm_sync_non_finite(). With device
+   * memory, the host then waits for the stream at every bucket. Also FUSECOMM_FIND_NON_FINITE=1. */
+  int64_t find_non_finite;
 } fusecomm_sync_options;
 
 /* ---- The plan: which tensor lies where. ---- */
@@ -144,6 +147,18 @@ fusecomm_status fusecomm_sync_finish(fusecomm_sync* sync);
 
 /* Forgets this step's marks, as after a failed backward pass. Refused once a bucket has started. */
 fusecomm_status fusecomm_sync_cancel(fusecomm_sync* sync);
+
+typedef struct fusecomm_non_finite {
+  size_t struct_size;
+  int32_t found;       /* If 0, the result is finite and the rest means nothing. */
+  int32_t rank;        /* The lowest whose gradients were not finite, or -1: the sum overflowed. */
+  size_t tensor;       /* The last such in the list, which backward reaches first. */
+  const char* message; /* Also names other such ranks. Valid until this thread's next such call. */
+} fusecomm_non_finite;
+
+/* Local, with `find_non_finite`. About the last finished step, and the same on every rank. The
+ * communicator's log gets the message too, as a warning. */
+fusecomm_status fusecomm_sync_non_finite(fusecomm_sync* sync, fusecomm_non_finite* non_finite);
 
 /* ---- After a step. Each of these is collective. ---- */
 

@@ -4,7 +4,8 @@ namespace fusecomm::hierarchical {
 
 int HierarchicalBackend::connections() const {
   int count = 0;
-  for (int peer = 0; peer < hierarchy_.size(); ++peer) count += worker_->IsConnected(peer) ? 1 : 0;
+  for (int peer = 0; peer < hierarchy_.size(); ++peer)
+    count += worker_->ConnectionTo(peer).is_used() ? 1 : 0;
   return count;
 }
 
@@ -53,7 +54,10 @@ Time HierarchicalBackend::PrepareToSleep(std::vector<pollfd>& descriptors) {
   const Time until = SharedMemoryBackend::PrepareToSleep(descriptors);
   if (worker_->closed()) return until;
   descriptors.push_back({.fd = worker_->event_fd(), .events = POLLIN});
-  return worker_->Arm() ? until : Time();
+  const absl::StatusOr<bool> armed = worker_->Arm();
+  if (!armed.ok())
+    hierarchy_.health.Fail(WithContext(absl::StrCat("rank ", hierarchy_.rank), armed.status()));
+  return armed.value_or(true) ? until : Time();
 }
 
 }  // namespace fusecomm::hierarchical

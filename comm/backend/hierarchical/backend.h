@@ -32,6 +32,8 @@ class HierarchicalBackend final : public shm::SharedMemoryBackend {
   Link* LinkTo(int peer) override {
     return hierarchy_.IsLocal(peer) ? SharedMemoryBackend::LinkTo(peer) : &control_;
   }
+  void SendStatusMessage(const StatusMessage& message) override { control_.SendStatus(message); }
+  std::vector<StatusMessage> TakeStatusMessages() override { return control_.TakeStatuses(); }
   bool Progress(bool messages) override;
   Task Leave(absl::Status reason, const OperationList& pending) override;
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;

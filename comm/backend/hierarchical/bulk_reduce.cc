@@ -65,7 +65,8 @@ class AllReduceSteps {
     std::array<const std::byte*, 2> sources = {slot.scratch, slot.scratch};
     sources[me] = in + slice.offset;
     std::byte* const sum = call_.out_bytes() + slice.offset;
-    kernels::Reduce(levels_.across, sources, {&sum, 1}, slice.bytes / ElementBytes(call_.dtype));
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, slice.bytes / ElementBytes(call_.dtype),
+                    slice.offset);
   }
 
   Task InShares(const std::byte* in, Piece slice, ChunkSlot& slot) {
@@ -88,7 +89,8 @@ class AllReduceSteps {
     for (int host = 0; host < hosts_; ++host) sources[host] = slot.scratch + host * owned.bytes;
     sources[me] = in + owned.offset;
     std::byte* const sum = out + owned.offset;
-    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned.bytes / ElementBytes(call_.dtype));
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned.bytes / ElementBytes(call_.dtype),
+                    owned.offset);
 
     for (int step = 1; step < hosts_; ++step) {
       const int host = (me + step) % hosts_;
@@ -174,7 +176,8 @@ class ReducePartsSteps {
       sources[host] = slot.scratch + host * window_;
     sources[hierarchy_.host()] = PartialFor(me, chunk, slot);
     std::byte* const sum = call_.out_bytes() + chunk * window_;
-    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned / ElementBytes(call_.dtype));
+    kernels::Reduce(levels_.across, sources, {&sum, 1}, owned / ElementBytes(call_.dtype),
+                    WindowOf(me, chunk).offset);
   }
 
   static Task After(size_t /*chunk*/, ChunkSlot& /*slot*/) { return {}; }

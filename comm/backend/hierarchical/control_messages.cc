@@ -57,6 +57,8 @@ void ControlMessages::Handle(int peer, const Header& header, std::span<const std
       closed_at_[peer] = Now();
       return health_.Fail({static_cast<absl::StatusCode>(header.number),
                            {reinterpret_cast<const char*>(rest.data()), rest.size()}});
+    case Topic::kStatus:
+      return statuses_.push_back({peer, {reinterpret_cast<const char*>(rest.data()), rest.size()}});
     case Topic::kPing:
       return Send(peer, {.topic = Topic::kPong, .number = started_, .finished = finished_});
     case Topic::kPong:
@@ -84,11 +86,12 @@ bool ControlMessages::Progress() {
 }
 
 void ControlMessages::Watch(int peer) {
-  if (!worker_.IsConnected(peer)) Send(peer, {.topic = Topic::kWatching});
+  if (!worker_.ConnectionTo(peer).is_used()) Send(peer, {.topic = Topic::kWatching});
 }
 
 Departure ControlMessages::DepartureOf(int peer) const {
-  const std::optional<Time> since = closed_at_[peer] ? closed_at_[peer] : worker_.LostAt(peer);
+  const std::optional<Time> since =
+      closed_at_[peer] ? closed_at_[peer] : worker_.ConnectionTo(peer).lost_at();
   if (!since || Now() < *since + kStragglerTime) return Departure::kNone;
   return closed_at_[peer] ? Departure::kClosed : Departure::kVanished;
 }
@@ -102,7 +105,7 @@ Task ControlMessages::Leave(absl::Status reason) {
   const Header header{.topic = Topic::kLeaving, .number = static_cast<uint64_t>(reason.code())};
   for (int peer = 0; peer < static_cast<int>(closed_at_.size()); ++peer) {
     const bool listens = heard_from_[peer] && !closed_at_[peer];
-    if (!worker_.IsConnected(peer) && !listens) continue;
+    if (!worker_.ConnectionTo(peer).is_used() && !listens) continue;
     Send(peer, header, std::as_bytes(std::span(reason.message())));
     worker_.Flush(peer, flushes_);
   }

@@ -9,6 +9,7 @@
 #include <list>
 #include <vector>
 
+#include "comm/backend/backend.h"
 #include "comm/backend/failure_detector.h"
 #include "comm/backend/link.h"
 #include "comm/backend/ucx/worker.h"
@@ -39,10 +40,14 @@ class ControlMessages final : public Link {
   Departure DepartureOf(int peer) const;
   void Ping(int peer);
   PeerStatus StatusOf(int peer) const { return answers_[peer]; }
+  void SendStatus(const StatusMessage& message) {
+    Send(message.peer, {.topic = Topic::kStatus}, std::as_bytes(std::span(message.answer)));
+  }
+  std::vector<StatusMessage> TakeStatuses() { return std::exchange(statuses_, {}); }
   Task Leave(absl::Status reason);
 
  private:
-  enum class Topic : uint64_t { kMessage, kLeaving, kPing, kPong, kWatching };
+  enum class Topic : uint64_t { kMessage, kLeaving, kPing, kPong, kWatching, kStatus };
   struct Header {
     Topic topic;
     uint64_t number;    // kLeaving: the status code, with the message after it. kPong: `started_`.
@@ -71,6 +76,7 @@ class ControlMessages final : public Link {
   std::vector<std::optional<Time>> closed_at_;
   std::vector<bool> heard_from_;  // UCX does not say who has connected to this rank.
   std::vector<PeerStatus> answers_;
+  std::vector<StatusMessage> statuses_;
   std::list<Underway> underway_;
   std::vector<ucx::Outstanding*> arrived_;
   ucx::Outstanding flushes_;

@@ -3,7 +3,6 @@
 
 #include "comm/backend/hierarchical/control_messages.h"
 #include "comm/backend/hierarchical/hierarchy.h"
-#include "comm/os/descriptor.h"
 
 namespace fusecomm::hierarchical {
 
@@ -17,11 +16,12 @@ class Detector final : public FailureDetector {
     remote_.NoteStarted(started);
     for (int peer = 0; peer < hierarchy_.size(); ++peer) {
       // A connection that this rank could not open looks like one that the peer broke.
-      if (hierarchy_.worker.CollectiveNeeds(peer) && hierarchy_.worker.LostAt(peer)) {
-        return hierarchy_.health.Fail(
-            WithContext(absl::StrCat("rank ", hierarchy_.rank), CheckSpareDescriptors(2)));
-      }
+      if (hierarchy_.worker.CollectiveNeeds(peer) && hierarchy_.worker.ConnectionTo(peer).lost_at())
+        return hierarchy_.health.Fail(CheckOwnResources());
     }
+  }
+  absl::Status CheckOwnResources() const override {
+    return WithContext(absl::StrCat("rank ", hierarchy_.rank), ucx::CheckResourcesToGoOn());
   }
 
   void Watch(int peer) override {
@@ -30,6 +30,9 @@ class Detector final : public FailureDetector {
   Departure DepartureOf(int peer) const override {
     return hierarchy_.IsLocal(peer) ? local_.DepartureOf(hierarchy_.topology.LocalRankOf(peer))
                                     : remote_.DepartureOf(peer);
+  }
+  std::string ConnectionFaultOf(int peer) const override {
+    return hierarchy_.worker.ConnectionTo(peer).DescribeFault();
   }
 
   void PingAll() override {

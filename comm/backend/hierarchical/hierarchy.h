@@ -31,8 +31,11 @@ struct Hierarchy {
   // Scaling comes last, except that 16-bit floats need it before they are first rounded.
   Levels LevelsOf(const Call& call) const {
     const auto whole = kernels::Reduction::Of(call.dtype, call.op, call.scale, size());
-    if (IsHalf(call.dtype) && !topology.flat()) return {whole, whole.Unscaled()};
-    return {whole.Unscaled(), whole};
+    const auto inside = whole.WatchedBy(call.watcher, topology.RanksOn(host()).data());
+    const auto across =
+        whole.WatchedBy(call.watcher, topology.flat() ? topology.leaders().data() : nullptr);
+    if (IsHalf(call.dtype) && !topology.flat()) return {inside, across.Unscaled()};
+    return {inside.Unscaled(), across};
   }
 };
 

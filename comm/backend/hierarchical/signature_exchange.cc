@@ -7,6 +7,8 @@
 #include "comm/memory/host/copy.h"
 
 namespace fusecomm::hierarchical {
+static_assert(ucx::kMessageBytes <= kLargestUnwatchedBytes);
+
 // Two lone ranks move no more bytes this way than any other, so for them it pays for longer.
 SignatureExchange::SignatureExchange(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
@@ -49,7 +51,7 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
                                      std::byte* out, size_t count) {
   const int hosts = hierarchy_.topology.host_count();
   const int host = hierarchy_.host();
-  const auto leader = [this](int of) { return hierarchy_.topology.RanksOn(of)[0]; };
+  const std::vector<int>& leaders = hierarchy_.topology.leaders();
   const Signature signature{KeyOf(call, sequence), DetailsOf(call)};
 
   // Partials of 16-bit floats travel as float32, so that they are rounded only at the end.
@@ -68,9 +70,9 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
     if (sibling >= hosts) continue;
     const int block_size = std::min(width, hosts - block);
     const int sibling_size = std::min(width, hosts - sibling);
-    const int source = leader(sibling + (host - block) % sibling_size);
+    const int source = leaders[sibling + (host - block) % sibling_size];
     for (int i = host - block; i < sibling_size; i += block_size) {
-      hierarchy_.worker.SendJoined(leader(sibling + i), ucx::kSignatureChannel,
+      hierarchy_.worker.SendJoined(leaders[sibling + i], ucx::kSignatureChannel,
                                    std::as_bytes(std::span(&signature, 1)), {partial, bytes},
                                    &outstanding_);
     }

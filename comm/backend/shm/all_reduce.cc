@@ -40,7 +40,7 @@ void AllReduce::ReducePayloads(const kernels::Reduction& reduction, const std::b
 Task AllReduce::OneShot(const Call& call, uint64_t sequence) {
   kernels::Copy(group_.NextPayload(call.bytes()), call.in_bytes(), call.bytes());
   co_await group_.Barrier(call, sequence);
-  ReducePayloads(ReductionOf(call), call.in_bytes(), call.out_bytes(), call.count);
+  ReducePayloads(group_.ReductionOf(call), call.in_bytes(), call.out_bytes(), call.count);
 }
 
 // Each rank owns a share of the elements, sums it, and hands the sum to all.
@@ -63,7 +63,7 @@ Task AllReduce::TwoShot(const Call& call, uint64_t sequence) {
 
 // One pass: the owner reads its share from every rank's buffer and writes the sum to every rank's.
 Task AllReduce::InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts) {
-  const kernels::Reduction reduction = ReductionOf(call);
+  const kernels::Reduction reduction = group_.ReductionOf(call);
   const Piece share = Piece{0, call.bytes()}.Share(group_.rank(), group_.size());
   for (size_t start = 0; start < share.bytes; start += kDirectWindowBytes) {
     if (start > 0) co_await Pause();
@@ -73,7 +73,8 @@ Task AllReduce::InBucketMemory(const Call& call, std::byte* in_parts, std::byte*
       sources_[peer] = in_parts + places.in.offset + tile.offset;
       targets_[peer] = out_parts + places.out.offset + tile.offset;
     }
-    kernels::Reduce(reduction, sources_, targets_, tile.bytes / ElementBytes(call.dtype));
+    kernels::Reduce(reduction, sources_, targets_, tile.bytes / ElementBytes(call.dtype),
+                    tile.offset);
   }
   co_await group_.AllLetGo();
 }
@@ -86,7 +87,7 @@ Task AllReduce::ThroughStages(const Call& call) {
   const Segment& segment = group_.segment();
   const int me = group_.rank();
   const int size = group_.size();
-  const kernels::Reduction reduction = ReductionOf(call);
+  const kernels::Reduction reduction = group_.ReductionOf(call);
   const Piece whole{0, call.bytes()};
   const size_t longest = whole.Share(0, size).bytes;
   const size_t window = WindowBytes(longest, segment.stage_bytes(), std::max(size - 1, 1));
@@ -116,7 +117,8 @@ Task AllReduce::ThroughStages(const Call& call) {
         sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
       sources_[me] = call.in_bytes() + owned.offset;
       targets_[me] = call.out_bytes() + owned.offset;
-      kernels::Reduce(reduction, sources_, targets_, owned.bytes / ElementBytes(call.dtype));
+      kernels::Reduce(reduction, sources_, targets_, owned.bytes / ElementBytes(call.dtype),
+                      owned.offset);
       group_.Raise(&RankState::reduced, first + i - 1);
     }
     if (i >= 2) {

@@ -21,10 +21,6 @@ class AllReduce {
                       size_t count);
 
  private:
-  kernels::Reduction ReductionOf(const Call& call) const {
-    return kernels::Reduction::Of(call.dtype, call.op, call.scale, group_.size());
-  }
-
   Task OneShot(const Call& call, uint64_t sequence);
   Task TwoShot(const Call& call, uint64_t sequence);
   Task InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts);

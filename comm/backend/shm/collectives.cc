@@ -28,7 +28,7 @@ Traffic Collectives::TrafficOf(const Call& call) {
   layout_.Assign(call, group_.rank(), group_.size());
   Traffic traffic{&layout_, call.in_bytes(), call.out_bytes()};
   if (Reduces(call.collective)) {
-    traffic.reduction = kernels::Reduction::Of(call.dtype, call.op, call.scale, group_.size());
+    traffic.reduction = group_.ReductionOf(call);
   }
   return traffic;
 }

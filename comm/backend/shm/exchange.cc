@@ -31,7 +31,7 @@ void Exchange::Take(const Traffic& traffic, size_t start, size_t bytes) {
     if (own.bytes == 0) return;
     std::byte* const target = traffic.out + start;
     return kernels::Reduce(*traffic.reduction, sources_, {&target, 1},
-                           own.bytes / ElementBytes(traffic.reduction->dtype));
+                           own.bytes / ElementBytes(traffic.reduction->dtype), own.offset);
   }
   for (int sender = 0; sender < group_.size(); ++sender) {
     const Piece window = layout.recvs[sender].Slice(start, bytes);

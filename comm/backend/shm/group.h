@@ -19,6 +19,7 @@
 #include "comm/backend/shm/segment.h"
 #include "comm/core/health.h"
 #include "comm/core/task.h"
+#include "comm/memory/host/reduce.h"
 
 namespace fusecomm::shm {
 
@@ -30,6 +31,11 @@ class Group {
   int rank() const { return segment_.rank(); }
   int size() const { return segment_.size(); }
   const Segment& segment() const { return segment_; }
+  // Among these ranks, of a call that is for them alone.
+  kernels::Reduction ReductionOf(const Call& call) const {
+    return kernels::Reduction::Of(call.dtype, call.op, call.scale, size())
+        .WatchedBy(call.watcher, local_peers_.ranks().data());
+  }
 
   // Where this rank's payload for the next barrier goes. `bytes` is at most kSlotBytes.
   std::byte* NextPayload(size_t bytes) const {

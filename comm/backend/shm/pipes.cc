@@ -5,12 +5,6 @@
 #include "comm/memory/host/copy.h"
 
 namespace fusecomm::shm {
-namespace {
-
-constexpr size_t kFragmentBytes = 32 * kKiB;
-static_assert(kEagerMessageBytes <= kFragmentBytes);
-
-}  // namespace
 
 Pipes::Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener,
              Health& health)
@@ -28,7 +22,7 @@ void Pipes::Post(int peer, const Envelope& envelope, const std::byte* payload, v
   Outgoing message{envelope, payload, token};
   if (envelope.kind == Envelope::Kind::kBody) {
     writer.bodies.push_back(message);
-  } else if (!writer.short_messages.empty() || !Write(receiver, message)) {
+  } else if (!writer.short_messages.empty() || !Write(receiver, message) || !message.is_written()) {
     writer.short_messages.push_back(message);
   }
 }
@@ -45,7 +39,7 @@ bool Pipes::Progress() {
 
 bool Pipes::WriteFront(int receiver, std::deque<Outgoing>& queue) {
   if (queue.empty() || !Write(receiver, queue.front())) return false;
-  if (queue.front().written == queue.front().envelope.payload_bytes()) queue.pop_front();
+  if (queue.front().is_written()) queue.pop_front();
   return true;
 }
 
@@ -54,47 +48,52 @@ bool Pipes::HasRoom(int receiver, uint64_t ring_end) {
   const auto fits = [&] {
     const uint64_t in_flight = writer.posted - writer.known_taken;
     return in_flight == 0 ||
-           (in_flight < kPipeFrames &&
-            ring_end - writer.frame_starts[writer.known_taken % kPipeFrames] <= kPipeRingBytes);
+           (in_flight < segment_.pipe_frames() &&
+            ring_end - writer.frame_starts[writer.known_taken % kMostPipeFrames] <=
+                segment_.ring_bytes());
   };
   if (fits()) return true;  // Usually, without a look at the receiver's cache line.
   writer.known_taken = segment_.PipeBetween(segment_.rank(), receiver).taken.Read();
   return fits();
 }
 
-bool Pipes::MapRing(int sender, int receiver, Mapping& ring, bool reserve) {
-  if (ring.data() != nullptr) return true;
+bool Pipes::MapRing(int sender, int receiver, Ring& ring, bool reserve) {
+  if (ring.data != nullptr) return true;
   const size_t offset = segment_.RingOffset(sender, receiver);
-  absl::StatusOr<Mapping> mapped = segment_.file().Map(offset, kPipeRingBytes);
+  const size_t start = RoundDown(offset, kPageBytes);
+  const size_t bytes = RoundUp(segment_.ring_bytes(), kPageBytes);
+  absl::StatusOr<Mapping> mapped = segment_.file().Map(start, bytes);
   const absl::Status status = mapped.ok() && reserve
-                                  ? segment_.file().Reserve(offset, kPipeRingBytes, mapped->data())
+                                  ? segment_.file().Reserve(start, bytes, mapped->data())
                                   : mapped.status();
   health_.Fail(WithContext(absl::StrCat("rank ", local_peers_.ranks()[segment_.rank()]), status));
-  if (status.ok()) ring = *std::move(mapped);
-  return status.ok();
+  if (!status.ok()) return false;
+  ring.pages = *std::move(mapped);
+  ring.data = ring.pages.data() + (offset - start);
+  return true;
 }
 
 bool Pipes::Write(int receiver, Outgoing& message) {
   Writer& writer = writers_[receiver];
-  Frame& frame =
-      segment_.PipeBetween(segment_.rank(), receiver).frames[writer.posted % kPipeFrames];
+  Frame& frame = segment_.FrameOf(segment_.PipeBetween(segment_.rank(), receiver), writer.posted);
+  const size_t capacity = segment_.ring_bytes();
   const size_t total = message.envelope.payload_bytes();
-  const size_t bytes = std::min(total - message.written, kFragmentBytes);
+  const size_t bytes = std::min({total - message.written, kEagerMessageBytes, capacity / 4});
   const size_t ring_bytes =
       bytes > frame.small_payload.size() ? RoundUp(bytes, kCacheLineBytes) : 0;
   // A payload never wraps around the end of the ring.
-  const bool wraps = writer.ring_head % kPipeRingBytes + ring_bytes > kPipeRingBytes;
-  const uint64_t start = wraps ? RoundUp(writer.ring_head, kPipeRingBytes) : writer.ring_head;
+  const bool wraps = (writer.ring_head & (capacity - 1)) + ring_bytes > capacity;
+  const uint64_t start = wraps ? RoundUp(writer.ring_head, capacity) : writer.ring_head;
   if (!HasRoom(receiver, start + ring_bytes)) return false;
   if (ring_bytes > 0 && !MapRing(segment_.rank(), receiver, writer.ring, true)) return false;
 
-  const auto offset = static_cast<uint32_t>(start % kPipeRingBytes);
-  kernels::CopyIn(ring_bytes > 0 ? writer.ring.data() + offset : frame.small_payload.data(),
+  const auto offset = static_cast<uint32_t>(start & (capacity - 1));
+  kernels::CopyIn(ring_bytes > 0 ? writer.ring.data + offset : frame.small_payload.data(),
                   message.payload + message.written, bytes, total);
   frame.envelope = message.envelope;
   frame.ring_offset = offset;
   frame.bytes = static_cast<uint32_t>(bytes);
-  writer.frame_starts[writer.posted % kPipeFrames] = start;
+  writer.frame_starts[writer.posted % kMostPipeFrames] = start;
   writer.ring_head = start + ring_bytes;
   frame.number.store(++writer.posted, std::memory_order_release);
   local_peers_.NoteNews();
@@ -107,13 +106,13 @@ bool Pipes::Write(int receiver, Outgoing& message) {
 bool Pipes::Read(int sender) {
   Reader& reader = readers_[sender];
   Pipe& pipe = segment_.PipeBetween(sender, segment_.rank());
-  const Frame& frame = pipe.frames[reader.taken % kPipeFrames];
+  const Frame& frame = segment_.FrameOf(pipe, reader.taken);
   if (frame.number.load(std::memory_order_acquire) != reader.taken + 1) return false;
   const bool in_ring = frame.bytes > frame.small_payload.size();
   if (in_ring && !MapRing(sender, segment_.rank(), reader.ring, false)) return false;
 
   const std::byte* payload =
-      in_ring ? reader.ring.data() + frame.ring_offset : frame.small_payload.data();
+      in_ring ? reader.ring.data + frame.ring_offset : frame.small_payload.data();
   const Envelope& envelope = frame.envelope;
   const int peer = local_peers_.ranks()[sender];
   if (envelope.kind == Envelope::Kind::kBody) {
@@ -124,8 +123,12 @@ bool Pipes::Read(int sender) {
       reader.body_read = 0;
       listener_.BodyLanded(peer, envelope.id);
     }
-  } else {
+  } else if (frame.bytes == envelope.payload_bytes()) {
     listener_.Delivered(peer, envelope, payload);
+  } else {
+    reader.eager.insert(reader.eager.end(), payload, payload + frame.bytes);
+    if (reader.eager.size() == envelope.bytes)
+      listener_.Delivered(peer, envelope, std::exchange(reader.eager, {}).data());
   }
   pipe.taken.Raise(++reader.taken);
   local_peers_.NoteNews();

@@ -29,20 +29,28 @@ class Pipes final : public Link {
     const std::byte* payload;
     void* token;
     size_t written = 0;
+
+    bool is_written() const { return written == envelope.payload_bytes(); }
+  };
+  struct Ring {
+    Mapping pages;  // Small rings share theirs.
+    std::byte* data = nullptr;
   };
   struct Writer {
     std::deque<Outgoing> short_messages;
     std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
-    Mapping ring;
+    Ring ring;
     uint64_t posted = 0;
     uint64_t known_taken = 0;
     uint64_t ring_head = 0;
-    std::array<uint64_t, kPipeFrames> frame_starts{};  // `ring_head` before each frame in flight.
+    std::array<uint64_t, kMostPipeFrames>
+        frame_starts{};  // `ring_head` before each frame in flight.
   };
   struct Reader {
-    Mapping ring;
+    Ring ring;
     uint64_t taken = 0;
     size_t body_read = 0;
+    std::vector<std::byte> eager;  // So far, of a message that is longer than a fragment.
   };
 
   // Each writes or reads one frame, if it can.
@@ -51,7 +59,7 @@ class Pipes final : public Link {
   bool Read(int sender);
 
   bool HasRoom(int receiver, uint64_t ring_end);
-  bool MapRing(int sender, int receiver, Mapping& ring, bool reserve);
+  bool MapRing(int sender, int receiver, Ring& ring, bool reserve);
 
   const Segment& segment_;
   LocalPeers& local_peers_;

@@ -1,9 +1,14 @@
 #include "comm/backend/shm/segment.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace fusecomm::shm {
 namespace {
+
+// A rank's pipes divide these between them, so that memory grows only with the number of ranks.
+constexpr size_t kFramesARank = 2048;
+constexpr size_t kRingBytesARank = 4 * kMiB;
 
 // Small stages stay in a core's own cache. But when ranks take turns on a core, every round costs
 // a context switch, and large stages need fewer.
@@ -15,16 +20,21 @@ size_t StageBytes(int size, bool crowded) {
 
 }  // namespace
 
-absl::StatusOr<Segment> Segment::Open(SharedFile file, int rank, int size, bool crowded) {
+absl::StatusOr<Segment> Segment::Open(SharedFile file, size_t offset, int rank, int size,
+                                      bool crowded) {
   Segment segment(std::move(file));
   segment.rank_ = rank;
   segment.size_ = size;
   segment.stage_bytes_ = StageBytes(size, crowded);
-  segment.block_bytes_ = RoundUp(sizeof(RankState) + size * sizeof(Pipe), kPageBytes) +
+  segment.pipe_frames_ = std::min(kMostPipeFrames, std::bit_floor(kFramesARank / size));
+  segment.ring_bytes_ = std::min(512 * kKiB, std::bit_floor(kRingBytesARank / size));
+  segment.block_bytes_ = RoundUp(sizeof(RankState) + size * segment.PipeBytes(), kPageBytes) +
                          kStageCount * segment.stage_bytes_;
-  FUSECOMM_ASSIGN_OR_RETURN(segment.blocks_, segment.file_.Map(0, size * segment.block_bytes_));
-  FUSECOMM_RETURN_IF_ERROR(segment.file_.Reserve(rank * segment.block_bytes_, segment.block_bytes_,
-                                                 segment.Block(rank)));
+  segment.rings_offset_ = offset + size * segment.block_bytes_;
+  FUSECOMM_ASSIGN_OR_RETURN(segment.blocks_,
+                            segment.file_.Map(offset, size * segment.block_bytes_));
+  FUSECOMM_RETURN_IF_ERROR(segment.file_.Reserve(offset + rank * segment.block_bytes_,
+                                                 segment.block_bytes_, segment.Block(rank)));
   return segment;
 }
 

@@ -1,6 +1,6 @@
-// The layout of shared memory: one block for each local rank, then the pipes' rings, the
-// out-of-band buffers and the arena. Every flag has a single writer, the block's owner, unless its
-// comment says otherwise.
+// The layout of shared memory: after the status board, one block for each local rank, then the
+// pipes' rings, the out-of-band buffers and the arena. Every flag has a single writer, the block's
+// owner, unless its comment says otherwise.
 #pragma once
 
 #include <array>
@@ -17,8 +17,7 @@ namespace fusecomm::shm {
 inline constexpr int kMaxLocalRanks = 256;
 inline constexpr size_t kSlotBytes = 16 * kKiB;
 inline constexpr size_t kStageCount = 4;
-inline constexpr size_t kPipeFrames = 64;
-inline constexpr size_t kPipeRingBytes = 512 * kKiB;
+inline constexpr size_t kMostPipeFrames = 64;
 
 inline constexpr size_t kOutOfBandBytes = 256 * kKiB;
 // Processors prefetch cache lines in pairs, so neighbours would still disturb each other.
@@ -67,9 +66,8 @@ struct alignas(kCacheLineBytes) Frame {
 };
 static_assert(sizeof(Frame) == kCacheLineBytes);
 
-// Messages from the block's owner to one peer.
+// Messages from the block's owner to one peer. Its frames follow it.
 struct Pipe {
-  std::array<Frame, kPipeFrames> frames;
   Flag taken;  // Written by the receiver: frames that it is done with.
 };
 
@@ -77,16 +75,23 @@ class Segment {
  public:
   // Maps every block and reserves this rank's. Nothing may be read until all ranks have done so.
   // Every rank must pass the same `crowded`: whether ranks outnumber cores.
-  static absl::StatusOr<Segment> Open(SharedFile file, int rank, int size, bool crowded);
+  static absl::StatusOr<Segment> Open(SharedFile file, size_t offset, int rank, int size,
+                                      bool crowded);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   const SharedFile& file() const { return file_; }
   size_t stage_bytes() const { return stage_bytes_; }
+  // Of one pipe. Both are powers of two.
+  size_t pipe_frames() const { return pipe_frames_; }
+  size_t ring_bytes() const { return ring_bytes_; }
 
   RankState& StateOf(int rank) const { return *reinterpret_cast<RankState*>(Block(rank)); }
   Pipe& PipeBetween(int sender, int receiver) const {
-    return reinterpret_cast<Pipe*>(Block(sender) + sizeof(RankState))[receiver];
+    return *reinterpret_cast<Pipe*>(Block(sender) + sizeof(RankState) + receiver * PipeBytes());
+  }
+  Frame& FrameOf(Pipe& pipe, uint64_t number) const {
+    return reinterpret_cast<Frame*>(&pipe + 1)[number & (pipe_frames_ - 1)];
   }
   std::byte* StageOf(int rank, uint64_t round) const {
     return Block(rank + 1) - (kStageCount - round % kStageCount) * stage_bytes_;
@@ -94,13 +99,15 @@ class Segment {
 
   // In the file. A ring takes memory only once its sender uses it.
   size_t RingOffset(int sender, int receiver) const {
-    return block_bytes_ * size_ + (static_cast<size_t>(sender) * size_ + receiver) * kPipeRingBytes;
+    return rings_offset_ + sender * RoundUp(size_ * ring_bytes_, kPageBytes) +
+           receiver * ring_bytes_;
   }
   size_t OutOfBandOffset() const { return RingOffset(size_, 0); }
   size_t ArenaOffset() const { return OutOfBandOffset() + size_ * kOutOfBandBytes; }
 
  private:
   explicit Segment(SharedFile file) : file_(std::move(file)) {}
+  size_t PipeBytes() const { return sizeof(Pipe) + pipe_frames_ * sizeof(Frame); }
   std::byte* Block(int rank) const { return blocks_.data() + rank * block_bytes_; }
 
   SharedFile file_;
@@ -108,7 +115,10 @@ class Segment {
   int rank_ = 0;
   int size_ = 0;
   size_t stage_bytes_ = 0;
+  size_t pipe_frames_ = 0;
+  size_t ring_bytes_ = 0;
   size_t block_bytes_ = 0;
+  size_t rings_offset_ = 0;
 };
 
 }  // namespace fusecomm::shm

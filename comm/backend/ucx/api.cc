@@ -4,7 +4,7 @@
 #include <csignal>
 #include <utility>
 
-#include "comm/os/machine.h"
+#include "comm/backend/ucx/user_settings.h"
 #include "comm/os/shared_library.h"
 
 namespace fusecomm::ucx {
@@ -19,7 +19,7 @@ class KeptSignals {
     for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &actions_[i]);
   }
   ~KeptSignals() {
-    if (EnvironmentVariable("UCX_HANDLE_ERRORS") || EnvironmentVariable("UCX_DEBUG_SIGNO")) return;
+    if (UserSetting("UCX_HANDLE_ERRORS") || UserSetting("UCX_DEBUG_SIGNO")) return;
     for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &actions_[i], nullptr);
   }
 
@@ -56,8 +56,12 @@ absl::StatusOr<Api> Load() {
   }
   api.takes_prefixes = version >= std::pair(1U, 17U);
   // UCX writes to stdout about failures that we report ourselves.
-  if (!EnvironmentVariable("UCX_LOG_LEVEL")) api.ucs_global_opts_set_value("LOG_LEVEL", "fatal");
-  if (!EnvironmentVariable("UCX_LOG_FILE")) api.ucs_global_opts_set_value("LOG_FILE", "stderr");
+  for (const auto& [name, value] :
+       {std::pair("LOG_LEVEL", "fatal"), std::pair("LOG_FILE", "stderr")}) {
+    if (UserSetting(absl::StrCat("UCX_", name))) continue;
+    FUSECOMM_RETURN_IF_ERROR(
+        api.Check("quieten its log", api.ucs_global_opts_set_value(name, value)));
+  }
   return api;
 }
 

@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "comm/backend/ucx/user_settings.h"
 #include "comm/os/descriptor.h"
 #include "comm/os/machine.h"
 
@@ -21,7 +22,7 @@ struct Setting {
   const char* value;
 
   std::optional<std::string> OfUser() const {
-    return EnvironmentVariable(absl::StrCat("UCX_", prefix, name).c_str());
+    return UserSetting(absl::StrCat("UCX_", prefix, name));
   }
 };
 
@@ -56,11 +57,21 @@ bool AllowsLargeBuffers() {
       });
 }
 
+absl::Status CheckSpare(int descriptors) {
+  // UCX's pool of received messages grows by half of this at a time.
+  constexpr size_t kAddressSpaceBytes = size_t{72} << 20;
+  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(descriptors));
+  return CheckSpareAddressSpace(kAddressSpaceBytes);
+}
+
 }  // namespace
+
+absl::Status CheckResourcesToStart() { return CheckSpare(24); }
+absl::Status CheckResourcesToGoOn() { return CheckSpare(2); }
 
 absl::StatusOr<std::shared_ptr<const Context>> Context::Create() {
   FUSECOMM_ASSIGN_OR_RETURN(const Api* api, Api::Get());
-  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
+  FUSECOMM_RETURN_IF_ERROR(CheckResourcesToStart());
   ucp_config_t* config = nullptr;
   FUSECOMM_RETURN_IF_ERROR(
       api->Check("read its settings", api->ucp_config_read(nullptr, nullptr, &config)));

@@ -9,8 +9,10 @@
 
 namespace fusecomm::ucx {
 
-// UCX may abort the process if it runs out of descriptors while it starts.
-inline constexpr int kSpareDescriptors = 24;
+// UCX may abort the process if it runs out of descriptors or address space while it starts.
+absl::Status CheckResourcesToStart();
+// Later, it reports that as a broken connection, or stalls.
+absl::Status CheckResourcesToGoOn();
 
 // A tag is the sender's rank in the low bits and a channel above them.
 inline constexpr int kSenderBits = 24;
@@ -25,7 +27,7 @@ std::string SegmentSizes();
 
 class Context {
  public:
-  // Honours the UCX_* variables, and sets better defaults where they are unset.
+  // Honours the user's settings, and sets better defaults where there are none.
   static absl::StatusOr<std::shared_ptr<const Context>> Create();
 
   Context(const Api& api, ucp_context_h handle) : api_(api), handle_(handle) {}

@@ -32,9 +32,10 @@ class WorkerChannel final : public OutOfBandChannel {
 
   bool IsGone(int rank) const override {
     constexpr std::chrono::milliseconds kTimeBetweenProbes(200);
+    const Connection& connection = worker_->ConnectionTo(rank);
     Probe& probe = probes_[rank];
-    if (!probe.is_dead && worker_->LostAt(rank) && Now() >= probe.next)
-      probe = {worker_->IsDead(rank), Now() + kTimeBetweenProbes};
+    if (!probe.is_dead && connection.lost_at() && Now() >= probe.next)
+      probe = {connection.IsDead(), Now() + kTimeBetweenProbes};
     return probe.is_dead;
   }
 

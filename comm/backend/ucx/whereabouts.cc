@@ -31,4 +31,10 @@ bool IsProvenDead(std::string_view whereabouts) {
   return is_dead;
 }
 
+bool MayComeWithinReach(std::string_view whereabouts) {
+  WireReader reader(whereabouts);
+  reader.Text();
+  return !reader.done() && !IsProvenDead(whereabouts);
+}
+
 }  // namespace fusecomm::ucx

@@ -15,4 +15,7 @@ std::string OwnWhereabouts(std::span<const int> listeners);
 // connections on all of its worker's ports. Takes up to 50 ms.
 bool IsProvenDead(std::string_view whereabouts);
 
+// For a peer that UCX could not connect to: whether it listens on a network, and is not dead.
+bool MayComeWithinReach(std::string_view whereabouts);
+
 }  // namespace fusecomm::ucx

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "comm/backend/ucx/whereabouts.h"
 #include "comm/core/wire.h"
-#include "comm/os/descriptor.h"
 
 namespace fusecomm::ucx {
 namespace {
@@ -16,7 +16,7 @@ ucp_tag_t TagOf(Channel channel, int sender) { return channel << kSenderBits | s
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Context> context) {
-  FUSECOMM_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
+  FUSECOMM_RETURN_IF_ERROR(CheckResourcesToStart());
   const Api& api = context->api();
   const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};
@@ -50,26 +50,37 @@ void Worker::Introduce(int rank, const std::vector<std::string>& addresses) {
   rank_ = rank;
   for (const std::string& address : addresses) {
     WireReader reader(address);
-    peers_.push_back(
-        {.address = std::string(reader.Text()), .whereabouts = std::string(reader.Text())});
+    const std::string_view of_worker = reader.Text();
+    peers_.push_back({{api_, of_worker, reader.Text()}});
   }
 }
 
 void Worker::Connect(int peer) {
   Peer& other = peers_[peer];
-  if (other.endpoint != nullptr || other.lost_at) return;
-  const ucp_ep_params_t params{
-      .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                    UCP_EP_PARAM_FIELD_ERR_HANDLER,
-      .address = reinterpret_cast<const ucp_address_t*>(other.address.data()),
-      .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-      .err_handler = {
-          .cb = [](void* lost, ucp_ep_h, ucs_status_t) { static_cast<Peer*>(lost)->MarkLost(); },
-          .arg = &other}};
-  if (api_.ucp_ep_create(worker_, &params, &other.endpoint) != UCS_OK) {
-    other.endpoint = nullptr;
-    other.MarkLost();
+  if (!other.connection.is_used() && !other.connection.Advance(worker_))
+    connecting_.push_back(&other);
+}
+
+bool Worker::AdvanceConnections() {
+  // A failed attempt takes a moment, and many must not keep the deadlines from being checked.
+  const Time until = Now() + std::chrono::milliseconds(20);
+  bool any_settled = false;
+  auto next = connecting_.begin();
+  while (next != connecting_.end() && Now() < until) {
+    Peer& peer = **next++;
+    if (!peer.connection.Advance(worker_)) continue;
+    any_settled = true;
+    for (Transfer* transfer : std::exchange(peer.held_back, {})) Issue(*transfer);
   }
+  std::ranges::rotate(connecting_, next);
+  std::erase_if(connecting_, [](const Peer* peer) { return peer->connection.is_settled(); });
+  return any_settled;
+}
+
+absl::StatusOr<bool> Worker::Arm() {
+  const ucs_status_t status = api_.ucp_worker_arm(worker_);
+  if (status != UCS_ERR_BUSY) FUSECOMM_RETURN_IF_ERROR(api_.Check("wait for events", status));
+  return status == UCS_OK;
 }
 
 Worker::Purpose Worker::PurposeOf(Channel channel) {
@@ -98,7 +109,7 @@ void Worker::Started(Transfer& transfer, ucs_status_ptr_t result) {
 void Worker::End(Transfer& transfer, ucs_status_t status) {
   transfer.ended = true;
   if (transfer.request != nullptr) api_.ucp_request_free(transfer.request);
-  if (status != UCS_OK) transfer.peer->MarkLost();
+  if (status != UCS_OK) transfer.peer->connection.NoteError(status);
   if (status == UCS_OK || transfer.purpose == Purpose::kFlush) {
     Outstanding* const outstanding = transfer.outstanding;
     if (outstanding != nullptr && --outstanding->count == 0 && outstanding->when_done != nullptr)
@@ -130,13 +141,22 @@ ucp_request_param_t Worker::RecvCallbackFor(Transfer& transfer) {
 
 void Worker::StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
                        ucp_datatype_t type) {
-  if (transfer.peer->lost_at) return End(transfer, UCS_ERR_UNREACHABLE);
+  transfer.send = {TagOf(channel, rank_), data, count, type};
+  Issue(transfer);
+}
+
+void Worker::Issue(Transfer& transfer) {
+  const Connection& connection = transfer.peer->connection;
+  if (!connection.is_settled()) return transfer.peer->held_back.push_back(&transfer);
+  if (connection.lost_at()) return End(transfer, UCS_ERR_UNREACHABLE);
   ucp_request_param_t params = SendCallbackFor(transfer);
+  if (transfer.purpose == Purpose::kFlush)
+    return Started(transfer, api_.ucp_ep_flush_nbx(connection.endpoint(), &params));
+  const auto& [tag, data, count, type] = transfer.send;
   params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
   params.datatype = type;
   if (data == transfer.copy.data()) params.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
-  Started(transfer, api_.ucp_tag_send_nbx(transfer.peer->endpoint, data, count,
-                                          TagOf(channel, rank_), &params));
+  Started(transfer, api_.ucp_tag_send_nbx(connection.endpoint(), data, count, tag, &params));
 }
 
 void Worker::Send(int peer, Channel channel, const std::byte* data, size_t bytes,
@@ -157,10 +177,7 @@ void Worker::Recv(int peer, Channel channel, std::byte* data, size_t bytes,
 }
 
 void Worker::Flush(int peer, Outstanding& outstanding) {
-  if (!IsConnected(peer) || peers_[peer].lost_at) return;
-  Transfer& transfer = Begin(peer, Purpose::kFlush, &outstanding);
-  const ucp_request_param_t params = SendCallbackFor(transfer);
-  Started(transfer, api_.ucp_ep_flush_nbx(transfer.peer->endpoint, &params));
+  if (ConnectionTo(peer).is_used()) Issue(Begin(peer, Purpose::kFlush, &outstanding));
 }
 
 void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> head,
@@ -209,29 +226,28 @@ std::optional<Worker::ControlMessage> Worker::NextControlMessage() {
 void Worker::Close() {
   if (worker_ == nullptr) return;
   fork_guard_.reset();
-  std::vector<void*> closing;
-  for (Peer& peer : peers_) {
-    if (peer.endpoint == nullptr) continue;
-    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    void* request = api_.ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &force);
-    if (UCS_PTR_IS_PTR(request)) closing.push_back(request);
-  }
+  connecting_.clear();
+  for (Peer& peer : peers_) peer.connection.Close();
   for (auto next = in_flight_.begin(); next != in_flight_.end();) {
-    api_.ucp_request_cancel(worker_, (next++)->request);  // May end it, and unlink it.
+    if (void* const request = (next++)->request)
+      api_.ucp_request_cancel(worker_, request);  // May end it, and unlink it.
   }
-  // Forced closes need nothing from the peer, only some turns of the worker.
-  const Time deadline = Now() + std::chrono::milliseconds(200);
-  for (void* request : closing) {
-    while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Now() < deadline) Progress();
-    api_.ucp_request_free(request);
+  // Forced closes leave callbacks that destroying would trip over.
+  for (const Time until = Now() + std::chrono::milliseconds(200); Progress() && Now() < until;) {
   }
-  // A forced close returns no request, but leaves callbacks that destroying would trip over.
-  while (Progress() && Now() < deadline) {
+  for (Transfer& transfer : in_flight_) {
+    if (transfer.request != nullptr)
+      api_.ucp_request_free(std::exchange(transfer.request, nullptr));
   }
-  for (Transfer& transfer : in_flight_)
-    api_.ucp_request_free(std::exchange(transfer.request, nullptr));
   api_.ucp_worker_destroy(std::exchange(worker_, nullptr));
+}
+
+absl::Status ReadRoutes(std::shared_ptr<const Context> context) {
+  FUSECOMM_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
+                            Worker::Create(std::move(context)));
+  worker->Introduce(0, {worker->address()});
+  worker->Connect(0);
+  return absl::OkStatus();
 }
 
 }  // namespace fusecomm::ucx

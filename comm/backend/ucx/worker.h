@@ -12,9 +12,9 @@
 #include <string>
 #include <vector>
 
+#include "comm/backend/ucx/connection.h"
 #include "comm/backend/ucx/context.h"
 #include "comm/backend/ucx/fork_guard.h"
-#include "comm/backend/ucx/whereabouts.h"
 #include "comm/core/task.h"
 #include "comm/os/clock.h"
 
@@ -50,7 +50,7 @@ class Worker {
   // Connections are made later, to each peer when it is first used.
   void Introduce(int rank, const std::vector<std::string>& addresses);
   void Connect(int peer);
-  bool IsConnected(int peer) const { return peers_[peer].endpoint != nullptr; }
+  const Connection& ConnectionTo(int peer) const { return peers_[peer].connection; }
 
   // A transfer of no bytes is skipped. One that fails stays outstanding, and its peer counts as
   // lost.
@@ -72,17 +72,14 @@ class Worker {
   };
   std::optional<ControlMessage> NextControlMessage();
 
-  bool Progress() { return api_.ucp_worker_progress(worker_) != 0; }
-  // Returns false if there is news already; otherwise event_fd() will signal it.
-  bool Arm() { return api_.ucp_worker_arm(worker_) == UCS_OK; }
+  bool Progress() {
+    const bool worked = api_.ucp_worker_progress(worker_) != 0;
+    return (!connecting_.empty() && AdvanceConnections()) || worked;
+  }
+  // False if there is news already; otherwise event_fd() will signal it.
+  absl::StatusOr<bool> Arm();
   int event_fd() const { return event_fd_; }
 
-  // When the connection to `peer` broke, if it did.
-  std::optional<Time> LostAt(int peer) const { return peers_[peer].lost_at; }
-  // Whether it is lost, and not just out of reach. May take a moment.
-  bool IsDead(int peer) const {
-    return peers_[peer].lost_at && IsProvenDead(peers_[peer].whereabouts);
-  }
   // Whether a transfer of a collective with `peer` is outstanding.
   bool CollectiveNeeds(int peer) const { return peers_[peer].collective_transfers > 0; }
 
@@ -91,14 +88,11 @@ class Worker {
   bool closed() const { return worker_ == nullptr; }
 
  private:
+  struct Transfer;
   struct Peer {
-    std::string address;
-    std::string whereabouts;
-    ucp_ep_h endpoint = nullptr;
-    std::optional<Time> lost_at;
+    Connection connection;
     size_t collective_transfers = 0;
-
-    void MarkLost() { lost_at = lost_at.value_or(Now()); }
+    std::vector<Transfer*> held_back;  // Until the connection is settled.
   };
   enum class Purpose : uint8_t { kCollective, kMessage, kFlush };
   struct Transfer {
@@ -111,6 +105,12 @@ class Worker {
     std::vector<std::byte> copy;
     std::array<ucp_dt_iov_t, 2> parts;
     bool ended;
+    struct {
+      ucp_tag_t tag;
+      const void* data;
+      size_t count;
+      ucp_datatype_t type;
+    } send;
   };
 
   Worker(std::shared_ptr<const Context> context, ucp_worker_h worker)
@@ -120,6 +120,9 @@ class Worker {
   Transfer& Begin(int peer, Purpose purpose, Outstanding* outstanding);
   void StartSend(Transfer& transfer, Channel channel, const void* data, size_t count,
                  ucp_datatype_t type = ucp_dt_make_contig(1));
+  // A send or a flush, now or once its connection is settled.
+  void Issue(Transfer& transfer);
+  bool AdvanceConnections();
   void Started(Transfer& transfer, ucs_status_ptr_t result);
   void End(Transfer& transfer, ucs_status_t status);
   static ucp_request_param_t SendCallbackFor(Transfer& transfer);
@@ -133,6 +136,7 @@ class Worker {
   std::optional<ForkGuard> fork_guard_;
   int rank_ = 0;
   std::vector<Peer> peers_;
+  std::vector<Peer*> connecting_;
   std::list<Transfer> in_flight_;
   std::list<Transfer> spare_;
 
@@ -145,5 +149,9 @@ class Worker {
   std::list<IncomingMessage> incoming_;
   std::vector<std::byte> last_message_;
 };
+
+// UCX reads the routing table once, at its first connection. If a link were down at that moment,
+// it would stay unreachable for good; so this makes a connection now, to nobody else.
+absl::Status ReadRoutes(std::shared_ptr<const Context> context);
 
 }  // namespace fusecomm::ucx

@@ -1,5 +1,7 @@
 #include "comm/memory/host/memory.h"
 
+#include <algorithm>
+
 #include "comm/memory/host/copy_list.h"
 #include "comm/memory/host/reduce.h"
 
@@ -27,6 +29,12 @@ class Host final : public Memory {
     double sum = 0;
     for (const Elements& range : ranges) sum += kernels::SumOfSquares(range);
     return sum;
+  }
+
+  absl::StatusOr<bool> AreFinite(std::span<const Elements> ranges, void* /*stream*/) override {
+    return std::ranges::all_of(ranges, [](const Elements& range) {
+      return kernels::FindNonFinite(range.dtype, range.data, range.count) == range.count;
+    });
   }
 };
 

@@ -57,8 +57,17 @@ HWY_NOINLINE hn::Vec<D> Tree(D d, const std::byte* const* sources, size_t n, siz
                       Tree<T, kOp>(d, sources + left, n - left, at));
 }
 
-// Reduces whole vectors from byte `at`, and returns where it stopped.
-template <typename T, Op kOp, class D>
+// Whether any of the elements of type T that are stored as `bits` is infinite or NaN.
+template <typename T, class V>
+HWY_INLINE bool AnyNonFinite(V bits) {
+  const hn::Repartition<hwy::MakeUnsigned<T>, hn::DFromV<V>> u;
+  const auto exponent = hn::Set(u, hwy::ExponentMask<T>());
+  return !hn::AllFalse(u, hn::Eq(hn::And(hn::BitCast(u, bits), exponent), exponent));
+}
+
+// Reduces whole vectors from byte `at`, and returns where it stopped. If `kWatched`, that may be
+// before a result that is not finite.
+template <typename T, Op kOp, bool kWatched, class D>
 HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Targets targets,
                             size_t at, size_t end) {
   const size_t step = hn::Lanes(d) * sizeof(T);
@@ -74,6 +83,9 @@ HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Ta
                   : hn::Mul(value, hn::Set(d, static_cast<Wide<T>>(reduction.multiplier)));
     }
     const auto result = Narrow<T>(d, value);
+    if constexpr (kWatched) {
+      if (HWY_UNLIKELY(AnyNonFinite<T>(result))) break;
+    }
     for (std::byte* target : targets) StoreAnywhere(result, target + at);
   }
   return at;
@@ -105,7 +117,7 @@ HWY_INLINE auto CombinePair(D d, const std::byte* left, const std::byte* right,
 }
 
 // Two sources and at most two targets, with every pointer in a register.
-template <typename T, Op kOp, class D>
+template <typename T, Op kOp, bool kWatched, class D>
 HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, Targets targets,
                              size_t end) {
   const size_t step = hn::Lanes(d) * sizeof(T) * (std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1);
@@ -122,6 +134,9 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
       PrefetchForWrite(second + at + kPrefetchAheadBytes);
     }
     const auto result = CombinePair<T, kOp>(d, left + at, right + at, multiplier);
+    if constexpr (kWatched) {
+      if (HWY_UNLIKELY(AnyNonFinite<T>(result))) break;
+    }
     StoreAnywhere(result, first + at);
     if (second != first) StoreAnywhere(result, second + at);
   }
@@ -140,22 +155,26 @@ void DivideIntegers(Targets targets, size_t bytes, int divisor) {
   }
 }
 
-template <typename T, Op kOp>
-void ReduceAs(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+// Returns how many elements it has done: all, unless `kWatched`.
+template <typename T, Op kOp, bool kWatched = false>
+size_t ReduceAs(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
   constexpr bool kFloat = hwy::IsFloat<Wide<T>>();
   const hn::ScalableTag<Wide<T>> full;
   const size_t bytes = count * sizeof(T);
   const bool pair = sources.size() == 2 && targets.size() <= 2 && reduction.divisor == 1;
-  const size_t done = pair ? ReducePair<T, kOp>(full, reduction, sources, targets, bytes)
-                           : ReduceAny<T, kOp>(full, reduction, sources, targets, 0, bytes);
-  ReduceAny<T, kOp>(hn::CappedTag<Wide<T>, 1>(), reduction, sources, targets, done, bytes);
+  const size_t done =
+      pair ? ReducePair<T, kOp, kWatched>(full, reduction, sources, targets, bytes)
+           : ReduceAny<T, kOp, kWatched>(full, reduction, sources, targets, 0, bytes);
+  const size_t end = ReduceAny<T, kOp, kWatched>(hn::CappedTag<Wide<T>, 1>(), reduction, sources,
+                                                 targets, done, bytes);
   if constexpr (kOp == Op::kSum && !kFloat) {
     if (reduction.divisor != 1) DivideIntegers<T>(targets, bytes, reduction.divisor);
   }
+  return end / sizeof(T);
 }
 
 template <typename T>
-void ReduceType(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+size_t ReduceType(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
   switch (reduction.op) {
     case Op::kMin:
       return ReduceAs<T, Op::kMin>(reduction, sources, targets, count);
@@ -170,17 +189,40 @@ void ReduceType(const Reduction& reduction, Sources sources, Targets targets, si
     case Op::kXor:
       return ReduceAs<uint8_t, Op::kXor>(reduction, sources, targets, count * sizeof(T));
     default:
+      if constexpr (hwy::IsFloat<Wide<T>>()) {
+        if (reduction.watcher != nullptr)
+          return ReduceAs<T, Op::kSum, true>(reduction, sources, targets, count);
+      }
       return ReduceAs<T, Op::kSum>(reduction, sources, targets, count);
   }
 }
 
-void ReduceOnTarget(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+size_t ReduceOnTarget(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
   // In the order of DType.
   static constexpr std::array kByType = {
       ReduceType<float>,           ReduceType<double>,  ReduceType<hwy::float16_t>,
       ReduceType<hwy::bfloat16_t>, ReduceType<int8_t>,  ReduceType<uint8_t>,
       ReduceType<int16_t>,         ReduceType<int32_t>, ReduceType<int64_t>};
-  kByType[static_cast<size_t>(reduction.dtype)](reduction, sources, targets, count);
+  return kByType[static_cast<size_t>(reduction.dtype)](reduction, sources, targets, count);
+}
+
+template <typename T>
+size_t FindNonFiniteAs(const std::byte* data, size_t count) {
+  const hn::ScalableTag<hwy::MakeUnsigned<T>> full;
+  const hn::CappedTag<hwy::MakeUnsigned<T>, 1> one;
+  size_t i = 0;
+  while (i + hn::Lanes(full) <= count && !AnyNonFinite<T>(LoadAnywhere(full, data + i * sizeof(T))))
+    i += hn::Lanes(full);
+  while (i < count && !AnyNonFinite<T>(LoadAnywhere(one, data + i * sizeof(T)))) ++i;
+  return i;
+}
+
+size_t FindNonFiniteOnTarget(DType dtype, const std::byte* data, size_t count) {
+  // In the order of DType.
+  static constexpr std::array kByType = {FindNonFiniteAs<float>, FindNonFiniteAs<double>,
+                                         FindNonFiniteAs<hwy::float16_t>,
+                                         FindNonFiniteAs<hwy::bfloat16_t>};
+  return kByType[static_cast<size_t>(dtype)](data, count);
 }
 
 template <typename From, typename To>
@@ -250,6 +292,7 @@ namespace fusecomm::kernels {
 namespace {
 
 HWY_EXPORT(ReduceOnTarget);
+HWY_EXPORT(FindNonFiniteOnTarget);
 HWY_EXPORT(ConvertOnTarget);
 HWY_EXPORT(SumOfSquaresOnTarget);
 
@@ -271,6 +314,27 @@ class StandardArithmetic {
 #endif
 };
 
+// Goes on from element `done`, whose result is not finite.
+[[gnu::cold]] void ReportAndFinish(const Reduction& reduction,
+                                   std::span<const std::byte* const> sources,
+                                   std::span<std::byte* const> targets, size_t done, size_t count,
+                                   size_t offset) {
+  const size_t element = ElementBytes(reduction.dtype);
+  const size_t first = offset / element;
+  reduction.watcher->NoteResult();
+  for (size_t source = 0; source < sources.size() && reduction.ranks != nullptr; ++source) {
+    for (size_t i = done; i < count;) {
+      i += FindNonFinite(reduction.dtype, sources[source] + i * element, count - i);
+      if (i < count) i = reduction.watcher->NoteInput(reduction.ranks[source], first + i) - first;
+    }
+  }
+  std::vector<const std::byte*> later_sources(sources.begin(), sources.end());
+  std::vector<std::byte*> later_targets(targets.begin(), targets.end());
+  for (const std::byte*& source : later_sources) source += done * element;
+  for (std::byte*& target : later_targets) target += done * element;
+  Reduce(reduction.WatchedBy(nullptr, nullptr), later_sources, later_targets, count - done);
+}
+
 }  // namespace
 
 Reduction Reduction::Of(DType dtype, Op op, double scale, int ranks) {
@@ -283,9 +347,15 @@ Reduction Reduction::Of(DType dtype, Op op, double scale, int ranks) {
 }
 
 void Reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
-            std::span<std::byte* const> targets, size_t count) {
+            std::span<std::byte* const> targets, size_t count, size_t offset) {
   [[maybe_unused]] const StandardArithmetic arithmetic;
-  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(reduction, sources, targets, count);
+  const size_t done = HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(reduction, sources, targets, count);
+  if (done < count) [[unlikely]]
+    ReportAndFinish(reduction, sources, targets, done, count, offset);
+}
+
+size_t FindNonFinite(DType dtype, const std::byte* data, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(FindNonFiniteOnTarget)(dtype, data, count);
 }
 
 void Convert(DType from, const std::byte* source, DType to, std::byte* target, size_t count) {

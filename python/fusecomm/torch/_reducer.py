@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusecomm import _abi
+from fusecomm.non_finite import NonFinite
 from fusecomm.torch._buckets import Buckets
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._gradient import Gradient
@@ -55,6 +56,7 @@ class Reducer:
         weakref.finalize(self, self.buckets.release)
         self.join = Membership()
         self.tokens: float | None = None
+        self.non_finite: NonFinite | None = None
         self.is_enabled = True  # Not under no_sync().
         # For when there is no output by which to know the backward pass.
         self.averages_next_backward = False
@@ -218,7 +220,7 @@ class Reducer:
             "the end of backward",
         )
         buckets.sync.call("finish")
-        self._step, self.tokens = None, None
+        self._step, self.tokens, self.non_finite = None, None, buckets.sync.non_finite()
         self._publish(g for g, exists in zip(gradients, produced, strict=True) if exists)
         if came_again >= 0:
             self._refuse_second_arrival(gradients[came_again])

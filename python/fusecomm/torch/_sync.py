@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusecomm import _abi, _binding
+from fusecomm.non_finite import NonFinite, of_last_step
 from fusecomm.torch import _extension, _gpu
 from fusecomm.torch._memory import HALVES, Place, abi_count, abi_dtype, tensor_at
 from fusecomm.torch.communicator import Communicator, await_request
@@ -17,6 +18,7 @@ class Sync:
     ) -> None:
         self.parameters = list(named.values())
         self.device = self.parameters[0].device
+        self._names_to_blame = list(named) if options.get("find_non_finite") else None
         self._comm, self._widens = comm, options.get("accumulate_in_float32")
         self._on_gpu = self.device.type != "cpu"
         self._profiled = 0
@@ -110,6 +112,9 @@ class Sync:
         norm = c_double()
         self.call("norm", byref(norm), None)
         return norm.value
+
+    def non_finite(self) -> NonFinite | None:
+        return of_last_step(self.handle, self._names_to_blame) if self._names_to_blame else None
 
     def bucket_of(self, index: int) -> int:
         bucket = c_size_t()

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from fusecomm import _abi, _binding
+from fusecomm.non_finite import NonFinite
 from fusecomm.torch import _step_guard
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._join import Follower
@@ -83,6 +84,7 @@ class DataParallel(DistributedDataParallel):
         accumulate_in_float32: bool = False,
         broadcast_buffers: bool = True,
         sharp: Sharp | None = None,
+        find_non_finite: bool = False,
     ) -> None:
         torch.nn.Module.__init__(self)
         if bucket_size != "auto" and (isinstance(bucket_size, str) or bucket_size < 1):
@@ -99,6 +101,7 @@ class DataParallel(DistributedDataParallel):
             "first_bucket_bytes": first_bucket_size,
             "wire_dtype": abi_dtype(wire_dtype),
             "accumulate_in_float32": accumulate_in_float32,
+            "find_non_finite": find_non_finite,
         }
         self._attach()
         self._reducer.start()
@@ -125,6 +128,13 @@ class DataParallel(DistributedDataParallel):
     def collectives(self) -> int:
         """How many it has started for gradients and parameters."""
         return self._reducer.buckets.collectives
+
+    @property
+    def non_finite(self) -> NonFinite | None:
+        """With find_non_finite: who made the last average infinite or NaN, if it is."""
+        if not self._options.get("find_non_finite"):
+            raise ValueError("wrap the model with find_non_finite=True")
+        return self._reducer.non_finite
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -1,6 +1,12 @@
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <numeric>
 // Send and recv.
 #include <random>
 
+#include "comm/os/processes.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 
@@ -167,6 +173,52 @@ TEST_CASE("a multitude of messages meets recvs that are posted in the reverse or
     self.Signal();
     EXPECT_OK(fusecomm_wait_all(requests.data(), kCount));
     for (int i = 0; i < kCount && self.rank == 1; ++i) EXPECT(values[i] == kCount - 1 - i);
+  });
+}
+
+TEST_CASE("shared memory for messages between all pairs is bounded for each rank", "[long]") {
+  RunRanks(std::string(40, 'a').c_str(), [](Rank& self) {
+    const auto used_bytes = [] {
+      struct stat file{};
+      for (const std::string& path : OpenFilesNamed(getpid(), "/memfd:fusecomm (deleted)"))
+        stat(path.c_str(), &file);
+      return static_cast<size_t>(file.st_blocks) * 512;
+    };
+    EXPECT_OK(fusecomm_barrier(self.comm(), nullptr, nullptr));
+    const size_t before = used_bytes();
+    EXPECT_OK(fusecomm_barrier(self.comm(), nullptr, nullptr));
+    // The first is longer than a fragment, and still travels at once.
+    for (const size_t count : {8000, 30'000}) {
+      for (int step = 1; step < self.size; ++step) {
+        const int source = (self.rank + self.size - step) % self.size;
+        std::vector<int32_t> sent(count);
+        std::vector<int32_t> received(count);
+        std::iota(sent.begin(), sent.end(), self.rank);
+        fusecomm_request* const send =
+            cpp::Get(fusecomm_send, self.comm(), sent.data(), count, FUSECOMM_INT32,
+                     (self.rank + step) % self.size, 0, nullptr);
+        EXPECT_OK(fusecomm_recv(self.comm(), received.data(), count, FUSECOMM_INT32, source, 0,
+                                nullptr, nullptr, nullptr));
+        EXPECT_OK(fusecomm_wait(send));
+        std::iota(sent.begin(), sent.end(), source);
+        EXPECT(received == sent);
+      }
+    }
+    EXPECT_OK(fusecomm_barrier(self.comm(), nullptr, nullptr));
+    EXPECT(used_bytes() > before && used_bytes() - before <= self.size * (size_t{4} << 20));
+  });
+}
+
+TEST_CASE("UCX's settings in a file are neither overridden nor left out of the comparison") {
+  RunRanks("ab", [](Rank& self) {
+    const std::string folder = getenv("TEST_TMPDIR");
+    if (self.rank == 1) {
+      std::ofstream(folder + "/ucx.conf") << "# Ours.\nUCX_TCP_RX_SEG_SIZE = 100K\n";
+      setenv("UCX_CONFIG_DIR", folder.c_str(), 1);
+    }
+    fusecomm_comm* comm = nullptr;
+    EXPECT_ERROR(fusecomm_comm_create(nullptr, &comm), FUSECOMM_MISMATCH, "100K", "260K");
+    if (self.rank == 1) std::remove((folder + "/ucx.conf").c_str());
   });
 }
 

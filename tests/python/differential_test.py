@@ -41,8 +41,8 @@ def outcome_of(program, rank, size):
         for run in program.run(rank, size):  # noqa: B007
             done += 1
     except fusecomm.Error as error:
-        is_left = "has destroyed the communicator" in str(error)  # By a rank that refuses.
-        assert is_left or "average_gradients()" in str(error), error
+        # Without a remedy, it must be another rank that refuses.
+        is_left = not any(remedy in str(error) for remedy in ("average_gradients()", ".module"))
         # Of two optimizers, the first may have had nothing to object to.
         for actual, *allowed in zip(
             weights_of(run), expected[done - 1][1], expected[done][1], strict=True

@@ -91,8 +91,16 @@ class Reducer:
         if self._step is not None:
             return
         self.buckets.refresh()
-        if self._buffers_due and next(self.module.buffers(), None) is not None:
+        if not self._buffers_due or next(self.module.buffers(), None) is None:
+            return
+        try:
             self.share_buffers(self.join.announce(self, Event.BUFFERS).root)
+        except _abi.Error as error:
+            error.args = (
+                f"{error}. A forward pass with gradients shares the buffers; for one that not all "
+                "ranks make, call .module instead",
+            )
+            raise
 
     def share_buffers(self, root: int) -> None:
         self._buffers_due = False

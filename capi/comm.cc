@@ -1,8 +1,8 @@
-#include "capi/boundary.h"
+#include "capi/comm.h"
+
 #include "comm/bootstrap/rendezvous.h"
 #include "comm/bootstrap/store.h"
 #include "comm/groups/groups.h"
-#include "comm/groups/shrink.h"
 #include "comm/monitor/tracer.h"
 
 using namespace fusecomm;
@@ -35,6 +35,31 @@ class CallbackStore final : public Store {
   fusecomm_store store_;
 };
 
+absl::StatusOr<RankInfo> RankInfoOf(const fusecomm_comm_options& options) {
+  RankInfo rank_info;
+  if (options.world_size == 0) {
+    if (options.rank != 0) return Invalid("a rank needs a world_size");
+    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> launched, RankInfoFromEnvironment());
+    rank_info = launched.value_or(RankInfo());
+  } else {
+    rank_info = {
+        .rank = options.rank,
+        .size = options.world_size,
+        .local_rank =
+            RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo()).local_rank,
+        .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
+        .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+  }
+  if (options.rendezvous != nullptr) rank_info.rendezvous = options.rendezvous;
+  if (options.secret != nullptr) rank_info.secret = options.secret;
+  FUSECOMM_RETURN_IF_ERROR(Validate(rank_info));
+  return rank_info;
+}
+
+}  // namespace
+
+namespace fusecomm::capi {
+
 absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options& options) {
   FUSECOMM_ASSIGN_OR_RETURN(const Duration timeout, TimeoutOf(options.timeout_seconds));
   if (timeout > Duration::zero()) settings.timeout = timeout;
@@ -62,33 +87,11 @@ absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options
   return settings;
 }
 
-absl::StatusOr<RankInfo> RankInfoOf(const fusecomm_comm_options& options) {
-  RankInfo rank_info;
-  if (options.world_size == 0) {
-    if (options.rank != 0) return Invalid("a rank needs a world_size");
-    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> launched, RankInfoFromEnvironment());
-    rank_info = launched.value_or(RankInfo());
-  } else {
-    rank_info = {
-        .rank = options.rank,
-        .size = options.world_size,
-        .local_rank =
-            RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo()).local_rank,
-        .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
-        .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
-  }
-  if (options.rendezvous != nullptr) rank_info.rendezvous = options.rendezvous;
-  if (options.secret != nullptr) rank_info.secret = options.secret;
-  FUSECOMM_RETURN_IF_ERROR(Validate(rank_info));
-  return rank_info;
-}
-
 absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fusecomm_comm** comm) {
   if (created.ok() && *created != nullptr) *comm = new fusecomm_comm{std::exchange(*created, {})};
   return created.status();
 }
 
-// Checks what the ways of making one communicator from another share.
 absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
                                        const fusecomm_comm_options* given, fusecomm_comm** group) {
   FUSECOMM_REQUIRE(group);
@@ -102,7 +105,7 @@ absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
   return Override(fusecomm::GroupSettings(*parent->comm), options);
 }
 
-}  // namespace
+}  // namespace fusecomm::capi
 
 fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusecomm_comm** comm) {
   return Guarded([&] {
@@ -140,18 +143,6 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
     FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     comm->comm->Abort(reason == nullptr ? "" : reason);
     return absl::OkStatus();
-  });
-}
-
-fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
-                                     const fusecomm_comm_options* options, fusecomm_comm** shrunk) {
-  return Guarded([&] {
-    FUSECOMM_ASSIGN_OR_RETURN(Settings settings, GroupSettings(comm, options, shrunk));
-    FUSECOMM_ASSIGN_OR_RETURN(const Duration patience, TimeoutOf(wait_seconds));
-    settings.is_group = comm->comm->settings().is_group;
-    return HandOut(
-        Shrink(*comm->comm, patience > Duration::zero() ? patience : settings.timeout, settings),
-        shrunk);
   });
 }
 

@@ -253,6 +253,16 @@ fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
   });
 }
 
+fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm,
+                                   fusecomm_sync** moved) {
+  return WithSync(sync, [&](GradientSync& self) {
+    FUSECOMM_REQUIRE(moved);
+    *moved = nullptr;
+    FUSECOMM_REQUIRE(comm);
+    return HandOut(Move(self, comm->comm), moved);
+  });
+}
+
 fusecomm_status fusecomm_sync_shard(fusecomm_sync* sync, size_t tensor, fusecomm_shard* shard) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_ASSIGN_OR_RETURN(const GradientSync::Shard own, self.ShardOf(tensor));

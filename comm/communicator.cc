@@ -26,16 +26,15 @@ Communicator::Communicator(std::shared_ptr<Runtime> runtime, int rank, int size,
       monitor_(engine(), size, settings_.timeout, {rank, settings_.log}, settings_.tracer),
       dispatcher_(engine(), monitor_, rank, size) {}
 
-absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(
-    std::shared_ptr<Runtime> runtime, Bootstrap& bootstrap, const Settings& settings,
-    const std::function<void()>& after_bootstrap) {
+absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_ptr<Runtime> runtime,
+                                                                   Bootstrap& bootstrap,
+                                                                   const Settings& settings) {
   FUSECOMM_RETURN_IF_ERROR(sharp::CheckCompatible(settings.sharp, settings.reproducible));
   std::shared_ptr<Communicator> comm(
       new Communicator(std::move(runtime), bootstrap.rank(), bootstrap.size(), settings));
   FUSECOMM_ASSIGN_OR_RETURN(
       comm->backends_,
       Backends::Create(*comm->runtime_, bootstrap, comm->settings_, comm->dispatcher_, *comm));
-  if (after_bootstrap) after_bootstrap();
   comm->engine().Attach(comm->dispatcher_);
   comm->open_ = true;
   // Across hosts, even a rank that computes must accept connections and pass failures on.
@@ -209,6 +208,19 @@ void Communicator::Abort(std::string_view reason) {
   Fail(Error(absl::StatusCode::kAborted, "rank ", rank(), " aborted the communicator",
              reason.empty() ? "" : ": ", reason))
       .IgnoreError();
+}
+
+void Communicator::AddDependent(const std::shared_ptr<Communicator>& group) {
+  std::erase_if(dependents_,
+                [](const std::weak_ptr<Communicator>& each) { return each.expired(); });
+  dependents_.push_back(group);
+}
+
+void Communicator::AbortWithDependents(std::string_view reason) {
+  Abort(reason);
+  for (const std::weak_ptr<Communicator>& each : dependents_) {
+    if (const std::shared_ptr<Communicator> group = each.lock()) group->Abort(reason);
+  }
 }
 
 absl::Status Communicator::Close() {

@@ -15,10 +15,10 @@ namespace fusecomm {
 // it ends all pending and later operations, on every rank.
 class Communicator final : public ControlGroup {
  public:
-  // Collective. `after_bootstrap` runs once `bootstrap` is no longer needed.
-  static absl::StatusOr<std::shared_ptr<Communicator>> Create(
-      std::shared_ptr<Runtime> runtime, Bootstrap& bootstrap, const Settings& settings,
-      const std::function<void()>& after_bootstrap = {});
+  // Collective.
+  static absl::StatusOr<std::shared_ptr<Communicator>> Create(std::shared_ptr<Runtime> runtime,
+                                                              Bootstrap& bootstrap,
+                                                              const Settings& settings);
   ~Communicator() { Close().IgnoreError(); }
 
   const Topology& topology() const { return backends_->topology(); }
@@ -53,9 +53,14 @@ class Communicator final : public ControlGroup {
 
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
+  // `group` is one that the library has made for itself, and that its user cannot abort.
+  void AddDependent(const std::shared_ptr<Communicator>& group);
+  void AbortWithDependents(std::string_view reason);
   // Leaves the group. Operations on streams have until their deadlines, and others a second; then
   // they are aborted, and that is the result.
   absl::Status Close();
+
+  uint64_t agreements = 0;  // How often Agree() has said yes, here and in its predecessors.
 
  private:
   Communicator(std::shared_ptr<Runtime> runtime, int rank, int size, Settings settings);
@@ -72,6 +77,7 @@ class Communicator final : public ControlGroup {
   Monitor monitor_;
   Dispatcher dispatcher_;
   std::unique_ptr<Backends> backends_;
+  std::vector<std::weak_ptr<Communicator>> dependents_;
   bool open_ = false;
 };
 

@@ -53,6 +53,9 @@ absl::Status GradientSync::SetUp() {
     };
     FUSECOMM_ASSIGN_OR_RETURN(options_.shard_group, group(Axis::kSharding));
     FUSECOMM_ASSIGN_OR_RETURN(options_.replica_group, group(Axis::kReplica));
+    // A rank that waits in them would not come to shrink.
+    comm_->AddDependent(options_.shard_group);
+    comm_->AddDependent(options_.replica_group);
   }
   const std::shared_ptr<Communicator>& reader = sharded() ? options_.shard_group : comm_;
   if (options_.with_gradients) FUSECOMM_RETURN_IF_ERROR(store_.Allocate(reader));

@@ -80,10 +80,6 @@ class MeasuredCost {
 
 absl::Status CopyParameters(GradientSync& from, GradientSync& to) {
   const Plan& plan = from.plan();
-  for (size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
-    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr gathering, from.ParameterRequest(bucket));
-    if (gathering != nullptr) FUSECOMM_RETURN_IF_ERROR(gathering->Wait());
-  }
   CopyList copies;
   for (size_t i = 0; i < plan.tensors().size(); ++i) {
     const Tensor& tensor = plan.tensors()[i];
@@ -104,6 +100,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
   FUSECOMM_RETURN_IF_ERROR(TakeLatest(*sync.comm(), arrivals));
 
   SyncOptions options = sync.options();
+  options.first_plan = options.first_plan.value_or(options.plan);
   std::vector<size_t>& order = options.plan.order;
   order.resize(arrivals.size());
   std::iota(order.rbegin(), order.rend(), 0);
@@ -126,8 +123,25 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
   }
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<GradientSync> rebuilt,
                             GradientSync::Create(sync.comm(), plan.tensors(), options));
-  if (options.with_parameters) FUSECOMM_RETURN_IF_ERROR(CopyParameters(sync, *rebuilt));
+  if (!options.with_parameters) return rebuilt;
+  for (size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
+    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr gathering, sync.ParameterRequest(bucket));
+    if (gathering != nullptr) FUSECOMM_RETURN_IF_ERROR(gathering->Wait());
+  }
+  FUSECOMM_RETURN_IF_ERROR(CopyParameters(sync, *rebuilt));
   return rebuilt;
+}
+
+absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
+                                                   std::shared_ptr<Communicator> comm) {
+  SyncOptions options = sync.options();
+  options.plan = options.first_plan.value_or(options.plan);
+  options.shard_group = options.replica_group = nullptr;
+  FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<GradientSync> moved,
+                            GradientSync::Create(std::move(comm), sync.plan().tensors(), options));
+  sync.Drain().IgnoreError();
+  if (options.with_parameters) FUSECOMM_RETURN_IF_ERROR(CopyParameters(sync, *moved));
+  return moved;
 }
 
 }  // namespace fusecomm

@@ -1,4 +1,4 @@
-// A better plan, from what the last step showed.
+// One sync from another: with a better plan, or on another communicator.
 #pragma once
 
 #include <memory>
@@ -11,5 +11,10 @@ namespace fusecomm {
 // gradients arrived. With `tune`, it also times the group's collectives and cuts the buckets where
 // that leaves the least communication exposed. Parameters are copied over; gradients are not.
 absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool tune);
+
+// Collective on `comm`. It has the plan that `sync` was created with, which is all that a new rank
+// can know, and groups of its own. Parameters are copied over as they are.
+absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
+                                                   std::shared_ptr<Communicator> comm);
 
 }  // namespace fusecomm

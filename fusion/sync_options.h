@@ -13,6 +13,7 @@ namespace fusecomm {
 
 struct SyncOptions {
   PlanPolicy plan;
+  std::optional<PlanPolicy> first_plan;  // If `plan` was rebuilt from another.
   BufferLocation location;
   bool average = true;  // Over ranks and micro-batches. Otherwise a sum.
   double scale = 1;

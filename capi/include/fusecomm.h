@@ -20,6 +20,7 @@
 #include "fusecomm/inspect.h"
 #include "fusecomm/pipeline.h"
 #include "fusecomm/queue.h"
+#include "fusecomm/recovery.h"
 #include "fusecomm/request.h"
 #include "fusecomm/sync.h"
 #include "fusecomm/types.h"

@@ -1,116 +1,153 @@
 #include "comm/groups/shrink.h"
 
 #include <algorithm>
-#include <map>
-#include <thread>
 
-#include "comm/bootstrap/store.h"
-#include "comm/core/text.h"
 #include "comm/core/wire.h"
+#include "comm/groups/survivors.h"
 
 namespace fusecomm {
 namespace {
 
-// Every survivor holds a copy of all that any has set.
-class Survivors final : public Store {
+constexpr size_t kMaxEntryBytes = 256 * kKiB;
+// A joiner has nothing else to do, and the whole job waits for it.
+constexpr std::chrono::seconds kJoinersTime(10);
+
+// The sponsor passes on what its joiner says, and sends it every table.
+class SurvivorsBootstrap final : public Bootstrap {
  public:
-  Survivors(OutOfBandChannel& channel, int rank, int size)
-      : channel_(channel), rank_(rank), size_(size) {}
+  SurvivorsBootstrap(Survivors& survivors, int rank, int size, Duration patience,
+                     FramedSocket* joiner)
+      : Bootstrap(rank, size), survivors_(survivors), patience_(patience), joiner_(joiner) {}
 
-  // Each says that it is here. Once all have or are gone, the lowest of them lists the members.
-  absl::StatusOr<std::vector<int>> Agree(Duration patience) {
-    constexpr std::chrono::seconds kTimeForTheList(2);
-    FUSECOMM_RETURN_IF_ERROR(Set(absl::StrCat("here/", rank_), ""));
-    for (const Time deadline = Now() + patience;;
-         std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-      Collect();
-      if (const auto list = values_.find("members"); list != values_.end())
-        return Adopt(list->second);
-      std::vector<int> here;
-      std::vector<int> silent;
-      for (int rank = 0; rank < size_; ++rank) {
-        if (!channel_.IsGone(rank))
-          (values_.contains(absl::StrCat("here/", rank)) ? here : silent).push_back(rank);
-      }
-      if (!silent.empty() && Now() < deadline) continue;
-      // Silent ranks may be alive behind a partition, and only one side may go on.
-      if (silent.size() > here.size() || (silent.size() == here.size() && silent[0] < here[0])) {
-        return TimedOut("shrink: too few ranks have come to go on without ", NameRanks(silent));
-      }
-      if (here[0] == rank_) {
-        WireWriter list;
-        for (const int member : here) list.Number(member);
-        FUSECOMM_RETURN_IF_ERROR(Set("members", list.bytes()));
-      } else if (Now() > deadline + patience + kTimeForTheList) {
-        return TimedOut("shrink: rank ", here[0], " has stopped answering");
-      }
-    }
-  }
-
-  absl::Status Set(const std::string& key, std::string_view value) override {
-    return channel_.Broadcast(WireWriter().Text(prefix_ + key).Text(value).bytes());
-  }
-
-  absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
-    constexpr std::chrono::milliseconds kStragglerTime(500);
-    Collect();
-    if (const auto found = values_.find(prefix_ + key); found != values_.end())
-      return found->second;
-    const auto gone =
-        std::ranges::find_if(members_, [this](int member) { return channel_.IsGone(member); });
-    if (gone == members_.end()) return std::nullopt;
-    loss_noticed_ = loss_noticed_.value_or(Now());
-    if (Now() < *loss_noticed_ + kStragglerTime) return std::nullopt;
-    return PeerLost("shrink: ", DescribeDeparture(*gone, Departure::kVanished));
+  absl::StatusOr<std::string> HearJoiner() {
+    absl::StatusOr<std::optional<std::string>> frame;
+    FUSECOMM_RETURN_IF_ERROR(survivors_.Await(
+        [&] {
+          frame = joiner_->TryReceive(kMaxEntryBytes);
+          return !frame.ok() || frame->has_value();
+        },
+        Now() + kJoinersTime));
+    if (!frame.ok()) return frame.status();
+    return frame->value_or("");
   }
 
  private:
-  void Collect() {
-    for (const std::string& message : channel_.Collect()) {
-      WireReader reader(message);
-      const std::string_view key = reader.Text();
-      values_.emplace(key, reader.Text());
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
+                                                     Time /*deadline*/) override {
+    ++exchanges_;
+    FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(rank()), own));
+    if (joiner_ != nullptr) {
+      FUSECOMM_ASSIGN_OR_RETURN(const std::string theirs, HearJoiner());
+      FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(size() - 1), theirs));
     }
+    std::vector<std::string> all(size());
+    WireWriter table;
+    table.Status(absl::OkStatus());
+    const Time deadline = Now() + patience_ + kJoinersTime;
+    for (int member = 0; member < size(); ++member) {
+      FUSECOMM_ASSIGN_OR_RETURN(all[member], survivors_.Hear(Topic(member), deadline));
+      table.Text(all[member]);
+    }
+    if (joiner_ != nullptr)
+      FUSECOMM_RETURN_IF_ERROR(joiner_->Send(table.bytes(), Now() + kJoinersTime));
+    return all;
   }
 
-  absl::StatusOr<std::vector<int>> Adopt(std::string_view list) {
-    for (WireReader reader(list); !reader.done();)
-      members_.push_back(static_cast<int>(reader.Number()));
-    if (!std::ranges::binary_search(members_, rank_))
-      return TimedOut("shrink: the others have gone on without rank ", rank_);
-    prefix_ = absl::StrCat(MixHash(0, list), "/");  // Ranks with different lists must not meet.
-    return members_;
-  }
+  std::string Topic(int member) const { return absl::StrCat(exchanges_, "/", member); }
 
-  OutOfBandChannel& channel_;
-  const int rank_;
-  const int size_;
-  std::map<std::string, std::string> values_;
-  std::vector<int> members_;
-  std::string prefix_;
-  std::optional<Time> loss_noticed_;
+  Survivors& survivors_;
+  const Duration patience_;
+  FramedSocket* const joiner_;
+  int exchanges_ = 0;
 };
+
+absl::StatusOr<std::shared_ptr<Communicator>> TryRound(Communicator& old, const Regrouping& how,
+                                                       Survivors& survivors,
+                                                       const Survivors::Roster& roster,
+                                                       FramedSocket* joiner) {
+  const auto rank =
+      static_cast<int>(std::ranges::find(roster.members, old.rank()) - roster.members.begin());
+  const int size = static_cast<int>(roster.members.size()) + (roster.sponsor >= 0 ? 1 : 0);
+  if (joiner != nullptr) {
+    const std::string welcome =
+        WireWriter().Status(absl::OkStatus()).Number(size).Number(roster.agreements).bytes();
+    FUSECOMM_RETURN_IF_ERROR(joiner->Send(welcome, Now() + kJoinersTime));
+  }
+  SurvivorsBootstrap bootstrap(survivors, rank, size, how.patience, joiner);
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> comm,
+                            Communicator::Create(old.runtime(), bootstrap, how.settings));
+  if (joiner != nullptr) FUSECOMM_RETURN_IF_ERROR(bootstrap.HearJoiner().status());
+  if (!survivors.Confirm(Now() + how.patience + kJoinersTime))
+    return PeerLost("shrink: another rank has begun again");
+  comm->agreements = roster.agreements;
+  return comm;
+}
+
+bool IsLossOfARank(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) || absl::IsAborted(status);
+}
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
-                                                     const Settings& settings) {
-  FUSECOMM_RETURN_IF_ERROR(failed.CheckProcess());
+absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const Regrouping& how,
+                                                      bool is_growing, FramedSocket joiner) {
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<OutOfBandChannel> channel,
-                            failed.backends().TakeOutOfBandChannel());
-  failed.Abort("it is shrinking");
-  failed.Close().IgnoreError();
-  Survivors survivors(*channel, failed.rank(), failed.size());
-  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int> members, survivors.Agree(patience));
-  const auto rank = static_cast<int>(std::ranges::find(members, failed.rank()) - members.begin());
-  absl::StatusOr<std::shared_ptr<Communicator>> shrunk = Communicator::Create(
-      failed.runtime(), *MakeStoreBootstrap(survivors, rank, static_cast<int>(members.size())),
-      settings, [&] { channel->Deliver(members); });
-  if (shrunk.ok()) failed.monitor().board().Withdraw();
-  // A rank on another host that comes late must not take us for dead, and go on alone.
-  if (shrunk.ok() && failed.topology().host_count() > 1)
-    (*shrunk)->backends().Keep(std::move(channel));
-  return shrunk;
+                            old.backends().TakeOutOfBandChannel());
+  old.Close().IgnoreError();
+  Survivors survivors(*channel, old.rank(), old.size(), how.excluded);
+  // A round fails through the loss of a rank or a joiner, or follows one that did.
+  for (int rounds_left = 2 * old.size() + 2;; --rounds_left) {
+    FUSECOMM_ASSIGN_OR_RETURN(
+        const Survivors::Roster roster,
+        survivors.Meet({old.agreements, is_growing, joiner.valid()}, how.patience));
+    const bool is_sponsor = roster.sponsor == old.rank();
+    absl::StatusOr<std::shared_ptr<Communicator>> comm =
+        TryRound(old, how, survivors, roster, is_sponsor ? &joiner : nullptr);
+    if (is_sponsor)
+      std::exchange(joiner, {})
+          .Send(WireWriter().Status(comm.status()).bytes(), Now())
+          .IgnoreError();
+    is_growing = false;
+    if (!comm.ok() && rounds_left > 0 && (roster.sponsor >= 0 || IsLossOfARank(comm.status())))
+      continue;
+    if (!comm.ok()) return comm;
+    const Engine::Lock lock(old.runtime()->engine());
+    old.backends().NoteReplaced();
+    old.monitor().board().Withdraw();
+    // A rank on another host that comes late must not take us for dead, and go on alone.
+    if (old.topology().host_count() > 1) (*comm)->backends().Keep(std::move(channel));
+    return comm;
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, const Regrouping& how) {
+  FUSECOMM_RETURN_IF_ERROR(failed.CheckProcess());
+  for (const int rank : how.excluded) {
+    if (rank < 0 || rank >= failed.size() || rank == failed.rank())
+      return Invalid("shrink: ", rank, " is not one of the other ranks, of 0 to ",
+                     failed.size() - 1);
+  }
+  failed.AbortWithDependents("it is shrinking");
+  return Regroup(failed, how, /*is_growing=*/false, {});
+}
+
+// A rank that has finished the all-reduce knows that all have voted yes, and shows that by its
+// count when it comes to shrink. If no survivor has, none has acted on it.
+absl::StatusOr<Agreement> Agree(Communicator& comm, bool vote, const Regrouping& how) {
+  uint8_t all = vote ? 1 : 0;
+  const absl::Status status = comm.Run(Call{.collective = Collective::kAllReduce,
+                                            .op = Op::kAnd,
+                                            .in = &all,
+                                            .out = &all,
+                                            .count = 1,
+                                            .label = "fusecomm: agree"});
+  if (status.ok()) {
+    comm.agreements += all;
+    return Agreement{all != 0};
+  }
+  if (!IsLossOfARank(status)) return status;
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> shrunk, Shrink(comm, how));
+  return Agreement{shrunk->agreements > comm.agreements, shrunk};
 }
 
 }  // namespace fusecomm

@@ -3,13 +3,32 @@
 
 #include <memory>
 
+#include "comm/bootstrap/frames.h"
 #include "comm/communicator.h"
 
 namespace fusecomm {
 
-// Every survivor calls it. It aborts `failed` if that has not failed yet. A rank that is neither
-// known to be gone nor calls within `patience` is left out, if the others outnumber such ranks.
-absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, Duration patience,
-                                                     const Settings& settings);
+struct Regrouping {
+  // A rank that is neither known to be dead nor comes within this is left out, if the others
+  // outnumber such ranks.
+  Duration patience;
+  Settings settings;
+  std::vector<int> excluded;  // They count as dead.
+};
+
+// Every survivor calls it. It aborts `failed` if that has not failed yet.
+absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, const Regrouping& how);
+
+// Whether every rank's `vote` is yes. All survivors get the same answer, whoever dies meanwhile.
+struct Agreement {
+  bool is_yes;
+  std::shared_ptr<Communicator> shrunk;  // If `comm` has failed.
+};
+absl::StatusOr<Agreement> Agree(Communicator& comm, bool vote, const Regrouping& how);
+
+// What these and Grow() do once `old` has no more work. If all ranks are growing, one's `joiner`
+// becomes the last rank, unless it fails first.
+absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const Regrouping& how,
+                                                      bool is_growing, FramedSocket joiner);
 
 }  // namespace fusecomm

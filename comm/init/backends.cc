@@ -75,7 +75,7 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
   if (topology.host_count() > 1) worker = OpenWorker(runtime);
   // A failure takes the worker with it, so shrinking needs another.
   absl::StatusOr<std::unique_ptr<ucx::Worker>> spare = nullptr;
-  if (topology.host_count() > 1 && !settings.is_group) spare = OpenWorker(runtime);
+  if (topology.host_count() > 1) spare = OpenWorker(runtime);
   WireWriter own_addresses;
   for (const auto* each : {&worker, &spare})
     own_addresses.Text(each->ok() && **each != nullptr ? (**each)->address() : "");
@@ -138,12 +138,10 @@ absl::Status Backends::RequestSharp(sharp::Mode mode, sharp::Use use) {
 }
 sharp::Report Backends::sharp() const { return nccl_->sharp(); }
 
+void Backends::NoteReplaced() { nccl_->LowerFailureFlag(); }
+
 absl::StatusOr<std::unique_ptr<OutOfBandChannel>> Backends::TakeOutOfBandChannel() {
-  if (channel_taken_) return Invalid("the communicator has been shrunk already");
-  if (topology_.host_count() > 1 && channel_ == nullptr) {
-    return Unsupported(
-        "a group that spans hosts cannot shrink; shrink its parent, and create the group again");
-  }
+  if (channel_taken_) return Invalid("the communicator has shrunk or grown already");
   channel_taken_ = true;
   return channel_ != nullptr ? std::move(channel_) : shm::MakeOutOfBandChannel(*local_);
 }

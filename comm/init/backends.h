@@ -38,6 +38,8 @@ class Backends {
 
   // For shrinking. It works once.
   absl::StatusOr<std::unique_ptr<OutOfBandChannel>> TakeOutOfBandChannel();
+  // Its failure no longer concerns the work on its GPU. Needs the engine's lock.
+  void NoteReplaced();
   void Keep(std::unique_ptr<OutOfBandChannel> used) { used_channel_ = std::move(used); }
 
  private:

@@ -113,8 +113,10 @@ absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& hos
   return addresses;
 }
 
-absl::StatusOr<Descriptor> Listen(const SocketAddress& address) {
+absl::StatusOr<Descriptor> Listen(const SocketAddress& address, bool shares_port) {
   FUSECOMM_ASSIGN_OR_RETURN(Descriptor listener, OpenSocket(address.storage.ss_family));
+  if (const int on = 1; shares_port)
+    setsockopt(listener.get(), SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
   if (bind(listener.get(), Raw(address), address.length) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
     const int error = errno;

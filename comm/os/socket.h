@@ -27,7 +27,9 @@ SocketAddress LocalAddress(std::string_view name);
 // IPv4 addresses come first. An empty `host` means every interface.
 absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& host, int port);
 
-absl::StatusOr<Descriptor> Listen(const SocketAddress& address);
+// With `shares_port`, this user's other processes may listen there too, and each connection goes to
+// one.
+absl::StatusOr<Descriptor> Listen(const SocketAddress& address, bool shares_port = false);
 
 // The next waiting connection, or an invalid descriptor if none waits. Local connections from
 // other users are dropped.

@@ -125,6 +125,8 @@ class PipelineWork(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("context", c.c_void_p), ("output_bytes", PipelineWorkOutputBytes), ("forward", PipelineWorkForward), ("backward", PipelineWorkBackward), ("syncs", c.c_void_p), ("tied_gradient", c.c_void_p), ("tied_count", c.c_size_t), ("tied_dtype", c.c_int32), ("reserved", c.c_int32)]
 class QueueOptions(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("memory", c.c_int32), ("reserved", c.c_int32), ("stream", c.c_void_p)]
+class JoinOptions(Sized):
+    _fields_ = [("struct_size", c.c_size_t), ("addresses", c.c_char_p), ("secret", c.c_char_p), ("plan", c.c_char_p)]
 # The result of each, and then its parameters.
 FUNCTIONS: dict[str, list[type | None]] = {
     "version": [c.c_char_p],
@@ -226,4 +228,11 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "queue_all_reduce": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p, c.c_size_t, c.c_int32, c.c_int32, c.c_void_p, c.c_void_p],
     "queue_flush": [c.c_int32, c.c_void_p],
     "queue_destroy": [c.c_int32, c.c_void_p],
+    "comm_exclude": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_double, c.c_void_p, c.c_void_p],
+    "comm_agree": [c.c_int32, c.c_void_p, c.c_void_p, c.c_double, c.c_void_p],
+    "sync_move": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "listener_create": [c.c_int32, c.c_void_p, c.c_void_p],
+    "listener_destroy": [None, c.c_void_p],
+    "comm_grow": [c.c_int32, c.c_void_p, c.c_void_p, c.c_double, c.c_void_p],
+    "comm_join": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
 }

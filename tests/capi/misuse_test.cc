@@ -40,7 +40,8 @@ TEST_CASE("null handles are refused, and destroying one is fine") {
       fusecomm_queue_flush, fusecomm_batch_solve, fusecomm_schedule_steps,
       fusecomm_schedule_simulate, fusecomm_exchange_create, fusecomm_exchange_post,
       fusecomm_relay_loss, fusecomm_pipeline_create, fusecomm_pipeline_train,
-      fusecomm_pipeline_evaluate);
+      fusecomm_pipeline_evaluate, fusecomm_comm_exclude, fusecomm_comm_agree, fusecomm_comm_grow,
+      fusecomm_comm_join, fusecomm_listener_create, fusecomm_sync_move, fusecomm_sync_non_finite);
   CHECK(fusecomm_comm_destroy(nullptr) + fusecomm_sync_destroy(nullptr) +
             fusecomm_grid_destroy(nullptr) + fusecomm_queue_destroy(nullptr) +
             fusecomm_exchange_destroy(nullptr) + fusecomm_pipeline_destroy(nullptr) ==

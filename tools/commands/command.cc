@@ -113,9 +113,10 @@ BenchmarkGroup JobFlags::Join() const {
           memory};
 }
 
-Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body) {
+Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body,
+                 std::optional<int> respawns) {
   constexpr int kShellSignalBase = 128;
-  FUSECOMM_ASSIGN_OR_RETURN(const JobEnd end, LaunchRanks(ranks, bind, body));
+  FUSECOMM_ASSIGN_OR_RETURN(const JobEnd end, LaunchRanks(ranks, bind, body, respawns));
   if (end.ok()) return 0;
   if (end.interrupt != 0) {
     Complain(end.Describe() + "; all ranks were ended", false);

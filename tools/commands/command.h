@@ -74,7 +74,8 @@ struct JobFlags {
 
 // Starts ranks and waits. Reports the first failure; with `pass_bad_usage`, a rank's exit status of
 // kExitBadUsage becomes ours.
-Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body);
+Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body,
+                 std::optional<int> respawns = std::nullopt);
 
 // 1234567 as "1,234,567".
 std::string WithCommas(size_t number);

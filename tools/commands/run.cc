@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <limits>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
@@ -31,6 +32,8 @@ class RunCommand final : public Command {
     AddInteger(app, "-n,--ranks", ranks_, 1, kMaxLaunchedRanks, "How many ranks to start")
         ->required();
     app.add_flag("--no-bind", no_bind_, "Do not bind each rank to its share of the cores");
+    AddInteger(app, "--respawn", respawns_, 0, std::numeric_limits<int>::max(),
+               "Keep the others when a rank fails, and start ranks again up to this often in all");
     // Not a positional option, in which CLI11 would take a word such as "[a,b]" for a list.
     app.prefix_command(CLI::PrefixCommandMode::PositionalOnly);
     app.usage("fusecomm run [OPTIONS] -- PROGRAM ARGS");
@@ -47,14 +50,17 @@ class RunCommand final : public Command {
     std::ranges::transform(words_, arguments.begin(),
                            [](std::string& word) { return word.data(); });
     FUSECOMM_ASSIGN_OR_RETURN(const ReservedPort store, ReserveLoopbackPort());
-    return RunRanks(ranks_, !no_bind_, /*pass_bad_usage=*/false, [&] {
-      return ExitStatusOf([&] {
-        SetVariablesOfTorchrun(store.port);
-        execvp(arguments[0], arguments.data());
-        const int error = errno;
-        return ErrnoError("run " + words_[0], error);
-      });
-    });
+    return RunRanks(
+        ranks_, !no_bind_, /*pass_bad_usage=*/false,
+        [&] {
+          return ExitStatusOf([&] {
+            SetVariablesOfTorchrun(store.port);
+            execvp(arguments[0], arguments.data());
+            const int error = errno;
+            return ErrnoError("run " + words_[0], error);
+          });
+        },
+        respawns_ < 0 ? std::nullopt : std::optional(respawns_));
   }
 
  private:
@@ -75,6 +81,7 @@ class RunCommand final : public Command {
 
   const size_t cores_ = AllowedCores().size();
   int ranks_ = 0;
+  int respawns_ = -1;
   bool no_bind_ = false;
   std::vector<std::string> words_;
 };

@@ -82,6 +82,8 @@ class Job {
   explicit Job(const sigset_t& signals) : signals_(signals), earlier_(Descendants()) {}
 
   void Add(pid_t pid, int rank) { running_[pid] = rank; }
+  // From now on, it is told of each rank that fails while others go on.
+  void Tolerate(std::function<void(const JobEnd&)> on_loss) { on_loss_ = std::move(on_loss); }
 
   JobEnd Supervise() {
     while (!running_.empty() && end_.ok()) HandleNextSignal(Time::max());
@@ -132,18 +134,29 @@ class Job {
     int status = 0;
     const pid_t pid = waitpid(wanted, &status, WNOHANG);
     const auto rank = running_.extract(pid);
-    if (!rank.empty() && status != 0 && end_.ok()) {
-      end_.failed_rank = rank.mapped();
-      end_.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
-      end_.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    if (rank.empty() || !end_.ok()) return pid > 0;
+    const JobEnd failure{.failed_rank = rank.mapped(),
+                         .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                         .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
+    const bool was_too_late = on_loss_ && failure.exit_code == kExitTooLate && first_loss_;
+    if (status == 0) {
+      any_finished_ = true;
+    } else if (any_finished_ ? !was_too_late : !on_loss_ || running_.empty()) {
+      end_ = any_finished_ ? failure : first_loss_.value_or(failure);
+    } else if (!was_too_late) {
+      first_loss_ = first_loss_.value_or(failure);
+      on_loss_(failure);
     }
-    return pid > 0;
+    return true;
   }
 
   sigset_t signals_;
   std::vector<pid_t> earlier_;  // Children from before the job, as a shell's exec leaves them.
   std::map<pid_t, int> running_;
   JobEnd end_;
+  std::function<void(const JobEnd&)> on_loss_;
+  std::optional<JobEnd> first_loss_;
+  bool any_finished_ = false;
 };
 
 void SetVariable(const char* name, const absl::AlphaNum& value) {
@@ -161,7 +174,8 @@ std::string JobEnd::Describe() const {
   return absl::StrCat("rank ", failed_rank, " exited with status ", exit_code);
 }
 
-absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int()>& body) {
+absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int()>& body,
+                                   std::optional<int> respawns) {
   FUSECOMM_ASSIGN_OR_RETURN(ReservedPort rendezvous, ReserveLoopbackPort());
   const std::vector<int> cores = CoresByPosition();
   sigset_t signals;
@@ -185,16 +199,13 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
     SetVariable("FUSECOMM_SECRET", absl::StrCat(absl::Hex(RandomIdentity(), absl::kZeroPad16),
                                                 absl::Hex(RandomIdentity(), absl::kZeroPad16)));
   const pid_t launcher = getpid();
-  for (int rank = 0; rank < ranks; ++rank) {
+  const std::string address = absl::StrCat("127.0.0.1:", rendezvous.port);
+  const auto start = [&](int rank, bool joins) {
     const pid_t pid = fork();
-    if (pid < 0) {
-      const absl::Status failure = ErrnoError("start another rank");
-      job.End();
-      return failure;
-    }
+    if (pid < 0) return ErrnoError("start another rank");
     if (pid > 0) {
       job.Add(pid, rank);
-      continue;
+      return absl::OkStatus();
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) _exit(1);
@@ -204,9 +215,22 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
     for (const char* name : {"FUSECOMM_RANK", "FUSECOMM_LOCAL_RANK"}) SetVariable(name, rank);
     for (const char* name : {"FUSECOMM_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"})
       SetVariable(name, ranks);
-    SetVariable("FUSECOMM_RENDEZVOUS", absl::StrCat("127.0.0.1:", rendezvous.port));
+    SetVariable("FUSECOMM_RENDEZVOUS", address);
+    if (joins) SetVariable("FUSECOMM_JOIN", address);
     std::exit(body());
+  };
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (const absl::Status status = start(rank, /*joins=*/false); !status.ok()) {
+      job.End();
+      return status;
+    }
   }
+  if (!respawns) return job.Supervise();
+  job.Tolerate([&, left = *respawns](const JobEnd& loss) mutable {
+    const bool again = left-- > 0 && start(loss.failed_rank, /*joins=*/true).ok();
+    std::fprintf(stderr, "fusecomm: %s; %s\n", loss.Describe().c_str(),
+                 again ? "it is started again" : "the others go on without it");
+  });
   return job.Supervise();
 }
 

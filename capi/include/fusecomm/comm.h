@@ -91,7 +91,7 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
 /* After a failure: every survivor calls this, and gets a communicator without the ranks that are
  * gone, in the old order. A rank that has not called it after `wait_seconds` (0: the timeout) is
  * left out, provided that the others outnumber such ranks. It aborts `comm` if that has not failed;
- * destroy it afterwards. `options` are as for a group. A group that spans hosts cannot shrink. */
+ * destroy it afterwards. `options` are as for a group. recovery.h has more. */
 fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
                                      const fusecomm_comm_options* options, fusecomm_comm** shrunk);
 

@@ -27,6 +27,10 @@ class NcclBackend final : public Backend, private sharp::Group {
   // Collective, before any other use.
   absl::Status RequestSharp(sharp::Mode mode, sharp::Use use);
   sharp::Report sharp() const;
+  // Once it has left. Needs the engine's lock.
+  void LowerFailureFlag() {
+    if (open_) started_->tracker.LowerFailureFlag();
+  }
 
   const char* name() const override { return "nccl"; }
   absl::Status Open(int ordinal) override;

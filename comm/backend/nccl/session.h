@@ -49,6 +49,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void RaiseFailureFlag(const absl::Status& failure) {
     if (raised_ == nullptr) raised_ = gpu_.failure_flag().Raise(failure);
   }
+  void LowerFailureFlag() { raised_.reset(); }
   // Later calls fail.
   void Refuse() { refusing_ = true; }
   bool refusing() const { return refusing_; }

@@ -22,6 +22,10 @@ class Tracker {
   // Ends the kernels that wait for peers, and waits until `pending` have left the stream.
   Task Abort(const OperationList& pending);
   Time NextPoll() const;
+  void LowerFailureFlag() {
+    suspicion_.reset();
+    session_.LowerFailureFlag();
+  }
 
  private:
   absl::StatusOr<bool> HasPassed(const Operation& operation) const;

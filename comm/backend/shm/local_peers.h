@@ -18,6 +18,7 @@ class LocalPeers final : public FailureDetector {
  public:
   LocalPeers(const Segment& segment, std::vector<int> ranks,
              std::vector<std::shared_ptr<const ProcessHandles>> processes, Health& health);
+  ~LocalPeers() override { own_.destroyed.Raise(1); }
 
   // The communicator's numbers of the local ranks.
   const std::vector<int>& ranks() const { return ranks_; }
@@ -37,9 +38,10 @@ class LocalPeers final : public FailureDetector {
 
   void CheckHealth(uint64_t started) override;
   Departure DepartureOf(int peer) const override { return departures_[peer]; }
-  // Whether its process has, whatever it did before.
+  // Whether its process or its communicator has, whatever it did before.
   bool HasEnded(int peer) const {
-    return WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time());
+    return segment_.StateOf(peer).destroyed.Read() != 0 ||
+           WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time());
   }
   void PingAll() override;
   PeerStatus StatusOf(int peer) const override;

@@ -51,6 +51,7 @@ struct RankState {
   Flag started;               // Collectives that it has started, as of its last health check.
   Flag heartbeat;             // Its health checks.
   Flag closed;                // 1 once it has left.
+  Flag destroyed;             // 1 once it can no longer shrink either.
   Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
   Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   int32_t failure_code;

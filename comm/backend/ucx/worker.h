@@ -14,9 +14,9 @@
 
 #include "comm/backend/ucx/connection.h"
 #include "comm/backend/ucx/context.h"
-#include "comm/backend/ucx/fork_guard.h"
 #include "comm/core/task.h"
 #include "comm/os/clock.h"
+#include "comm/os/fork_guard.h"
 
 namespace fusecomm::ucx {
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError("fusecomm.torch needs PyTorch: pip install torch")
 
-from fusecomm.torch import backend
+from fusecomm.torch import _step_guard, _survival, backend
 from fusecomm.torch.backend import Options
 from fusecomm.torch.communicator import Communicator
 from fusecomm.torch.data_parallel import DataParallel
@@ -26,3 +26,6 @@ __all__ = [
 ]
 
 backend.register()
+if _survival.is_joiner():
+    _survival.isolate_joiner()
+    _step_guard.install()

@@ -103,6 +103,11 @@ class Buckets:
         self.sync = Sync(comm, named, **self._options, **self.scattering)
         self._enter()
 
+    def restart(self, comm: Communicator) -> None:
+        """Collective. As after wrapping, since a new rank knows nothing else."""
+        self.is_planned, self._tuning_due = False, self._wants_tuning
+        self.create(comm, self.gradients.values())
+
     def _enter(self) -> None:
         assert self.sync is not None
         for index, gradient in enumerate(self.order):

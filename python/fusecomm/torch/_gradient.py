@@ -189,6 +189,10 @@ class Gradient:
             del gradient.watched_version, gradient.may_be_scaled
             gradient.__class__ = torch.Tensor  # type: ignore[assignment]
 
+    def forget(self) -> None:
+        self._precise = None
+        self.set_averaged()
+
     # ---- Accumulating in float32. ----
 
     def precise(self) -> torch.Tensor:

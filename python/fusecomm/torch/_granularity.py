@@ -36,6 +36,7 @@ def _trial(make: Factory, device: torch.device, numbers: Sequence[int]) -> torch
     ramp = torch.arange(12.0, device=device).view(3, 4)
     matrices = [(ramp + number).sin().requires_grad_() for number in numbers]
     optimizer = make(matrices)
+    optimizer._guards_itself = True  # type: ignore[attr-defined]
     for step in range(12):
         for number, matrix in zip(numbers, matrices, strict=True):
             matrix.grad = (ramp * (number + 1) + step).cos() * (1 + 1000 * number * step)

@@ -13,6 +13,7 @@ from fusecomm.torch._buckets import Buckets
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._gradient import Gradient
 from fusecomm.torch._join import Event, Membership
+from fusecomm.torch._survival import Survival
 from fusecomm.torch.communicator import Communicator
 
 # Oldest first.
@@ -55,6 +56,7 @@ class Reducer:
         self.buckets = Buckets(module, options, tunes, lambda gradient: this._on_arrival(gradient))
         weakref.finalize(self, self.buckets.release)
         self.join = Membership()
+        self.survival: Survival | None = None
         self.tokens: float | None = None
         self.non_finite: NonFinite | None = None
         self.is_enabled = True  # Not under no_sync().
@@ -83,6 +85,38 @@ class Reducer:
         self.comm.broadcast([*self.module.parameters(), *self.module.buffers()])
         self._buffers_due = self.shares_buffers
 
+    # ---- With survive=True. ----
+
+    def with_peers(self, work: Callable[[], object], decides_step: bool = False) -> None:
+        if self.survival is None:
+            work()
+        else:
+            (self.survival.attempt if decides_step else self.survival.run)(work)
+
+    def drop_step(self) -> None:
+        """The gradients become zeros, since GradScaler needs some. The step guard removes them."""
+        self._step, self.tokens, self.averages_next_backward = None, None, False
+        for parameter, gradient in self.buckets.gradients.items():
+            parameter.grad = None if parameter.grad is None else torch.zeros_like(parameter)
+            gradient.forget()
+
+    def drop_gradients(self) -> None:
+        self.module.zero_grad()
+        self.drop_step()
+
+    def restart(self, root: int) -> None:
+        """Collective, on a new communicator."""
+        self.buckets.refresh()
+        self.buckets.restart(self.comm)
+        if self.shares_buffers:
+            copies = [each.clone() for each in self.module.buffers()]  # A death may tear them.
+            self.comm.broadcast(copies, root)
+            assert self.survival is not None
+            self.survival.check_gpu()
+            for buffer, copy in zip(self.module.buffers(), copies, strict=True):
+                buffer.data.copy_(copy)
+        self._buffers_due = self.shares_buffers
+
     # ---- Before backward. ----
 
     def prepare(self) -> None:
@@ -91,6 +125,9 @@ class Reducer:
         if self._step is not None:
             return
         self.buckets.refresh()
+        self.with_peers(self._share_buffers_if_due)
+
+    def _share_buffers_if_due(self) -> None:
         if not self._buffers_due or next(self.module.buffers(), None) is None:
             return
         try:
@@ -180,11 +217,14 @@ class Reducer:
             step.came_again = gradient if gradient in step.sent else step.came_again
         step.arrived[gradient] = None
         if self.buckets.is_planned and not (gradient.comes_last or gradient.has_other_hooks()):
-            if not step.sent:
-                self._involve_peers(step)
-                self._weigh()
-            step.sent.add(gradient)
-            gradient.send()
+            self.with_peers(lambda: self._send(step, gradient))
+
+    def _send(self, step: _Step, gradient: Gradient) -> None:
+        if not step.sent:
+            self._involve_peers(step)
+            self._weigh()
+        step.sent.add(gradient)
+        gradient.send()
 
     def _involve_peers(self, step: _Step) -> None:
         if step.root is None:
@@ -209,6 +249,10 @@ class Reducer:
             self._step = None
             return
         self.abandon()  # In case that something fails.
+        self.with_peers(lambda: self._average(step, joined_root), decides_step=True)
+
+    def _average(self, step: _Step, joined_root: int | None) -> None:
+        buckets = self.buckets
         step.root = step.root if joined_root is None else joined_root
         self._involve_peers(step)
         was_planned = buckets.is_planned
@@ -298,6 +342,9 @@ class Reducer:
 
     def agree(self, optimizer: object) -> None:
         """Collective. Afterwards the gradients are averaged."""
+        self.with_peers(lambda: self._agree(optimizer), decides_step=True)
+
+    def _agree(self, optimizer: object) -> None:
         doubted = self.doubts(self.buckets.gradients, optimizer)
         gradients = self.buckets.gradients.values()
         edited = bool(self.buckets.scattering) and any(each.is_edited() for each in gradients)

@@ -76,14 +76,14 @@ class SharedOut(Shard):
         self.start, elements, self.scattered_gradient = sync.shard(index)
         self.is_owned = elements.numel() > 0
         self.is_slice = not whole and self.parameter.dim() > 0
-        self._elements = (
+        self.elements = (
             elements if self.is_slice or not self.is_owned else elements.view(self.parameter.shape)
         )
         self.has_master = master_weights and self.parameter.dtype in HALVES
-        self.value = self._elements.detach()
+        self.value = self.elements.detach()
         self.take_in()
         if self.has_master:
-            self.value = self._elements.float()
+            self.value = self.elements.float()
         self.value.requires_grad_()
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
@@ -100,13 +100,13 @@ class SharedOut(Shard):
             is_copy = alias_count(parameter) > 0
             if not is_copy:
                 parameter.data = self.place.tensor
-        if self.value.dtype != self._elements.dtype:
-            self.value.data.copy_(merge_precise(self._elements, self.value.data))
+        if self.value.dtype != self.elements.dtype:
+            self.value.data.copy_(merge_precise(self.elements, self.value.data))
         return is_copy
 
     def round_master(self) -> None:
         if self.has_master:
-            self._elements.copy_(self.value.data)
+            self.elements.copy_(self.value.data)
 
 
 class Layout:

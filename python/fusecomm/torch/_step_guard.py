@@ -15,6 +15,7 @@ from fusecomm.torch import _gpu
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._memory import tensor_at
 from fusecomm.torch._reducer import Reducer, reducers
+from fusecomm.torch._survival import is_joiner
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -27,6 +28,27 @@ def _reducers_of(parameters: list[torch.Tensor]) -> list[Reducer]:
     return [each for each in reducers if not each.buckets.gradients.keys().isdisjoint(parameters)]
 
 
+def check_registered(optimizer: torch.optim.Optimizer) -> None:
+    if is_joiner() and all(each.survival is None or each.survival.is_outside for each in reducers):
+        raise refusal(
+            "this process was started to join a running job, and would train alone; that needs "
+            "DataParallel(survive=True) and its steps()"
+        )
+    for reducer in reducers:
+        registered = reducer.survival.registered if reducer.survival else None
+        if (
+            registered is not None
+            and optimizer not in registered
+            and _reducers_of(_parameters_of(optimizer))
+        ):
+            raise refusal("give steps() every optimizer, or a new rank would lack its state")
+
+
+def _settle(reducer: Reducer, doubted: set[torch.Tensor]) -> None:
+    reducer.comm._require_all("a step on gradients that backward has not averaged")
+    reducer.settle(doubted)
+
+
 def _settle_gradients(optimizer: torch.optim.Optimizer) -> None:
     parameters = _parameters_of(optimizer)
     # A parameter may be in several models, of which one is enough to average it.
@@ -37,8 +59,10 @@ def _settle_gradients(optimizer: torch.optim.Optimizer) -> None:
         # Zeros, as torch.distributed.checkpoint sets them, are the same everywhere.
         gradients = reducer.buckets.gradients
         if any(not gradients[p].is_zeroed() for p in doubted):
-            reducer.comm._require_all("a step on gradients that backward has not averaged")
-            reducer.settle(doubted)
+            reducer.with_peers(functools.partial(_settle, reducer, doubted), decides_step=True)
+        if reducer.survival and reducer.survival.is_dropped:
+            for parameter in gradients.keys() & parameters:
+                parameter.grad = None
         if reducer.buckets.scattering and any(
             p in gradients and p.grad is not None for p in parameters
         ):
@@ -76,6 +100,7 @@ def _gate_on_gpu(optimizer: Any) -> None:
 
 @torch._disable_dynamo
 def _prepare(optimizer: torch.optim.Optimizer) -> None:
+    check_registered(optimizer)
     if reducers:
         _settle_gradients(optimizer)
     if _gpu.IS_BUILT:

@@ -50,6 +50,7 @@ class Communicator(Inspectable):
         self._owner = owner
         self._device: torch.device | None = None
         self._process_group: dist.ProcessGroup | None = None
+        self._timeout = 0.0  # In seconds, if it is known.
         self.rank: int = _abi.api.fusecomm_comm_rank(pointer)
         self.size: int = _abi.api.fusecomm_comm_size(pointer)
 
@@ -68,6 +69,7 @@ class Communicator(Inspectable):
             pointer = _create_through_store(process_group, gpu)
         made = Communicator(pointer, _abi.Handle("comm", pointer))
         made._device, made._process_group = device, process_group
+        made._timeout = _timeout_of(process_group) if process_group else 0
         return made
 
     def _run(self, name: str, tensor: torch.Tensor, label: str, *arguments: int) -> None:
@@ -153,18 +155,21 @@ class Communicator(Inspectable):
 Group = dist.ProcessGroup | DeviceMesh | Communicator | None
 
 
+def _timeout_of(group: dist.ProcessGroup) -> float:
+    backend: Any = group._get_backend(group._device_types[0])
+    return backend.options._timeout.total_seconds() if hasattr(backend, "options") else 0
+
+
 def _create_through_store(group: dist.ProcessGroup, options: dict[str, int]) -> c_void_p:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("this rank is not a member of the group")
     store = dist.PrefixStore(
         "fusecomm-python", dist.distributed_c10d._get_process_group_store(group)
     )
-    backend: Any = group._get_backend(group._device_types[0])
-    timeout = backend.options._timeout.total_seconds() if hasattr(backend, "options") else 0
     given = _binding.CommOptions(
         rank=group.rank(),
         world_size=group.size(),
-        timeout_seconds=timeout,
+        timeout_seconds=_timeout_of(group),
         **options,
         **_log.options(),
     )

@@ -21,6 +21,7 @@ from fusecomm.torch._errors import refusal
 from fusecomm.torch._join import Follower
 from fusecomm.torch._memory import abi_dtype
 from fusecomm.torch._reducer import Reducer
+from fusecomm.torch._survival import Survival, is_joiner
 from fusecomm.torch.backend import Sharp
 from fusecomm.torch.communicator import Communicator, Group, process_group_of
 
@@ -65,6 +66,7 @@ class DataParallel(DistributedDataParallel):
 
     Creating it is collective, and copies rank 0's parameters and buffers to all. With
     `accumulate_in_float32`, 16-bit gradients are summed and averaged in float32, and rounded once.
+    With `survive`, a loop over steps() goes on when ranks die, and takes in new ones.
     """
 
     # What frameworks ask of DDP.
@@ -85,6 +87,7 @@ class DataParallel(DistributedDataParallel):
         broadcast_buffers: bool = True,
         sharp: Sharp | None = None,
         find_non_finite: bool = False,
+        survive: bool = False,
     ) -> None:
         torch.nn.Module.__init__(self)
         if bucket_size != "auto" and (isinstance(bucket_size, str) or bucket_size < 1):
@@ -103,8 +106,17 @@ class DataParallel(DistributedDataParallel):
             "accumulate_in_float32": accumulate_in_float32,
             "find_non_finite": find_non_finite,
         }
+        if is_joiner() and not survive:
+            raise refusal(
+                "this process was started to join a running job, which needs survive=True"
+            )
         self._attach()
         self._reducer.start()
+        if survive:
+            is_world = group is None or group is dist.group.WORLD
+            self._reducer.survival = Survival(
+                self._reducer, (self._options, broadcast_buffers, self._tunes), is_world
+            )
 
     def _attach(self) -> None:
         _step_guard.install()
@@ -187,6 +199,26 @@ class DataParallel(DistributedDataParallel):
             tensor.register_hook(torch.utils.hooks.unserializable_hook(on_gradient))
         self._reducer.averages_next_backward = averages and not computed
 
+    # ---- With survive=True. ----
+
+    def steps(
+        self, stop: int, *state: Any, start: int = 0, min_ranks: int = 1, wait_seconds: float = 0
+    ) -> Iterator[tuple[int, int, int]]:
+        """Collective. For each step up to `stop`: its number, this rank's, and how many there are.
+
+        `state` is what a new rank needs beside the model: the optimizers, and anything else with a
+        state_dict(). With fewer than `min_ranks`, it waits for new ones. A rank that is silent but
+        not known to be dead is left out `wait_seconds` after the timeout; by default, as long again.
+        """
+        if self._reducer.survival is None:
+            raise ValueError("wrap the model with survive=True")
+        return self._reducer.survival.steps(start, stop, state, min_ranks, wait_seconds)
+
+    @property
+    def is_step_dropped(self) -> bool:
+        """After the optimizer's step: whether a rank was lost, so that no weight has changed."""
+        return self._reducer.survival is not None and self._reducer.survival.is_dropped
+
     def register_comm_hook(self, *_: Any, **__: Any) -> None:
         raise refusal(
             "DataParallel has no comm hooks; use wire_dtype, or DistributedDataParallel on the "
@@ -213,6 +245,8 @@ class DataParallel(DistributedDataParallel):
     # ---- For Join. ----
 
     def join_hook(self, **keywords: Any) -> JoinHook:
+        if self._reducer.survival is not None:
+            raise refusal("Join cannot be used with survive=True")
         return Follower(self, keywords.get("divide_by_initial_world_size", True))
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 
-from fusecomm.torch import _checkpoint, _clipping
+from fusecomm.torch import _checkpoint, _clipping, _salvage, _step_guard
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._granularity import Factory, Granularity, granularity_of
 from fusecomm.torch._join import Event, Follower, share_step
@@ -39,6 +39,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     _guards_itself = True
     _inner: Any = None
+    _is_gathering = False
+    _salvaged: dict[int, _checkpoint.Entries] | None = None  # Whole, while it is sharded anew.
 
     def __init__(
         self,
@@ -60,6 +62,13 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if sharding is not None and sharding < 1:
             raise ValueError(f"sharding is {sharding}; it must be at least 1")
         self._reducer = self._models[0]._reducer
+        self._survival = self._reducer.survival
+        # In a process that has yet to get the job's state.
+        self._is_stand_in = self._survival is not None and self._survival.is_outside
+        if any(each._reducer.survival for each in self._models) and (
+            overlap or reduce_scatter or len(self._models) > 1
+        ):
+            raise refusal("survive=True takes one model, and neither overlap nor reduce_scatter")
         self._make: Factory = functools.partial(optimizer_class, **defaults)
         device = self._reducer.buckets.device()
         self._granularity = granularity_of(self._make, device, whole_tensors)
@@ -182,7 +191,10 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             if not own:
                 continue
             buckets, comm = model._reducer.buckets, model._reducer.comm
-            options = {"sharding": self._sharding or comm.size, "whole_tensors": whole}
+            sharding = self._sharding or comm.size
+            while self._survival and comm.size % sharding:
+                sharding -= 1
+            options = {"sharding": sharding, "whole_tensors": whole}
             if self._reduce_scatter:
                 sync = buckets.scatter(comm, **options)
             else:
@@ -233,6 +245,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Collective."""
+        _step_guard.check_registered(self)
         if self._granularity is Granularity.NONE:
             self._reconcile()
             return cast(float | None, self._step_inner(*([closure] if closure else [])))
@@ -247,6 +260,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             model._reducer.agree(self)
             if model._reducer.buckets.scattering and not self._reduce_scatter:
                 raise refusal("all optimizers of a model need reduce_scatter=True, or none")
+        if self._survival and self._survival.is_dropped:
+            return loss
         join = self._reducer.join
         announced = join.announce(self._reducer, Event.STEP, list(join.optimizers).index(self))
         if announced.has_joined:
@@ -292,11 +307,40 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             shard.round_master()
         for parameter in stepping:
             self.state.setdefault(parameter, {})  # So that no rank takes the optimizer for new.
+        self._is_gathering = True
+        self._reducer.with_peers(lambda: self._gather(layouts))
+
+    def _gather(self, layouts: list[Layout]) -> None:
         for layout in layouts:
             before = layout.sync.collectives
             layout.gather(self._overlap)
             if not self._reduce_scatter:
                 layout.model._reducer.buckets.other_collectives += layout.sync.collectives - before
+        self._is_gathering = False
+
+    @torch.no_grad()
+    def _reshard(self) -> None:
+        """Collective, on the model's new communicator."""
+        parameters, own, sizes = self._parameters(), self._salvaged or {}, {}
+        if self._salvaged is None and not self._is_stand_in:
+            for layout in () if self._is_gathering else self._layouts:
+                layout.take_in()
+            shards = [self._shards.get(p) or Shard(p) for p in parameters]
+            sizes = {
+                n: each.parameter.numel()
+                for n, each in enumerate(shards)
+                if isinstance(each, SharedOut)
+            }
+            own = _salvage.with_weights(self.local_state_dict()["state"], shards)
+        whole = _salvage.gather(self._reducer.comm, own, self._salvaged is not None, sizes)
+        groups = self.local_state_dict()["param_groups"]
+        self._salvaged, state = whole, {number: dict(each) for number, each in whole.items()}
+        for number, entries in state.items():
+            parameters[number].copy_(entries.pop(_salvage.WEIGHT, parameters[number]))
+        self._shards, self._layouts, self._inner = {}, [], None
+        self.state.clear()
+        self.load_state_dict({"state": state, "param_groups": groups})
+        self._salvaged, self._is_gathering, self._is_stand_in = None, False, False
 
     def _step_inner(self, *arguments: Any) -> Any:
         shards = self._shards

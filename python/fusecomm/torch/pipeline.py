@@ -58,6 +58,8 @@ class Pipeline:
         self._replicated = [chunk for chunk in chunks if isinstance(chunk, DataParallel)]
         if not chunks or len(self._replicated) not in (0, len(chunks)):
             raise ValueError("give at least one chunk, and wrap either all or none in DataParallel")
+        if any(chunk._reducer.survival for chunk in self._replicated):
+            raise ValueError("a Pipeline cannot go on without a stage, so leave survive=True out")
         if schedule not in _SCHEDULES or micro_batches < 1:
             raise ValueError(
                 f"the schedule must be one of {_SCHEDULES}, with at least one micro-batch"

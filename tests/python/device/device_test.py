@@ -24,6 +24,7 @@ else:
 
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
+import survivors  # noqa: E402
 import torch_ranks  # noqa: E402
 from fusecomm.torch import DataParallel, Grid, Options, Pipeline, ShardedOptimizer  # noqa: E402
 from training import assert_same_weights, loss_of, make, train  # noqa: E402
@@ -276,3 +277,15 @@ def test_without_its_stream_waits_training_goes_wrong(wrap):
         train(model, optimizer, rank, size, [2])
         with pytest.raises(AssertionError, match="not close"):
             assert_same_weights(model, trained_alone())
+
+
+@pytest.mark.parametrize("sharding", [None, 2])
+def test_training_outlives_a_rank_and_takes_in_another(sharding):
+    with survivors.Job(4, device=GPU, sharding=sharding, width=30) as job:
+        for slot in (0, 2):
+            job.await_steps(3, members=4)
+            job.ranks[slot].kill()
+            job.await_steps(3, members=3)
+            job.ranks[slot] = job.start(slot)
+        job.await_steps(3, members=4)
+        assert list(job.finish().values()).count(None) <= 2

@@ -116,6 +116,26 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   return made;
 }
 
+c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded,
+                                                  int /*flags*/,
+                                                  const c10::intrusive_ptr<Options>& options) {
+  const WithoutGil without_gil;
+  const std::vector<int> ranks(excluded.begin(), excluded.end());
+  const std::chrono::milliseconds timeout =
+      options != nullptr ? options->timeout : options_->timeout;
+  const fusecomm_comm_options given{
+      .struct_size = sizeof(given),
+      .timeout_seconds = std::chrono::duration<double>(timeout).count()};
+  fusecomm_comm* shrunk = nullptr;
+  Check(fusecomm_comm_exclude(Comm(), ranks.data(), ranks.size(), 0, &given, &shrunk));
+  const auto made = c10::make_intrusive<Backend>(
+      shrunk, timeout, static_cast<const GroupOptions&>(*options_).reproducible, has_gpu_);
+  TORCH_CHECK(made->getSize() == size_ - std::ssize(ranks), "fusecomm: only ", made->getSize(),
+              " ranks are left, so more are lost than those that were to be excluded");
+  if (eager_device_) made->eagerConnectSingleDevice(*eager_device_);
+  return made;
+}
+
 fusecomm_comm* Backend::PairWith(int peer) {
   if (pairs_.contains(peer)) return pairs_[peer];
   const std::array members = {std::min(rank_, peer), std::max(rank_, peer)};

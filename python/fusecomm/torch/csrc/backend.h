@@ -41,6 +41,9 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options);
+  bool supportsShrinking() const { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options);
   bool supportsTensorAlloc(c10::DeviceIndex gpu) { return gpu < 0; }
   at::Tensor allocateTensor(long count, at::TensorOptions options) {
     return pool_->Allocate(Comm(), count, options);

@@ -1,4 +1,4 @@
-#include "comm/backend/ucx/fork_guard.h"
+#include "comm/os/fork_guard.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -13,7 +13,7 @@
 
 #include "comm/os/descriptor.h"
 
-namespace fusecomm::ucx {
+namespace fusecomm {
 namespace {
 
 // Negative if `fd` is no socket.
@@ -75,4 +75,4 @@ ForkGuard::~ForkGuard() {
   for (const int fd : descriptors_) AllGuarded().descriptors.erase(fd);
 }
 
-}  // namespace fusecomm::ucx
+}  // namespace fusecomm

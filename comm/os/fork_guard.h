@@ -4,7 +4,7 @@
 
 #include <vector>
 
-namespace fusecomm::ucx {
+namespace fusecomm {
 
 // This process's listening sockets, in ascending order.
 std::vector<int> ListeningSockets();
@@ -21,4 +21,4 @@ class ForkGuard {
   std::vector<int> descriptors_;
 };
 
-}  // namespace fusecomm::ucx
+}  // namespace fusecomm

@@ -1,0 +1,98 @@
+"""Gives a rank that is new, or a step behind, the state of one that is not."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusecomm import _binding
+from fusecomm.torch._errors import refusal
+
+if TYPE_CHECKING:
+    from fusecomm.torch._reducer import Reducer
+
+
+def optimizers_among(registered: Sequence[Any]) -> list[torch.optim.Optimizer]:
+    return [each for each in registered if isinstance(each, torch.optim.Optimizer)]
+
+
+def _encode(state: object) -> io.BytesIO:
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return file
+
+
+def check(module: torch.nn.Module, registered: Sequence[Any]) -> None:
+    """So that what could not be handed over is known before a rank has died."""
+    optimizers, parameters = optimizers_among(registered), set(module.parameters())
+    for each in optimizers:
+        if isinstance(getattr(each, "_inner", each), torch.optim.LBFGS):
+            raise refusal("survive=True cannot drop a step of LBFGS halfway")
+        if any(p not in parameters for group in each.param_groups for p in group["params"]):
+            raise refusal(
+                "with survive=True, all that is trained must be in the one wrapped module"
+            )
+    for each in registered:
+        name = type(each).__name__
+        if not hasattr(each, "state_dict") or not hasattr(each, "load_state_dict"):
+            raise TypeError(
+                f"{name} needs state_dict() and load_state_dict() to be given to steps()"
+            )
+        try:
+            if each not in optimizers and not isinstance(each, torch.nn.Module):
+                torch.load(_encode(each.state_dict()), weights_only=True)
+        except (pickle.PickleError, AttributeError) as error:
+            raise TypeError(
+                f"the state of {name} must be tensors and plain Python types"
+            ) from error
+
+
+def describe(each: Any) -> object:
+    """What a new rank must have alike, so that it is refused before it can harm the job."""
+    if hasattr(each, "_reshard"):
+        return type(each._inner).__name__, each._sharding, each._granularity, each._master_weights
+    return type(each).__name__
+
+
+def _state_of(each: Any) -> Any:
+    """A sharded optimizer's own state comes from all ranks, when it is sharded anew."""
+    if hasattr(each, "_reshard"):
+        return each.local_state_dict()["param_groups"]
+    return each.state_dict()
+
+
+def _load(each: Any, state: Any) -> None:
+    if not hasattr(each, "_reshard"):
+        return each.load_state_dict(state)  # type: ignore[no-any-return]
+    for group, theirs in zip(each.param_groups, state, strict=True):
+        group.update(theirs | {"params": group["params"]})
+
+
+def copy_state(reducer: "Reducer", registered: Sequence[Any], source: int, wanted: bool) -> None:
+    """Collective. Nothing is overwritten before all of it has arrived."""
+    comm, module = reducer.comm, reducer.module
+    own = None
+    if comm.rank == source:
+        trainable = [parameter.requires_grad for parameter in module.parameters()]
+        own = trainable, module.state_dict(), list(map(_state_of, registered))
+    encoded = _encode(own).getbuffer()
+    (size,) = comm._maximum([len(encoded) if own else 0], "the size of the state")
+    encoded = encoded if own else memoryview(bytearray(size))
+    comm._run(
+        "broadcast",
+        torch.frombuffer(encoded, dtype=torch.uint8),
+        "the state",
+        size,
+        _binding.UINT8,
+        source,
+    )
+    if not wanted:
+        return
+    trainable, weights, states = torch.load(io.BytesIO(encoded), "cpu", weights_only=True)
+    module.load_state_dict(weights)
+    for parameter, is_trainable in zip(module.parameters(), trainable, strict=True):
+        parameter.requires_grad_(is_trainable)
+    for each, state in zip(registered, states, strict=True):
+        _load(each, state)

@@ -61,7 +61,8 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
 
 def test_the_pytorch_tests_pass_on_the_oldest_release():
     tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
-    variables = "PYTHONPATH=.:python:tests/support PATH=python/fusecomm/native/bin:$PATH UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
+    variables = "PYTHONPATH=.:python:tests/support PATH=python/fusecomm/native/bin:$PATH"
+    variables += " UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
     python = f"{environment('oldest_torch')}/bin/python"
     assert " passed" in shell(f"{variables} {python} -m pytest -p no:cacheprovider {tests}", ROOT)
 

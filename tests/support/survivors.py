@@ -1,10 +1,11 @@
-"""A job with survive=True whose ranks a test kills and starts again, and its replay in one process."""
+"""A job with survive=True whose ranks are killed and started again, and its replay."""
 
 import contextlib
 import ctypes
 import logging
 import multiprocessing
 import os
+import shutil
 import socket
 import tempfile
 import time
@@ -57,7 +58,7 @@ class History(dict):
 
 
 class Job:
-    """`script` may have `sharding`, `device`, `width`, `keywords` for steps() and `in_step`."""
+    """`script` may have `sharding`, `device`, `width` and `keywords` for steps()."""
 
     def __init__(self, size, *, places=None, timeout=30, **script):
         self.folder = Path(tempfile.mkdtemp())
@@ -79,6 +80,7 @@ class Job:
             process.kill()
             process.join()
         self._holder.close()
+        shutil.rmtree(self.folder)
 
     def start(self, slot, joins=True, variables=None, **changes):
         process = FORK.Process(
@@ -112,7 +114,7 @@ class Job:
             result = f"{type(error).__name__}: {error}"
         torch.save(result, self.folder / str(os.getpid()))
 
-    def _train(self, sharding=None, device="cpu", width=200, keywords=None, in_step=None):
+    def _train(self, sharding=None, device="cpu", width=200, keywords=None):
         model = DataParallel(Model(width).to(device), bucket_size=100_000, survive=True)
         if sharding is None:
             optimizer = optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
@@ -124,10 +126,7 @@ class Job:
                 break
             self.step.value, self.members.value = step, size
             optimizer.zero_grad()
-            loss = model(batch_of(step, rank).to(device))
-            if in_step is not None:
-                in_step(step, rank)
-            loss.backward()
+            model(batch_of(step, rank).to(device)).backward()
             if sharding is not None:
                 optimizer.clip_grad_norm_(0.5)
             optimizer.step()
@@ -156,11 +155,15 @@ class Job:
         for theirs in results:
             assert theirs[0] == history
             assert_close(theirs[1], weights, rtol=0, atol=0)
-        assert_close(weights, self._replay(history), rtol=1e-6, atol=1e-8)
+        # Apart, since a process that has run backward beside a GPU can no longer fork ranks.
+        replay = FORK.Process(target=self._compare_with_replay, args=(history, weights))
+        replay.start()
+        replay.join()
+        assert replay.exitcode == 0
         return history
 
-    def _replay(self, history):
-        model = Model()
+    def _compare_with_replay(self, history, weights):
+        model = Model(self.script.get("width", 200))
         optimizer = optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
         scheduler = scheduled(optimizer)
         assert list(history) == list(range(len(history)))
@@ -173,4 +176,4 @@ class Job:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
             scheduler.step()
-        return model.state_dict()
+        assert_close(weights, model.state_dict(), rtol=1e-6, atol=1e-8)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fusecomm import _binding
 from fusecomm.torch._errors import refusal
@@ -19,7 +20,7 @@ def optimizers_among(registered: Sequence[Any]) -> list[torch.optim.Optimizer]:
 
 
 def _encode(state: object) -> io.BytesIO:
-    torch.save(state, file := io.BytesIO())
+    torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, state), file := io.BytesIO())
     file.seek(0)
     return file
 
@@ -91,7 +92,9 @@ def copy_state(reducer: "Reducer", registered: Sequence[Any], source: int, wante
     if not wanted:
         return
     trainable, weights, states = torch.load(io.BytesIO(encoded), "cpu", weights_only=True)
-    module.load_state_dict(weights)
+    own_weights = module.state_dict()  # For its metadata, which has the layers' versions.
+    own_weights.update(weights)
+    module.load_state_dict(own_weights)
     for parameter, is_trainable in zip(module.parameters(), trainable, strict=True):
         parameter.requires_grad_(is_trainable)
     for each, state in zip(registered, states, strict=True):

@@ -208,7 +208,7 @@ class DataParallel(DistributedDataParallel):
 
         `state` is what a new rank needs beside the model: the optimizers, and anything else with a
         state_dict(). With fewer than `min_ranks`, it waits for new ones. A rank that is silent but
-        not known to be dead is left out `wait_seconds` after the timeout; by default, as long again.
+        not known to be dead is left out `wait_seconds` after the timeout; by default as long again.
         """
         if self._reducer.survival is None:
             raise ValueError("wrap the model with survive=True")

@@ -103,6 +103,7 @@ TEST_CASE("a joiner is admitted after those that are refused, and a sync moves t
       sync = cpp::Create(fusecomm_sync_create, comm.get(), &tensor, 1, &options);
     }
     EXPECT(fusecomm_comm_rank(comm.get()) == self.rank);
+    if (self.world.memory == FUSECOMM_DEVICE) tools::OpenGpu(comm.get());
     void* const view = cpp::Get(fusecomm_sync_view, sync.get(), 0);
     Put(self, view, Floats(tensor.count, static_cast<float>(3 * self.rank)));
     EXPECT_OK(fusecomm_sync_mark_ready(sync.get(), 0));

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from fusecomm import _binding
 from fusecomm.torch._errors import refusal
+from fusecomm.torch.communicator import serialised
 
 if TYPE_CHECKING:
     from fusecomm.torch._reducer import Reducer
@@ -17,12 +17,6 @@ if TYPE_CHECKING:
 
 def optimizers_among(registered: Sequence[Any]) -> list[torch.optim.Optimizer]:
     return [each for each in registered if isinstance(each, torch.optim.Optimizer)]
-
-
-def _encode(state: object) -> io.BytesIO:
-    torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, state), file := io.BytesIO())
-    file.seek(0)
-    return file
 
 
 def check(module: torch.nn.Module, registered: Sequence[Any]) -> None:
@@ -43,7 +37,7 @@ def check(module: torch.nn.Module, registered: Sequence[Any]) -> None:
             )
         try:
             if each not in optimizers and not isinstance(each, torch.nn.Module):
-                torch.load(_encode(each.state_dict()), weights_only=True)
+                torch.load(io.BytesIO(serialised(each.state_dict()).getvalue()), weights_only=True)
         except (pickle.PickleError, AttributeError) as error:
             raise TypeError(
                 f"the state of {name} must be tensors and plain Python types"
@@ -78,7 +72,7 @@ def copy_state(reducer: "Reducer", registered: Sequence[Any], source: int, wante
     if comm.rank == source:
         trainable = [parameter.requires_grad for parameter in module.parameters()]
         own = trainable, module.state_dict(), list(map(_state_of, registered))
-    encoded = _encode(own).getbuffer()
+    encoded = serialised(own).getbuffer()
     (size,) = comm._maximum([len(encoded) if own else 0], "the size of the state")
     encoded = encoded if own else memoryview(bytearray(size))
     comm._run(

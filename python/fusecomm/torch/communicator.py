@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_map_only
 
 from fusecomm import _abi, _binding, _log
 from fusecomm._inspection import Inspectable
@@ -29,6 +30,12 @@ def await_request(request: c_void_p, device: torch.device) -> None:
         _abi.call("stream_wait", request, _gpu.stream_of(device))
     finally:
         _abi.api.fusecomm_request_release(request)
+
+
+def serialised(value: object) -> io.BytesIO:
+    """With its tensors on the CPU. The file's position is its end."""
+    torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, value), file := io.BytesIO())
+    return file
 
 
 def process_group_of(group: "Group") -> dist.ProcessGroup | None:
@@ -137,8 +144,7 @@ class Communicator(Inspectable):
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, which may hold tensors and plain Python types."""
-        file = io.BytesIO()
-        torch.save(value, file)
+        file = serialised(value)
         sizes = (c_size_t * self.size)()
         _abi.call(
             "all_gather", self, byref(c_size_t(file.tell())), sizes, 1, _binding.INT64, None, None

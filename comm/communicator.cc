@@ -216,11 +216,12 @@ void Communicator::AddDependent(const std::shared_ptr<Communicator>& group) {
   dependents_.push_back(group);
 }
 
-void Communicator::AbortWithDependents(std::string_view reason) {
-  Abort(reason);
+std::vector<std::shared_ptr<Communicator>> Communicator::dependents() const {
+  std::vector<std::shared_ptr<Communicator>> groups;
   for (const std::weak_ptr<Communicator>& each : dependents_) {
-    if (const std::shared_ptr<Communicator> group = each.lock()) group->Abort(reason);
+    if (std::shared_ptr<Communicator> group = each.lock()) groups.push_back(std::move(group));
   }
+  return groups;
 }
 
 absl::Status Communicator::Close() {

@@ -55,7 +55,8 @@ class Communicator final : public ControlGroup {
   void Abort(std::string_view reason);
   // `group` is one that the library has made for itself, and that its user cannot abort.
   void AddDependent(const std::shared_ptr<Communicator>& group);
-  void AbortWithDependents(std::string_view reason);
+  // Those that still exist.
+  std::vector<std::shared_ptr<Communicator>> dependents() const;
   // Leaves the group. Operations on streams have until their deadlines, and others a second; then
   // they are aborted, and that is the result.
   absl::Status Close();

@@ -93,6 +93,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const R
                                                       bool is_growing, FramedSocket joiner) {
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<OutOfBandChannel> channel,
                             old.backends().TakeOutOfBandChannel());
+  const std::vector<std::shared_ptr<Communicator>> dependents = old.dependents();
+  for (const auto& group : dependents) group->Close().IgnoreError();
   old.Close().IgnoreError();
   Survivors survivors(*channel, old.rank(), old.size(), how.excluded);
   // A round fails through the loss of a rank or a joiner, or follows one that did.
@@ -112,6 +114,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const R
       continue;
     if (!comm.ok()) return comm;
     const Engine::Lock lock(old.runtime()->engine());
+    for (const auto& group : dependents) group->backends().NoteReplaced();
     old.backends().NoteReplaced();
     old.monitor().board().Withdraw();
     // A rank on another host that comes late must not take us for dead, and go on alone.
@@ -127,7 +130,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Shrink(Communicator& failed, const
       return Invalid("shrink: ", rank, " is not one of the other ranks, of 0 to ",
                      failed.size() - 1);
   }
-  failed.AbortWithDependents("it is shrinking");
+  failed.Abort("it is shrinking");
+  for (const auto& group : failed.dependents()) group->Abort("it is shrinking");
   return Regroup(failed, how, /*is_growing=*/false, {});
 }
 

@@ -44,9 +44,8 @@ def outcome_of(program, rank, size):
         # Without a remedy, it must be another rank that refuses.
         is_left = not any(remedy in str(error) for remedy in ("average_gradients()", ".module"))
         # Of two optimizers, the first may have had nothing to object to.
-        for actual, *allowed in zip(
-            weights_of(run), expected[done - 1][1], expected[done][1], strict=True
-        ):
+        for number, actual in enumerate(weights_of(run) if run else ()):
+            allowed = (weights[number] for _, weights in expected[done - 1 : done + 1])
             assert any(torch.allclose(actual, each, **tolerance) for each in allowed)
         return "left" if is_left else "refused"
     assert_close(

@@ -211,3 +211,13 @@ else:
 """
     done = launch(2, 1, "-c", script)
     assert done.returncode == 1 and "would train alone" in done.stderr, done
+
+
+def test_a_failure_that_no_shrinking_cures_ends_the_job():
+    @on_ranks(2)
+    def _(rank, size):
+        model = DataParallel(nn.Linear(2, 2), survive=True)
+        with pytest.raises(fusecomm.Error, match="again and again.*on purpose"):
+            for _ in model.steps(100):
+                fusecomm._abi.call("comm_abort", model._reducer.comm, b"on purpose")
+                model(torch.ones(2)).sum().backward()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fusecomm.torch._reducer import Reducer
 
 _LOSSES = ("peer lost", "timeout", "aborted")
+_MOST_FUTILE = 5
 _EXIT_TOO_LATE = 75  # By which `fusecomm run` knows that the job is over.
 _logger = logging.getLogger("fusecomm")
 
@@ -57,6 +58,7 @@ class Survival:
         self._has_failed = False  # Its communicator has, and is yet to be replaced.
         self._has_copied_state = False
         self._wait_seconds = 0.0
+        self._futile, self._cause = 0, "see the log"  # Failures in a row, and the last here.
 
     @property
     def is_outside(self) -> bool:
@@ -84,7 +86,7 @@ class Survival:
     def _note(self, error: _abi.Error) -> None:
         if error.status not in _LOSSES or self.registered is None:
             raise error
-        self.is_broken = self._has_failed = True
+        self.is_broken, self._has_failed, self._cause = True, True, str(error)
         _abi.api.fusecomm_comm_abort(self._reducer.comm, str(error).encode())
 
     def attempt(self, work: Callable[[], object]) -> None:
@@ -115,7 +117,13 @@ class Survival:
 
     def _agree(self) -> bool:
         yes = c_int(not self.is_broken)
-        self._adopt(_abi.get("comm_agree", self._reducer.comm, byref(yes), self._wait_seconds))
+        before = self._reducer.comm
+        self._adopt(_abi.get("comm_agree", before, byref(yes), self._wait_seconds))
+        self._futile = 0 if yes or self._reducer.comm.size < before.size else self._futile + 1
+        if self._futile > _MOST_FUTILE:
+            raise Error(
+                f"it fails again and again, though no rank is lost: {self._cause}", "futile"
+            )
         return bool(yes)
 
     def _adopt(self, pointer: c_void_p) -> None:

@@ -1,6 +1,7 @@
 """The time from a rank's death to the next finished step, beside torchrun's restart on Gloo, and
 what survive=True costs a step without a fault. Run it with no arguments."""
 
+import itertools
 import os
 import re
 import signal
@@ -64,16 +65,17 @@ def train(kind: str, folder: Path) -> None:
         return
 
     plain = DataParallel(Part(config))
-    plain_optimizer, steps = torch.optim.Adam(plain.parameters()), model.steps(1 << 30, optimizer)
-    on, off = [], []
-    for _ in range(600):
-        start = time.perf_counter()
-        next(steps)
-        take_step(model, optimizer)
-        middle = time.perf_counter()
-        take_step(plain, plain_optimizer)
-        on.append(middle - start)
-        off.append(time.perf_counter() - middle)
+    plain_optimizer = torch.optim.Adam(plain.parameters())
+    on: list[float] = []
+    off: list[float] = []
+    for block in range(100):
+        for times in (on, off):
+            steps = model.steps(10 * (block + 1), optimizer) if times is on else range(10)
+            marks = []
+            for _ in steps:
+                marks.append(time.perf_counter())
+                take_step(*((model, optimizer) if times is on else (plain, plain_optimizer)))
+            times += [later - earlier for earlier, later in itertools.pairwise(marks)]
     if dist.get_rank() == 0:
         with_it, without = statistics.median(on), statistics.median(off)
         print(f"a step of {without * 1e3:.2f} ms on 2 ranks: {with_it / without - 1:+.1%}")

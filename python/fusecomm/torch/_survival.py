@@ -121,9 +121,7 @@ class Survival:
         self._adopt(_abi.get("comm_agree", before, byref(yes), self._wait_seconds))
         self._futile = 0 if yes or self._reducer.comm.size < before.size else self._futile + 1
         if self._futile > _MOST_FUTILE:
-            raise Error(
-                f"it fails again and again, though no rank is lost: {self._cause}", "futile"
-            )
+            raise Error(f"it fails again and again, with no rank lost: {self._cause}", "futile")
         return bool(yes)
 
     def _adopt(self, pointer: c_void_p) -> None:

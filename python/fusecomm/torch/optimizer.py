@@ -308,7 +308,12 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         for parameter in stepping:
             self.state.setdefault(parameter, {})  # So that no rank takes the optimizer for new.
         self._is_gathering = True
+        # On a GPU, a gathering that fails may spoil even the shard that this rank has sent.
+        at_risk = [s.elements for s in shards if self._survival and not s.elements.is_cpu]
+        copies = [each.clone() for each in at_risk]
         self._reducer.with_peers(lambda: self._gather(layouts))
+        for elements, copy in zip(at_risk, copies, strict=True) if self._is_gathering else ():
+            elements.copy_(copy)
 
     def _gather(self, layouts: list[Layout]) -> None:
         for layout in layouts:
@@ -316,6 +321,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             layout.gather(self._overlap)
             if not self._reduce_scatter:
                 layout.model._reducer.buckets.other_collectives += layout.sync.collectives - before
+        if self._survival:
+            self._survival.check_gpu()
         self._is_gathering = False
 
     @torch.no_grad()

@@ -30,7 +30,7 @@ def train(kind: str, folder: Path) -> None:
 
     def take_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()
-        loss_of(model(tokens[:, :-1]), tokens[:, 1:]).backward()  # type: ignore[no-untyped-call]
+        loss_of(model(tokens[:, :-1]), tokens[:, 1:]).backward()
         optimizer.step()
 
     def perhaps_die(step: int, rank: int) -> None:

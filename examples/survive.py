@@ -54,7 +54,7 @@ def replay(history: History) -> torch.Tensor:
     for step, size in history.sizes.items():
         optimizer.zero_grad()
         for rank in range(size):
-            (loss_at(model, step, rank, size) / size).backward()  # type: ignore[no-untyped-call]
+            (loss_at(model, step, rank, size) / size).backward()
         optimizer.step()
     return weights_of(model)
 
@@ -82,7 +82,7 @@ def main() -> None:
         loss = loss_at(model, step, rank, size)
         if rank == 0 and step in options.crash_at:
             os.kill(os.getpid(), signal.SIGKILL)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         if not model.is_step_dropped:
             history.sizes[step] = size

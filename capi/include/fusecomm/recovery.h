@@ -32,7 +32,8 @@ fusecomm_status fusecomm_comm_agree(fusecomm_comm* comm, int* yes, double wait_s
 /* Collective on `comm`. Creates there a sync with the tensors and options that `sync` was created
  * with, which averages over the ranks of `comm`. A new rank calls fusecomm_sync_create() instead.
  * It has new views and groups, nothing bound, and a copy of the parameters as they are: of a
- * gathering that has failed, only this rank's shard is good. Destroy the old one afterwards. */
+ * gathering that has failed, only this rank's shard is good, and on a GPU not even that. Destroy
+ * the old one afterwards. */
 fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm, fusecomm_sync** moved);
 
 typedef struct fusecomm_join_options {

@@ -163,11 +163,11 @@ class Gradient:
             gradient.watched_version = -1 if self._was_edited else gradient._version
         if self.is_own and self._edit_hook is None and self.parameter.requires_grad:
 
-            @torch.utils.hooks.unserializable_hook
             def note_edit(_: torch.Tensor) -> None:
                 self._was_edited = self.is_edited() and not self.is_zeroed()
 
-            self._edit_hook = self.parameter.register_hook(note_edit)
+            hook = torch.utils.hooks.unserializable_hook(note_edit)
+            self._edit_hook = self.parameter.register_hook(hook)
 
     def is_edited(self) -> bool:
         """Since it was watched."""

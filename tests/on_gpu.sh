@@ -43,6 +43,7 @@ mkdir -p "$logs"
 python=python3
 script=()
 sizes=()
+timed_calls=20
 switch=$bundle/libnccl-net-soft.so
 if [[ ${1:-} == rehearse ]]; then
   python=$(./dev python -c 'import sys; print(sys.executable)')
@@ -50,6 +51,7 @@ if [[ ${1:-} == rehearse ]]; then
   export FUSECOMM_CUDA_LIBRARY=$switch FUSECOMM_NCCL_LIBRARY=$switch DOUBLES_FABRIC=sharp-for-all-reduce
   script=(-c 'import double_gpu, runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name="__main__")')
   sizes=(2 64 8)
+  timed_calls=1
 else
   nccl=$($python -c 'import nvidia.nccl; print(nvidia.nccl.__path__[0])' 2>/dev/null) &&
     export FUSECOMM_NCCL_LIBRARY=${FUSECOMM_NCCL_LIBRARY:-$nccl/lib/libnccl.so.2}
@@ -88,7 +90,7 @@ pytest=("$python" -m pytest -q -rfs --tb=short -p no:cacheprovider tests/python/
 check doctor 10 fusecomm doctor
 check all_reduce 30 "${two_ranks[@]}" fusecomm bench all_reduce --device cuda -b 8 -e 32M -f 16 -n 5
 check gradients 40 "${two_ranks[@]}" fusecomm sync --model resnet50 --device cuda --steps 2
-check packing_and_calls 30 time_gpu 20
+check packing_and_calls 30 time_gpu "$timed_calls"
 check pytorch_compiles 90 "$python" -c 'import fusecomm.torch'
 check pytorch 150 "${pytest[@]}" -k 'not nccl'
 check collectives_and_faults 110 device_test '~[long]'

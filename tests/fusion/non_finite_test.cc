@@ -70,7 +70,7 @@ TEST_CASE("the rank and the tensor that bring a NaN or an infinity are named, an
   });
 }
 
-TEST_CASE("an overflow is nobody's fault, and does not hide those who are at fault") {
+TEST_CASE("an overflow is nobody's fault, and does not hide those who are at fault", "[long]") {
   RunRanks(GENERATE(from_range(EveryPlace(4))), [](Rank& self) {
     for (const fusecomm_sync_options& options : EveryWayToSum(self.size)) {
       const Model model(self, kCounts, options);

@@ -2,8 +2,8 @@
 
     fusecomm run -n 4 --respawn 9 -- python examples/survive.py --crash-at 30 200
 
-Kill any rank yourself, or let the one that is rank 0 do so at the given steps. In the end the
-weights are compared between ranks, and with one process that replays who took part in each step.
+Kill any rank yourself, or let the one that is rank 0 do so at the given steps. In the end each
+rank prints a checksum, and rank 0 compares its weights with a replay of all steps in one process.
 """
 
 import argparse

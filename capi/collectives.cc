@@ -43,14 +43,15 @@ fusecomm_status SubmitUneven(fusecomm_comm* comm, Call&& call, const size_t* cou
   return Submit(comm, std::move(call), given, request);
 }
 
-Message MessageOf(const fusecomm_message& given) {
-  return Message{.is_send = given.is_send != 0,
-                 .peer = given.peer,
-                 .tag = static_cast<uint64_t>(given.tag),
-                 .data = given.data,
-                 .count = given.count,
-                 .dtype = DType{given.dtype},
-                 .receipt = reinterpret_cast<Receipt*>(given.receipt)};
+// Field by field: a temporary would be copied with loads that wait for its narrower stores.
+void ReadMessage(const fusecomm_message& given, Message& message) {
+  message.is_send = given.is_send != 0;
+  message.peer = given.peer;
+  message.tag = static_cast<uint64_t>(given.tag);
+  message.data = given.data;
+  message.count = given.count;
+  message.dtype = DType{given.dtype};
+  message.receipt = reinterpret_cast<Receipt*>(given.receipt);
 }
 
 }  // namespace
@@ -168,7 +169,7 @@ fusecomm_status fusecomm_send_recv(fusecomm_comm* comm, const fusecomm_message* 
     copies.reserve(count);
     for (const fusecomm_message& given : std::span(messages, count)) {
       if (given.tag < 0) return Invalid("the tag is ", given.tag, "; it must not be negative");
-      copies.push_back(MessageOf(given));
+      ReadMessage(given, copies.emplace_back());
     }
     const std::span<const Message> batch(copies.data(), count);
     if (options == nullptr) return RunOrStart(comm, batch, {}, request);

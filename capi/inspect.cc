@@ -42,7 +42,8 @@ fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_c
     return WriteSized(
         {0, now.collectives, now.collective_bytes, now.messages, now.message_bytes,
          now.fused_collectives, now.fused_tensors, ratio, ToSeconds(*slowest),
-         *slowest > Duration::zero() ? static_cast<int32_t>(slowest - now.waited_for.begin()) : -1},
+         *slowest > Duration::zero() ? static_cast<int32_t>(slowest - now.waited_for.begin()) : -1,
+         0, self.network_bytes()},
         counters);
   });
 }

@@ -1,7 +1,6 @@
 #include "comm/communicator.h"
 
-#include <array>
-
+#include "absl/container/inlined_vector.h"
 #include "comm/core/text.h"
 
 namespace fusecomm {
@@ -95,12 +94,11 @@ absl::Status Communicator::Run(std::span<const Message> messages, const CallOpti
   if (BackendFor(options.location.memory).traits.on_stream) [[unlikely]]
     return WaitFor(Start(messages, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
-  std::array<Operation::Transfer, 2> few;
-  std::vector<Operation::Transfer> many(messages.size() > few.size() ? messages.size() : 0);
+  absl::InlinedVector<Operation::Transfer, 2> transfers;
   Operation operation;
-  operation.transfers = many.empty() ? std::span(few).first(messages.size()) : std::span(many);
+  for (const Message& message : messages) transfers.emplace_back(message);
+  operation.transfers = transfers;
   operation.options = &options;
-  for (size_t i = 0; i < messages.size(); ++i) operation.transfers[i].message = messages[i];
   engine().Run(dispatcher_, operation);
   return operation.status();
 }
@@ -195,6 +193,11 @@ absl::Status Communicator::Free(void* data) {
     if (!backend.traits.on_stream)
       return Invalid("free: a pending request still uses that memory; wait for it first");
   }
+}
+
+uint64_t Communicator::network_bytes() const {
+  const Engine::Lock lock(engine());
+  return BackendFor(MemoryKind::kHost).network_bytes();
 }
 
 absl::Status Communicator::Fail(const absl::Status& failure) {

@@ -51,6 +51,9 @@ class Communicator final : public ControlGroup {
   absl::StatusOr<std::byte*> Allocate(size_t bytes, MemoryKind kind);
   absl::Status Free(void* data);
 
+  // What this rank has sent to other hosts from host memory.
+  uint64_t network_bytes() const;
+
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
   // `group` is one that the library has made for itself, and that its user cannot abort.

@@ -58,6 +58,12 @@ class Backend {
     return Unsupported(name(), " allocates only collectively");
   }
 
+  // Collective. Zeroed memory that a host's ranks share, and that its first rank owns.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> AllocateForHost(ControlGroup& /*group*/,
+                                                                     size_t /*bytes*/) {
+    return Unsupported(name(), " shares no memory");
+  }
+
   // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
   virtual absl::Status Prepare(Operation& /*operation*/) { return absl::OkStatus(); }
   // After it has joined. A failure is the communicator's, and is Run()'s to report.
@@ -68,9 +74,15 @@ class Backend {
   virtual Allocations& allocations() = 0;
   // The peers that it has connected to over a network.
   virtual int connections() const { return 0; }
+  // What it has sent to them.
+  virtual uint64_t network_bytes() const { return 0; }
 
   // Ends with the operation, whose turn has come.
   virtual Task Run(const Operation& operation) = 0;
+  // Instead of Run(), for a blocking collective with nothing before it. If BeginSmall() takes it,
+  // FinishSmall() waits a moment for the peers, and returns what is then left to do.
+  virtual bool BeginSmall(const Operation& /*operation*/) { return false; }
+  virtual Task FinishSmall(const Operation& /*operation*/, int /*polls*/) { return {}; }
   virtual void Finished(uint64_t /*sequence*/) {}
   // Whether the running operation lacks something from `peer` just now, as far as is known.
   virtual bool Awaits(int /*peer*/) const { return false; }

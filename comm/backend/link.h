@@ -17,6 +17,7 @@ struct Envelope {
     kOffer,   // The sender has `bytes` bytes for `tag`, under `id`.
     kAccept,  // The receiver has posted the recv for `id`.
     kBody,    // The `bytes` bytes of the accepted `id` follow.
+    kTaken,   // Instead of those two: the receiver has read `id` from the sender's memory.
   };
 
   Kind kind;
@@ -44,7 +45,8 @@ class LinkListener {
 
 class Link {
  public:
-  // Envelopes reach each peer in the order of posting. Sent() follows unless `token` is null.
+  // Envelopes reach each peer in the order of posting. Sent() follows unless `token` is null. The
+  // `payload` of an offer stays where it is.
   virtual void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) = 0;
 
  protected:

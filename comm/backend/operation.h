@@ -25,6 +25,15 @@ struct Receipt {
   int source;
 };
 
+// Gives a recv its memory once the message's size is known. It is called under the engine's lock.
+class RecvAllocator {
+ public:
+  virtual absl::StatusOr<std::byte*> Allocate(size_t bytes) = 0;
+
+ protected:
+  ~RecvAllocator() = default;
+};
+
 // A send or a recv.
 struct Message {
   bool is_send = false;
@@ -34,6 +43,7 @@ struct Message {
   size_t count = 0;
   DType dtype = DType::kUint8;
   Receipt* receipt = nullptr;
+  RecvAllocator* allocator = nullptr;  // Instead of `data` and `count`, on a back end with links.
 
   static Message Send(const void* data, size_t bytes, int peer, uint64_t tag) {
     return {
@@ -59,6 +69,8 @@ struct CallOptions {
   size_t fused_tensors = 0;
   // Even where the back end does not, because no plan vouches for this call.
   bool always_compare = false;
+
+  bool has_copies() const { return before != nullptr || after != nullptr; }
 };
 
 // A collective, or else a batch of messages. It refers to its arguments.

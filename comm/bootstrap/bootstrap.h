@@ -14,7 +14,7 @@ namespace fusecomm {
 inline constexpr int kMaxWorldSize = 1 << 20;
 
 // Raised whenever ranks of different builds could misunderstand each other.
-inline constexpr uint64_t kProtocolVersion = 2;
+inline constexpr uint64_t kProtocolVersion = 3;
 
 class Bootstrap {
  public:

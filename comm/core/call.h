@@ -10,6 +10,7 @@
 
 #include "comm/core/dtype.h"
 #include "comm/core/non_finite.h"
+#include "comm/core/stripe.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
@@ -31,6 +32,10 @@ enum class Collective : uint8_t {
 std::string_view Name(Collective collective);
 
 constexpr bool Reduces(Collective collective) { return collective <= Collective::kReduce; }
+constexpr bool IsRooted(Collective collective) {
+  return collective == Collective::kReduce ||
+         (collective >= Collective::kBroadcast && collective <= Collective::kScatter);
+}
 constexpr bool MovesData(Collective collective) { return collective < Collective::kBarrier; }
 
 struct Call {
@@ -49,6 +54,9 @@ struct Call {
   double scale = 1;
   std::string_view label;
   NonFiniteWatcher* watcher = nullptr;  // For a sum of floats.
+  // An all-reduce of float32 across hosts quantises these, and leaves other elements alone. Both
+  // buffers must be at the same place of one allocation on all ranks.
+  std::span<const Stripe> stripes;
 
   const std::byte* in_bytes() const { return static_cast<const std::byte*>(in); }
   std::byte* out_bytes() const { return static_cast<std::byte*>(out); }

@@ -20,6 +20,7 @@ size_t FillParts(const Call& call, std::span<const size_t> counts, std::vector<P
 
 void Layout::Reset(int size, bool is_personal, size_t longest_bytes) {
   personal = is_personal;
+  is_rooted = false;
   longest = longest_bytes;
   sends.assign(size, {});
   recvs.assign(size, {});
@@ -28,6 +29,7 @@ void Layout::Reset(int size, bool is_personal, size_t longest_bytes) {
 void Layout::Assign(const Call& call, int rank, int size) {
   const Piece whole{0, call.bytes()};
   Reset(size, /*is_personal=*/false, whole.bytes);
+  is_rooted = IsRooted(call.collective);
   switch (call.collective) {
     case Collective::kReduceScatter:
       personal = true;

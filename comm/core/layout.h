@@ -31,6 +31,7 @@ struct Piece {
 struct Layout {
   // Whether receivers get different pieces. Otherwise all of `sends` that are not empty are equal.
   bool personal = false;
+  bool is_rooted = false;
   // The longest piece that any rank sends; the same on every rank.
   size_t longest = 0;
   std::vector<Piece> sends;  // Within `in`, for each receiver.

@@ -101,8 +101,9 @@ void Engine::CheckClients(Time now) {
 void Engine::Run(Client& client, Request& request) {
   {
     const Lock lock(*this);
-    client.Admit(request);
     changed_ = true;
+    client.AdmitBlocking(request, crowded_ ? 1 : kQuickTurns);
+    if (request.finished()) return;
     for (int turns = crowded_ ? 1 : kQuickTurns; turns > 0; --turns) {
       client.Progress();
       if (request.finished()) return;

@@ -25,6 +25,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
    public:
     // Takes on a request, which it must Finish() some time.
     virtual void Admit(Request& request) = 0;
+    // The same for one whose caller waits. It may poll that often to finish it at once.
+    virtual void AdmitBlocking(Request& request, int polls) = 0;
     // Does a bounded amount of work, and returns whether there was any.
     virtual bool Progress() = 0;
     // The slow checks: deadlines and dead peers.

@@ -25,6 +25,19 @@ void Dispatcher::Admit(Request& request) {
   QueueFor(operation.options->location.memory).Admit(operation);
 }
 
+void Dispatcher::AdmitBlocking(Request& request, int polls) {
+  auto& operation = static_cast<Operation&>(request);
+  if (operation.call != nullptr && pending() == 0 && !closing_) {
+    control().backend().Settle();
+    operation.sequence = started_ + 1;
+    if (health().ok() && QueueFor(operation.options->location.memory).RunSmall(operation, polls)) {
+      ++started_;
+      return;
+    }
+  }
+  Admit(request);
+}
+
 bool Dispatcher::Progress() {
   if (!health().ok() || closing_) [[unlikely]]
     return ProgressLeaving();

@@ -22,6 +22,7 @@ class Dispatcher final : public Engine::Client {
   Health& health() { return shared_.health; }
 
   void Admit(Request& request) override;
+  void AdmitBlocking(Request& request, int polls) override;
   bool Progress() override;
   void CheckHealth(Time now) override;
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;

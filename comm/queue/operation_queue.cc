@@ -11,11 +11,28 @@ void OperationQueue::Admit(Operation& operation) {
   shared_.pending.store(shared_.pending.load(std::memory_order_relaxed) + 1,
                         std::memory_order_relaxed);
   if (operation.on_stream) ++shared_.pending_on_streams;
-  shared_.monitor.Started(operation);
-  if (operation.call != nullptr || !backend().traits.has_links)
-    return pending_.in_order.Append(operation);
-  pending_.on_links.Append(operation);
-  if (shared_.health.ok()) matcher_.Post(operation);
+  const bool on_links = operation.call == nullptr && backend().traits.has_links;
+  (on_links ? pending_.on_links : pending_.in_order).Append(operation);
+  if (on_links && shared_.health.ok()) matcher_.Post(operation);
+  shared_.monitor.Started(operation);  // Last, since a peer may be waiting for the message.
+}
+
+bool OperationQueue::RunSmall(Operation& operation, int polls) {
+  if (operation.options->prerequisite != nullptr || !backend().BeginSmall(operation)) return false;
+  Admit(operation);  // Only now, so that the bookkeeping overlaps the peers' reading.
+  try {
+    running_ = backend().FinishSmall(operation, polls);
+  } catch (const std::bad_alloc&) {
+    shared_.health.Fail(Exhausted("out of memory"));
+    return true;
+  }
+  front_is_running_ = !running_.done();
+  if (!front_is_running_) {
+    backend().Finished(operation.sequence);
+    Finish(pending_.in_order, operation, absl::OkStatus());
+    backend().Settle();
+  }
+  return true;
 }
 
 void OperationQueue::Finish(OperationList& list, Operation& operation, const absl::Status& status) {

@@ -35,6 +35,9 @@ class OperationQueue {
   }
 
   void Admit(Operation& operation);
+  // Instead, for a collective that finds all queues empty. False, with no effect, unless it is
+  // small.
+  bool RunSmall(Operation& operation, int polls);
   // Returns whether there was any work. With `hold`, the first in order does not begin.
   bool Progress(bool hold);
   bool StepInOrder();

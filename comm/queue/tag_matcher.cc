@@ -26,8 +26,8 @@ void TagMatcher::PostSend(Transfer& send) {
   }
   send.id = next_id_++;
   offered_.Add(send.id, message.peer, &send);
-  link.Post(message.peer, {Envelope::Kind::kOffer, send.id, message.tag, message.bytes()}, nullptr,
-            nullptr);
+  link.Post(message.peer, {Envelope::Kind::kOffer, send.id, message.tag, message.bytes()},
+            static_cast<const std::byte*>(message.data), nullptr);
 }
 
 void TagMatcher::PostRecv(Transfer& recv) {
@@ -37,8 +37,9 @@ void TagMatcher::PostRecv(Transfer& recv) {
 }
 
 void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
-  if (envelope.kind == Envelope::Kind::kAccept) {
+  if (envelope.kind == Envelope::Kind::kAccept || envelope.kind == Envelope::Kind::kTaken) {
     Transfer& send = *offered_.Take(envelope.id, peer).value_or(nullptr);
+    if (envelope.kind == Envelope::Kind::kTaken) return Complete(send);
     return backend_->LinkTo(peer)->Post(
         peer, {Envelope::Kind::kBody, send.id, send.message.tag, send.message.bytes()},
         static_cast<const std::byte*>(send.message.data), &send);
@@ -53,6 +54,13 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
                        const std::byte* payload) {
   Message& message = recv.message;
   message.peer = peer;
+  if (message.allocator != nullptr) {
+    const absl::StatusOr<std::byte*> memory = message.allocator->Allocate(envelope.bytes);
+    if (!memory.ok())
+      return health_.Fail(WithContext(absl::StrCat("rank ", rank_), memory.status()));
+    message.data = *memory;
+    message.count = envelope.bytes;
+  }
   if (envelope.bytes > message.bytes()) {
     return health_.Fail(Mismatch("rank ", peer, " sends ", envelope.bytes, " bytes to rank ", rank_,
                                  ", whose ", Describe(message), " has room for ", message.bytes()));

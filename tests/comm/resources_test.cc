@@ -103,7 +103,8 @@ TEST_CASE("nothing needs cross-memory attach") {
     const sock_fprog program{filter.size(), filter.data()};
     EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
            prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
-    RunLargeAndSmall(self);
+    // A receiver first tries it on its second long message.
+    for (int turn = 0; turn < 3; ++turn) RunLargeAndSmall(self);
   });
 }
 

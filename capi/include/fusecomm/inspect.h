@@ -29,6 +29,7 @@ typedef struct fusecomm_counters {
   double slowest_rank_seconds;
   int32_t slowest_rank;
   int32_t reserved;
+  uint64_t network_bytes; /* What this rank has sent to other hosts from host memory. */
 } fusecomm_counters;
 
 fusecomm_status fusecomm_comm_get_counters(const fusecomm_comm* comm, fusecomm_counters* counters);

@@ -26,6 +26,8 @@ class HierarchicalBackend final : public shm::SharedMemoryBackend {
 
   const char* name() const override { return hierarchy_.topology.flat() ? "ucx" : "shm+ucx"; }
   int connections() const override;
+  uint64_t network_bytes() const override { return worker_->sent_bytes(); }
+  bool BeginSmall(const Operation& /*operation*/) override { return false; }
   void Finished(uint64_t sequence) override;
   bool Awaits(int peer) const override;
   Duration LagBehind(int peer, Departure departure, const Operation& running) const override;

@@ -23,6 +23,8 @@ struct Workspace {
 };
 
 Task BulkAllReduce(Workspace& workspace, const Call& call);
+// For a call with stripes.
+Task QuantisedAllReduce(Workspace& workspace, const Call& call);
 
 // These take their pieces from `workspace.layout`.
 Task BulkReduceParts(Workspace& workspace, const Call& call);  // Reduce-scatter and reduce.

@@ -12,7 +12,8 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   if (!MovesData(collective)) return signatures_.Run(call, sequence);
   if (collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
   if (collective == Collective::kAllReduce) {
-    if (call.bytes() > signatures_.capacity()) return Large(call, sequence);
+    if (call.bytes() > signatures_.capacity() || !call.stripes.empty())
+      return Large(call, sequence);
     return signatures_.Run(call, sequence, hierarchy_.LevelsOf(call), call.in_bytes(),
                            call.out_bytes(), call.count);
   }
@@ -74,7 +75,7 @@ Task Collectives::Large(const Call& call, uint64_t sequence) {
 Task Collectives::StartBulk(const Call& call) {
   switch (call.collective) {
     case Collective::kAllReduce:
-      return BulkAllReduce(workspace_, call);
+      return (call.stripes.empty() ? BulkAllReduce : QuantisedAllReduce)(workspace_, call);
     case Collective::kReduceScatter:
     case Collective::kReduce:
       return BulkReduceParts(workspace_, call);

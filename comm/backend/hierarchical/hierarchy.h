@@ -1,6 +1,7 @@
 // What the algorithms across hosts work with.
 #pragma once
 
+#include "comm/backend/hierarchical/share_tree.h"
 #include "comm/backend/shm/host.h"
 #include "comm/backend/ucx/worker.h"
 #include "comm/core/health.h"
@@ -21,6 +22,7 @@ struct Hierarchy {
   shm::Host& local;
   ucx::Worker& worker;
   Health& health;
+  ShareTree share_tree{topology.host_count(), topology.HostOf(rank)};
 
   int size() const { return topology.size(); }
   int host() const { return topology.HostOf(rank); }

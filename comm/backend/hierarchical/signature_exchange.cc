@@ -1,6 +1,7 @@
 #include "comm/backend/hierarchical/signature_exchange.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "comm/core/signature.h"
@@ -36,7 +37,7 @@ Task SignatureExchange::InLevels(const Call& call, uint64_t sequence, Levels lev
   co_await group.Barrier(call, sequence);
   if (group.rank() == 0) {
     std::byte* const result = group.NextPayload(bytes);
-    hierarchy_.local.collectives.all_reduce().ReducePayloads(levels.inside, in, result, count);
+    hierarchy_.local.collectives.one_shot().ReducePayloads(levels.inside, in, result, count);
     co_await AmongLeaders(call, sequence, levels.across, result, result, count);
   }
   co_await group.Barrier(call, sequence);
@@ -44,8 +45,9 @@ Task SignatureExchange::InLevels(const Call& call, uint64_t sequence, Levels lev
 }
 
 // Recursive doubling along the fixed tree. At each step, all hosts of a block of `width` hold the
-// block's partial result, and get that of the sibling block. The last block may be short, so that
-// its hosts serve several siblings each, or missing, so that the partial is carried upward.
+// block's partial result, and get that of the sibling block. The last block may be missing, so
+// that the partial is carried upward; or short, so that its siblings pass its message on, doubling
+// those who have it each time.
 Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
                                      kernels::Reduction reduction, const std::byte* in,
                                      std::byte* out, size_t count) {
@@ -70,9 +72,12 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
     if (sibling >= hosts) continue;
     const int block_size = std::min(width, hosts - block);
     const int sibling_size = std::min(width, hosts - sibling);
-    const int source = leaders[sibling + (host - block) % sibling_size];
-    for (int i = host - block; i < sibling_size; i += block_size) {
-      hierarchy_.worker.SendJoined(leaders[sibling + i], ucx::kSignatureChannel,
+    const int position = host - block;
+    const auto wave = static_cast<unsigned>(position / sibling_size);
+    const int stride = static_cast<int>(std::bit_floor(wave)) * sibling_size;
+    const int source = leaders[wave == 0 ? sibling + position : host - stride];
+    if (wave == 0) {
+      hierarchy_.worker.SendJoined(leaders[sibling + position], ucx::kSignatureChannel,
                                    std::as_bytes(std::span(&signature, 1)), {partial, bytes},
                                    &outstanding_);
     }
@@ -86,6 +91,11 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
       const std::array<int, 2> ranks = {hierarchy_.rank, source};
       co_await hierarchy_.health.Halt(DescribeMismatch(sequence, ranks, both));
     }
+    for (int step = std::max(2 * stride, sibling_size); position + step < block_size; step *= 2) {
+      hierarchy_.worker.Send(leaders[host + step], ucx::kSignatureChannel, theirs_.data(),
+                             sizeof(Signature) + bytes, outstanding_);
+    }
+    co_await outstanding_.Done();
     std::array<const std::byte*, 2> sources = {partial, theirs_.data() + sizeof(Signature)};
     if (sibling < block) std::swap(sources[0], sources[1]);
     const bool last = 2 * width >= hosts;

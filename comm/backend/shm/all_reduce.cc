@@ -19,34 +19,21 @@ Places PlacesOf(const Group& group, int peer) {
   return places;
 }
 
+bool GetsResult(const Call& call, int rank) {
+  return call.collective == Collective::kAllReduce || rank == call.root;
+}
+
 }  // namespace
 
+std::span<std::byte* const> AllReduce::TargetsOf(const Call& call) const {
+  const std::span<std::byte* const> all(targets_);
+  return call.collective == Collective::kAllReduce ? all : all.subspan(call.root, 1);
+}
+
 Task AllReduce::Run(const Call& call, uint64_t sequence) {
-  // In one shot every rank reads everything, which pays only while that is little.
-  constexpr size_t kMostReadInOneShot = 64 * kKiB;
-  const bool small =
-      call.bytes() <= kSlotBytes && call.bytes() * group_.size() <= kMostReadInOneShot;
-  return small ? OneShot(call, sequence) : TwoShot(call, sequence);
-}
-
-void AllReduce::ReducePayloads(const kernels::Reduction& reduction, const std::byte* own,
-                               std::byte* out, size_t count) {
-  const size_t bytes = count * ElementBytes(reduction.dtype);
-  for (int peer = 0; peer < group_.size(); ++peer) sources_[peer] = group_.Payload(peer, bytes);
-  sources_[group_.rank()] = own;
-  kernels::Reduce(reduction, sources_, {&out, 1}, count);
-}
-
-Task AllReduce::OneShot(const Call& call, uint64_t sequence) {
-  kernels::Copy(group_.NextPayload(call.bytes()), call.in_bytes(), call.bytes());
-  co_await group_.Barrier(call, sequence);
-  ReducePayloads(group_.ReductionOf(call), call.in_bytes(), call.out_bytes(), call.count);
-}
-
-// Each rank owns a share of the elements, sums it, and hands the sum to all.
-Task AllReduce::TwoShot(const Call& call, uint64_t sequence) {
   const Arena::Location in = arena_.Locate(call.in, call.bytes());
-  const Arena::Location out = arena_.Locate(call.out, call.bytes());
+  const Arena::Location out =
+      GetsResult(call, group_.rank()) ? arena_.Locate(call.out, call.bytes()) : in;
   const Places own{in.place, out.place};
   std::memcpy(group_.NextPayload(sizeof(own)), &own, sizeof(own));
   co_await group_.Barrier(call, sequence);
@@ -73,7 +60,7 @@ Task AllReduce::InBucketMemory(const Call& call, std::byte* in_parts, std::byte*
       sources_[peer] = in_parts + places.in.offset + tile.offset;
       targets_[peer] = out_parts + places.out.offset + tile.offset;
     }
-    kernels::Reduce(reduction, sources_, targets_, tile.bytes / ElementBytes(call.dtype),
+    kernels::Reduce(reduction, sources_, TargetsOf(call), tile.bytes / ElementBytes(call.dtype),
                     tile.offset);
   }
   co_await group_.AllLetGo();
@@ -97,16 +84,17 @@ Task AllReduce::ThroughStages(const Call& call) {
     return whole.Share(owner, size).Slice(i * window, window);
   };
   const auto cell = [&](int stager, int owner, size_t i) {
-    return segment.StageOf(stager, first + i) + Exchange::CellIndex(stager, owner) * window;
+    return segment.StageOf(stager, first + i) + CellIndex(stager, owner) * window;
   };
 
   for (size_t i = 0; i < rounds + 2; ++i) {
     if (i < rounds) {
+      const std::byte* const summed_next = call.in_bytes() + piece(me, i == 0 ? 0 : i - 1).offset;
       for (int owner = 0; owner < size; ++owner) {
         if (owner == me) continue;
         const Piece staged = piece(owner, i);
-        kernels::CopyIn(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes,
-                        whole.bytes);
+        kernels::CopyInAndFetch(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes,
+                                whole.bytes, summed_next);
       }
       group_.Raise(&RankState::staged, first + i);
     }
@@ -116,14 +104,14 @@ Task AllReduce::ThroughStages(const Call& call) {
       for (int peer = 0; peer < size; ++peer)
         sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
       sources_[me] = call.in_bytes() + owned.offset;
-      targets_[me] = call.out_bytes() + owned.offset;
-      kernels::Reduce(reduction, sources_, targets_, owned.bytes / ElementBytes(call.dtype),
+      if (GetsResult(call, me)) targets_[me] = call.out_bytes() + owned.offset;
+      kernels::Reduce(reduction, sources_, TargetsOf(call), owned.bytes / ElementBytes(call.dtype),
                       owned.offset);
       group_.Raise(&RankState::reduced, first + i - 1);
     }
     if (i >= 2) {
       co_await group_.AllReach(&RankState::reduced, first + i - 2);
-      for (int owner = 0; owner < size; ++owner) {
+      for (int owner = 0; owner < size && GetsResult(call, me); ++owner) {
         if (owner == me) continue;
         const Piece summed = piece(owner, i - 2);
         kernels::CopyAndPrefetch(call.out_bytes() + summed.offset, cell(me, owner, i - 2),

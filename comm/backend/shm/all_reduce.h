@@ -1,4 +1,4 @@
-// All-reduce among local ranks, in one of three ways.
+// A large all-reduce or reduce among local ranks.
 #pragma once
 
 #include <vector>
@@ -14,17 +14,13 @@ class AllReduce {
   AllReduce(Group& group, const Arena& arena)
       : group_(group), arena_(arena), sources_(group.size()), targets_(group.size()) {}
 
+  // Each rank owns a share of the elements, sums it, and hands the sum to all, or to the root.
   Task Run(const Call& call, uint64_t sequence);
 
-  // Reduces the payloads of the last barrier, with `own` for this rank's, into `out`.
-  void ReducePayloads(const kernels::Reduction& reduction, const std::byte* own, std::byte* out,
-                      size_t count);
-
  private:
-  Task OneShot(const Call& call, uint64_t sequence);
-  Task TwoShot(const Call& call, uint64_t sequence);
   Task InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts);
   Task ThroughStages(const Call& call);
+  std::span<std::byte* const> TargetsOf(const Call& call) const;
 
   Group& group_;
   const Arena& arena_;

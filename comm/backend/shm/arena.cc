@@ -22,13 +22,32 @@ absl::StatusOr<std::unique_ptr<SharedAllocation>> Arena::Prepare(size_t bytes) {
   return std::make_unique<SharedAllocation>(segment_, std::move(parts), offset, part_bytes);
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> Arena::AllocateLocally(size_t bytes) {
+absl::StatusOr<LocalArena*> Arena::OpenLocal() {
+  if (LocalArena* const local = local_) return local;
   const MutexLock lock(local_mutex_);
   if (local_owner_ == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(local_owner_, LocalArena::Open(segment_));
     local_ = local_owner_.get();
   }
-  return local_owner_->Allocate(bytes);
+  return local_owner_.get();
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> Arena::AllocateLocally(size_t bytes) {
+  FUSECOMM_ASSIGN_OR_RETURN(LocalArena* const local, OpenLocal());
+  return local->Allocate(bytes);
+}
+
+std::byte* Arena::Reach(const Place& place) {
+  if (place.allocation == 0) return nullptr;
+  if (place.allocation == LocalArena::kFileOffset) {
+    const absl::StatusOr<LocalArena*> local = OpenLocal();
+    return local.ok() ? (*local)->parts() + place.offset : nullptr;
+  }
+  for (const auto& [address, each] : by_address_) {
+    const auto& allocation = static_cast<const SharedAllocation&>(*each);
+    if (allocation.id() == place.allocation) return allocation.parts() + place.offset;
+  }
+  return nullptr;
 }
 
 Arena::Location Arena::Locate(const void* data, size_t bytes) const {
@@ -46,7 +65,8 @@ Arena::Location Arena::Locate(const void* data, size_t bytes) const {
       reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(allocation.memory.data());
   if (offset + bytes > allocation.memory.size()) return {};
   return {.place = {allocation.id(), allocation.own_offset() + offset},
-          .parts = allocation.parts()};
+          .parts = allocation.parts(),
+          .part_bytes = allocation.memory.size()};
 }
 
 }  // namespace fusecomm::shm

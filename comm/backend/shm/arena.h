@@ -58,16 +58,21 @@ class Arena {
   struct Location {
     Place place;
     std::byte* parts = nullptr;  // Add any rank's offset to reach its buffer.
+    size_t part_bytes = 0;
   };
   Location Locate(const void* data, size_t bytes) const;
+  // Any local rank's place. Null if this rank cannot map it.
+  std::byte* Reach(const Place& place);
 
  private:
+  absl::StatusOr<LocalArena*> OpenLocal();
+
   const Segment& segment_;
   size_t next_;
   Allocations by_address_;
   Mutex local_mutex_;
   std::shared_ptr<LocalArena> local_owner_ ABSL_GUARDED_BY(local_mutex_);
-  std::atomic<const LocalArena*> local_ = nullptr;
+  std::atomic<LocalArena*> local_ = nullptr;
 };
 
 }  // namespace fusecomm::shm

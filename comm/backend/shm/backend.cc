@@ -13,9 +13,40 @@ absl::StatusOr<std::unique_ptr<Allocation>> SharedMemoryBackend::Allocate(Contro
   return allocation;
 }
 
+absl::StatusOr<std::shared_ptr<std::byte>> SharedMemoryBackend::AllocateForHost(ControlGroup& group,
+                                                                                size_t bytes) {
+  const bool owns = host_.segment.rank() == 0;
+  absl::StatusOr<std::shared_ptr<std::byte>> memory = AllocateLocally(owns ? bytes : 0);
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, memory.status()));
+  const Place own = host_.arena.Locate(memory->get(), 0).place;
+  std::vector<Place> all(group.size());
+  FUSECOMM_RETURN_IF_ERROR(group.Run(Call{.collective = Collective::kAllGather,
+                                          .in = &own,
+                                          .out = all.data(),
+                                          .count = sizeof(own),
+                                          .label = "fusecomm: a host's memory"}));
+  // A rank's own allocation keeps every local rank's mapped.
+  return std::shared_ptr<std::byte>(*memory, host_.arena.Reach(all[host_.local_peers.ranks()[0]]));
+}
+
 Task SharedMemoryBackend::Run(const Operation& operation) {
-  const bool plain = operation.options->before == nullptr && operation.options->after == nullptr;
-  return plain ? RunCollective(*operation.call, operation.sequence) : RunBetweenCopies(operation);
+  return operation.options->has_copies() ? RunBetweenCopies(operation)
+                                         : RunCollective(*operation.call, operation.sequence);
+}
+
+bool SharedMemoryBackend::BeginSmall(const Operation& operation) {
+  return !operation.options->has_copies() &&
+         host_.collectives.one_shot().Begin(*operation.call, operation.sequence);
+}
+
+Task SharedMemoryBackend::FinishSmall(const Operation& operation, int polls) {
+  // Waking sleepers takes a fence, which costs nothing while this rank waits anyway.
+  for (bool first = true; !host_.group.AllAgree(); first = false) {
+    if (first) Settle();
+    if (--polls <= 0 || !host_.health.ok()) return host_.collectives.FinishOneShot(*operation.call);
+  }
+  host_.collectives.one_shot().Finish(*operation.call);
+  return {};
 }
 
 Task SharedMemoryBackend::RunBetweenCopies(const Operation& operation) {

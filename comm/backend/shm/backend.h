@@ -19,9 +19,13 @@ class SharedMemoryBackend : public Backend {
   absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes) final {
     return host_.arena.AllocateLocally(bytes);
   }
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateForHost(ControlGroup& group,
+                                                             size_t bytes) final;
   Allocations& allocations() final { return host_.arena.allocations(); }
 
   Task Run(const Operation& operation) final;
+  bool BeginSmall(const Operation& operation) override;
+  Task FinishSmall(const Operation& operation, int polls) final;
   void Finished(uint64_t sequence) override { host_.local_peers.NoteFinished(sequence); }
   bool Awaits(int peer) const override { return host_.group.Awaits(peer); }
   Duration LagBehind(int peer, Departure /*departure*/, const Operation& running) const override {

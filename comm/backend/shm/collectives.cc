@@ -15,13 +15,20 @@ size_t EndOf(const std::vector<Piece>& pieces) {
 }  // namespace
 
 Task Collectives::Run(const Call& call, uint64_t sequence) {
-  if (call.collective == Collective::kAllReduce) return all_reduce_.Run(call, sequence);
-  if (!MovesData(call.collective)) return Barrier(call, sequence);
+  // In shares the root passes over the data three times; alone, once for each rank.
+  constexpr int kMostSummedByRoot = 3;
+  if (one_shot_.Begin(call, sequence)) return FinishOneShot(call);
+  if (call.collective == Collective::kAllReduce ||
+      (call.collective == Collective::kReduce && group_.size() > kMostSummedByRoot)) {
+    return all_reduce_.Run(call, sequence);
+  }
   if (call.collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
-  const Traffic traffic = TrafficOf(call);
-  return exchange_.CellCount(layout_) * layout_.longest <= kSlotBytes
-             ? OneShot(call, sequence, traffic)
-             : AfterBarrier(call, sequence, traffic);
+  return AfterBarrier(call, sequence, TrafficOf(call));
+}
+
+Task Collectives::FinishOneShot(const Call& call) {
+  co_await Until([this] { return group_.AllAgree(); });
+  one_shot_.Finish(call);
 }
 
 Traffic Collectives::TrafficOf(const Call& call) {
@@ -31,18 +38,6 @@ Traffic Collectives::TrafficOf(const Call& call) {
     traffic.reduction = group_.ReductionOf(call);
   }
   return traffic;
-}
-
-Task Collectives::Barrier(const Call& call, uint64_t sequence) {
-  co_await group_.Barrier(call, sequence);
-}
-
-Task Collectives::OneShot(const Call& call, uint64_t sequence, Traffic traffic) {
-  const size_t bytes = exchange_.CellCount(layout_) * layout_.longest;
-  exchange_.Pack(traffic, 0, layout_.longest, group_.NextPayload(bytes));
-  co_await group_.Barrier(call, sequence);
-  exchange_.Unpack(traffic, 0, layout_.longest,
-                   [&](int sender) { return group_.Payload(sender, bytes); });
 }
 
 Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic) {
@@ -68,39 +63,56 @@ Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traf
   co_await rest;
 }
 
-// The payload is this rank's send counts and recv counts, so that everyone can check every pair,
-// and then its pieces if they fit.
+// The payload is a summary, this rank's send counts and recv counts, and then its pieces if they
+// fit. Only if the summaries do not balance does anyone read all the counts.
 Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
+  struct Summary {
+    uint64_t balance;  // The hashes of what it sends, less those of what it expects.
+    size_t longest;
+  };
+  const int me = group_.rank();
   const int size = group_.size();
   const Traffic traffic = TrafficOf(call);
   const size_t row_bytes = size * sizeof(size_t);
-  const size_t cell_bytes = (kSlotBytes - 2 * row_bytes) / exchange_.CellCount(layout_);
+  const size_t head_bytes = sizeof(Summary) + 2 * row_bytes;
+  const size_t cell_bytes = (kSlotBytes - head_bytes) / exchange_.CellCount(layout_);
+  Summary own{0, layout_.longest};
+  for (int peer = 0; peer < size; ++peer) {
+    own.balance += MixHash(MixHash(0, me * size + peer), call.counts[peer]) -
+                   MixHash(MixHash(0, peer * size + me), call.recv_counts[peer]);
+  }
   std::byte* const payload = group_.NextPayload(kSlotBytes);
-  std::memcpy(payload, call.counts.data(), row_bytes);
-  std::memcpy(payload + row_bytes, call.recv_counts.data(), row_bytes);
-  if (layout_.longest <= cell_bytes)
-    exchange_.Pack(traffic, 0, cell_bytes, payload + 2 * row_bytes);
+  std::memcpy(payload, &own, sizeof(own));
+  std::memcpy(payload + sizeof(own), call.counts.data(), row_bytes);
+  std::memcpy(payload + sizeof(own) + row_bytes, call.recv_counts.data(), row_bytes);
+  if (layout_.longest <= cell_bytes) exchange_.Pack(traffic, 0, cell_bytes, payload + head_bytes);
   co_await group_.Barrier(call, sequence);
 
+  uint64_t balance = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    Summary theirs = own;
+    if (peer != me) std::memcpy(&theirs, group_.Payload(peer, kSlotBytes), sizeof(theirs));
+    balance += theirs.balance;
+    layout_.longest = std::max(layout_.longest, theirs.longest);
+  }
   const auto rows_of = [&](int peer) {
-    return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes));
+    return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes) + sizeof(Summary));
   };
-  for (int sender = 0; sender < size; ++sender) {
+  for (int sender = 0; sender < size && balance != 0; ++sender) {
     for (int receiver = 0; receiver < size; ++receiver) {
       const size_t sent = rows_of(sender)[receiver];
       const size_t expected = rows_of(receiver)[size + sender];
       if (sent != expected) {
         co_await health_.Halt(DescribePairMismatch(sequence, sender, sent, receiver, expected));
       }
-      layout_.longest = std::max(layout_.longest, sent * ElementBytes(call.dtype));
     }
   }
   if (layout_.longest > cell_bytes) {
     co_await exchange_.Stream(traffic);
   } else {
-    exchange_.Unpack(traffic, 0, cell_bytes, [&](int sender) {
-      return group_.Payload(sender, kSlotBytes) + 2 * row_bytes;
-    });
+    exchange_.Unpack(traffic, 0, cell_bytes,
+                     [&](int sender) { return group_.Payload(sender, kSlotBytes) + head_bytes; });
+    group_.ClaimNextPayload(head_bytes + layout_.longest);
   }
 }
 

@@ -10,15 +10,15 @@ size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count) {
                    kCacheLineBytes);
 }
 
-void Exchange::Pack(const Traffic& traffic, size_t start, size_t cell_bytes,
-                    std::byte* cells) const {
+void Exchange::Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells) {
   const Layout& layout = *traffic.layout;
+  StageWriter& writer = writers_[layout.is_rooted ? 1 : 0];
   for (int receiver = 0; receiver < group_.size(); ++receiver) {
     const Piece window = layout.sends[receiver].Slice(start, cell_bytes);
     if (receiver == group_.rank() || window.bytes == 0) continue;
     const size_t cell = layout.personal ? CellIndex(group_.rank(), receiver) : 0;
-    kernels::CopyIn(cells + cell * cell_bytes, traffic.in + window.offset, window.bytes,
-                    layout.longest);
+    writer.Write(cells + cell * cell_bytes, traffic.in + window.offset, window.bytes,
+                 layout.longest);
     if (!layout.personal) return;
   }
 }

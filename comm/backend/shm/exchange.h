@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "comm/backend/shm/group.h"
+#include "comm/backend/shm/stage_writer.h"
 #include "comm/core/layout.h"
 #include "comm/memory/host/reduce.h"
 
@@ -27,13 +28,9 @@ class Exchange {
   size_t CellCount(const Layout& layout) const {
     return layout.personal ? std::max(group_.size() - 1, 1) : 1;
   }
-  // Which of `sender`'s cells is for `receiver`.
-  static size_t CellIndex(int sender, int receiver) {
-    return receiver - (receiver > sender ? 1 : 0);
-  }
 
   // Packs bytes `start` to `start + cell_bytes` of this rank's pieces into `cells`.
-  void Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells) const;
+  void Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells);
 
   // Takes that window from every sender, whose cells begin at `cells_of(sender)`.
   template <typename CellsOf>
@@ -58,6 +55,8 @@ class Exchange {
 
   Group& group_;
   std::vector<const std::byte*> sources_;
+  // Except in rooted calls, a rank fills stages that it has just read, which costs less.
+  std::array<StageWriter, 2> writers_;
 };
 
 // How much of each piece to stage in a round: what fits, or less, so that even a short stream

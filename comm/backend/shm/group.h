@@ -19,9 +19,13 @@
 #include "comm/backend/shm/segment.h"
 #include "comm/core/health.h"
 #include "comm/core/task.h"
+#include "comm/memory/host/prefetch.h"
 #include "comm/memory/host/reduce.h"
 
 namespace fusecomm::shm {
+
+// Which of `sender`'s cells is for `receiver`, where it has one for each other rank.
+inline size_t CellIndex(int sender, int receiver) { return receiver - (receiver > sender ? 1 : 0); }
 
 class Group {
  public:
@@ -46,6 +50,16 @@ class Group {
   auto Barrier(const Call& call, uint64_t sequence) {
     Arrive(call, sequence);
     return Until([this] { return AllAgree(); });
+  }
+
+  // Its two halves.
+  void Arrive(const Call& call, uint64_t sequence);
+  bool AllAgree();
+
+  // After a barrier.
+  void ClaimNextPayload(size_t bytes) const {
+    Slot& slot = SlotOf(rank(), epoch_ + 1);
+    if (bytes > slot.small_payload.size()) kernels::ClaimForNextWrite(slot.payload.data(), bytes);
   }
 
   // Whether `peer` has yet to come to the last barrier.
@@ -74,21 +88,25 @@ class Group {
 
   // Await this.
   auto AllReach(Flag RankState::* flag, uint64_t round) const {
-    return Until([this, flag, round] {
-      for (int peer = 0; peer < size(); ++peer) {
-        if (peer != rank() && (segment_.StateOf(peer).*flag).Read() < round) return false;
-      }
-      return true;
-    });
+    return Until([this, flag, round] { return AllHaveReached(flag, round); });
   }
 
   // Await this after touching peers' buffers: nobody may reuse its own until all are done.
   auto AllLetGo() {
-    Raise(&RankState::released, ++releases_);
-    return AllReach(&RankState::released, releases_);
+    ++releases_;
+    const bool sound = local_peers_.ReadsAreSound();
+    if (sound) Raise(&RankState::released, releases_);
+    return Until(
+        [this, sound] { return sound && AllHaveReached(&RankState::released, releases_); });
   }
 
  private:
+  bool AllHaveReached(Flag RankState::* flag, uint64_t round) const {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank() && (segment_.StateOf(peer).*flag).Read() < round) return false;
+    }
+    return true;
+  }
   Slot& SlotOf(int peer, uint64_t epoch) const {
     return segment_.StateOf(Shifted(peer, slot_shifts_[epoch % 2])).slots[epoch % 2];
   }
@@ -99,8 +117,6 @@ class Group {
     return bytes <= slot.small_payload.size() ? slot.small_payload.data() : slot.payload.data();
   }
 
-  void Arrive(const Call& call, uint64_t sequence);
-  bool AllAgree();
   void FailOnMismatch();
 
   const Segment& segment_;

@@ -17,14 +17,16 @@ namespace fusecomm::shm {
 struct Host {
   Host(Segment opened, std::vector<int> ranks,
        std::vector<std::shared_ptr<const ProcessHandles>> processes, LinkListener& listener,
-       Health& health)
-      : segment(std::move(opened)),
+       Health& its_health)
+      : health(its_health),
+        segment(std::move(opened)),
         arena(segment),
         local_peers(segment, std::move(ranks), std::move(processes), health),
         group(segment, local_peers, health),
         collectives(group, arena, health),
-        pipes(segment, local_peers, listener, health) {}
+        pipes(segment, arena, local_peers, listener, health) {}
 
+  Health& health;
   Segment segment;
   Arena arena;
   LocalPeers local_peers;

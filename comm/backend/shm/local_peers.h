@@ -32,6 +32,13 @@ class LocalPeers final : public FailureDetector {
     if (reporter_.Read() != 0) [[unlikely]]
       AdoptFailure();
   }
+  // After reading peers' buffers. A peer whose call has failed may have reused its own meanwhile.
+  bool ReadsAreSound() {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (reporter_.Read() == 0) return true;
+    AdoptFailure();
+    return false;
+  }
   bool HasFinished(int peer, uint64_t sequence) const {
     return segment_.StateOf(peer).finished.Read() >= sequence;
   }

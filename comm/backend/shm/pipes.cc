@@ -1,26 +1,35 @@
 #include "comm/backend/shm/pipes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "comm/memory/host/copy.h"
+#include "comm/memory/host/prefetch.h"
 
 namespace fusecomm::shm {
 
-Pipes::Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener,
+Pipes::Pipes(const Segment& segment, Arena& arena, LocalPeers& local_peers, LinkListener& listener,
              Health& health)
     : segment_(segment),
       local_peers_(local_peers),
       listener_(listener),
       health_(health),
+      direct_reads_(segment, arena, local_peers),
       writers_(segment.size()),
       readers_(segment.size()) {}
 
 void Pipes::Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) {
   const std::vector<int>& ranks = local_peers_.ranks();
   const int receiver = static_cast<int>(std::ranges::lower_bound(ranks, peer) - ranks.begin());
+  if (envelope.kind != Envelope::Kind::kAccept ||
+      !direct_reads_.Begin(receiver, envelope.id, listener_.BodyTarget(peer, envelope.id))) {
+    Enqueue(receiver, {envelope, payload, token});
+  }
+}
+
+void Pipes::Enqueue(int receiver, Outgoing message) {
   Writer& writer = writers_[receiver];
-  Outgoing message{envelope, payload, token};
-  if (envelope.kind == Envelope::Kind::kBody) {
+  if (message.envelope.kind == Envelope::Kind::kBody) {
     writer.bodies.push_back(message);
   } else if (!writer.short_messages.empty() || !Write(receiver, message) || !message.is_written()) {
     writer.short_messages.push_back(message);
@@ -34,7 +43,17 @@ bool Pipes::Progress() {
     worked |= WriteFront(peer, writer.short_messages) || WriteFront(peer, writer.bodies);
     worked |= Read(peer);
   }
-  return worked;
+  return ReadDirectly() || worked;
+}
+
+bool Pipes::ReadDirectly() {
+  if (!direct_reads_.busy()) return false;
+  const std::optional<DirectReads::Outcome> outcome = direct_reads_.Progress();
+  if (outcome && health_.ok()) {
+    Enqueue(outcome->sender,
+            {{outcome->landed ? Envelope::Kind::kTaken : Envelope::Kind::kAccept, outcome->id}});
+  }
+  return true;
 }
 
 bool Pipes::WriteFront(int receiver, std::deque<Outgoing>& queue) {
@@ -78,7 +97,8 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   Frame& frame = segment_.FrameOf(segment_.PipeBetween(segment_.rank(), receiver), writer.posted);
   const size_t capacity = segment_.ring_bytes();
   const size_t total = message.envelope.payload_bytes();
-  const size_t bytes = std::min({total - message.written, kEagerMessageBytes, capacity / 4});
+  constexpr size_t kLongestFragment = 64 * kKiB;
+  const size_t bytes = std::min({total - message.written, kLongestFragment, capacity / 4});
   const size_t ring_bytes =
       bytes > frame.small_payload.size() ? RoundUp(bytes, kCacheLineBytes) : 0;
   // A payload never wraps around the end of the ring.
@@ -88,8 +108,13 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   if (ring_bytes > 0 && !MapRing(segment_.rank(), receiver, writer.ring, true)) return false;
 
   const auto offset = static_cast<uint32_t>(start & (capacity - 1));
-  kernels::CopyIn(ring_bytes > 0 ? writer.ring.data + offset : frame.small_payload.data(),
-                  message.payload + message.written, bytes, total);
+  if (message.envelope.kind == Envelope::Kind::kOffer) {
+    const auto origin = direct_reads_.OriginOf(message.payload, message.envelope.bytes);
+    frame.small_payload = std::bit_cast<decltype(frame.small_payload)>(origin);
+  } else {
+    writer.copier.Write(ring_bytes > 0 ? writer.ring.data + offset : frame.small_payload.data(),
+                        message.payload + message.written, bytes, total);
+  }
   frame.envelope = message.envelope;
   frame.ring_offset = offset;
   frame.bytes = static_cast<uint32_t>(bytes);
@@ -97,9 +122,14 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   writer.ring_head = start + ring_bytes;
   frame.number.store(++writer.posted, std::memory_order_release);
   local_peers_.NoteNews();
+  if (ring_bytes > 0 && offset + 2 * ring_bytes <= capacity)
+    kernels::ClaimForNextWrite(writer.ring.data + offset + ring_bytes, ring_bytes);
 
   message.written += bytes;
   if (message.written == total && message.token != nullptr) listener_.Sent(message.token);
+  // No sooner, or this rank might leave while the sender still waits to hear it.
+  if (message.envelope.kind == Envelope::Kind::kTaken)
+    listener_.BodyLanded(local_peers_.ranks()[receiver], message.envelope.id);
   return true;
 }
 
@@ -121,9 +151,15 @@ bool Pipes::Read(int sender) {
     reader.body_read += frame.bytes;
     if (reader.body_read == envelope.bytes) {
       reader.body_read = 0;
+      direct_reads_.NoteLanded(sender, envelope.id);
       listener_.BodyLanded(peer, envelope.id);
     }
   } else if (frame.bytes == envelope.payload_bytes()) {
+    if (envelope.kind == Envelope::Kind::kOffer) {
+      direct_reads_.NoteOffer(sender, envelope.id,
+                              std::bit_cast<DirectReads::Origin>(frame.small_payload),
+                              envelope.bytes);
+    }
     listener_.Delivered(peer, envelope, payload);
   } else {
     reader.eager.insert(reader.eager.end(), payload, payload + frame.bytes);

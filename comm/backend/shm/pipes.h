@@ -7,15 +7,18 @@
 #include <vector>
 
 #include "comm/backend/link.h"
+#include "comm/backend/shm/direct_reads.h"
 #include "comm/backend/shm/local_peers.h"
 #include "comm/backend/shm/segment.h"
+#include "comm/backend/shm/stage_writer.h"
 #include "comm/core/health.h"
 
 namespace fusecomm::shm {
 
 class Pipes final : public Link {
  public:
-  Pipes(const Segment& segment, LocalPeers& local_peers, LinkListener& listener, Health& health);
+  Pipes(const Segment& segment, Arena& arena, LocalPeers& local_peers, LinkListener& listener,
+        Health& health);
 
   // `peer` is the communicator's number of a local rank.
   void Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) override;
@@ -40,6 +43,7 @@ class Pipes final : public Link {
     std::deque<Outgoing> short_messages;
     std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
     Ring ring;
+    StageWriter copier;
     uint64_t posted = 0;
     uint64_t known_taken = 0;
     uint64_t ring_head = 0;
@@ -53,6 +57,9 @@ class Pipes final : public Link {
     std::vector<std::byte> eager;  // So far, of a message that is longer than a fragment.
   };
 
+  void Enqueue(int receiver, Outgoing message);
+  bool ReadDirectly();
+
   // Each writes or reads one frame, if it can.
   bool Write(int receiver, Outgoing& message);
   bool WriteFront(int receiver, std::deque<Outgoing>& queue);
@@ -65,6 +72,7 @@ class Pipes final : public Link {
   LocalPeers& local_peers_;
   LinkListener& listener_;
   Health& health_;
+  DirectReads direct_reads_;
   std::vector<Writer> writers_;
   std::vector<Reader> readers_;
 };

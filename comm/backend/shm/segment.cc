@@ -35,6 +35,7 @@ absl::StatusOr<Segment> Segment::Open(SharedFile file, size_t offset, int rank, 
                             segment.file_.Map(offset, size * segment.block_bytes_));
   FUSECOMM_RETURN_IF_ERROR(segment.file_.Reserve(offset + rank * segment.block_bytes_,
                                                  segment.block_bytes_, segment.Block(rank)));
+  segment.StateOf(rank).memory = PeerMemory::OfThisProcess();
   return segment;
 }
 

@@ -11,6 +11,7 @@
 #include "comm/backend/link.h"
 #include "comm/backend/shm/shared_file.h"
 #include "comm/core/signature.h"
+#include "comm/os/peer_memory.h"
 
 namespace fusecomm::shm {
 
@@ -54,6 +55,7 @@ struct RankState {
   Flag destroyed;             // 1 once it can no longer shrink either.
   Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
   Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
+  PeerMemory memory;
   int32_t failure_code;
   std::array<char, 1020> failure_message;
 };

@@ -163,6 +163,7 @@ void Worker::Send(int peer, Channel channel, const std::byte* data, size_t bytes
                   Outstanding& outstanding) {
   if (bytes == 0) return;
   Connect(peer);
+  sent_bytes_ += bytes;
   StartSend(Begin(peer, PurposeOf(channel), &outstanding), channel, data, bytes);
 }
 
@@ -184,6 +185,7 @@ void Worker::SendJoined(int peer, Channel channel, std::span<const std::byte> he
                         std::span<const std::byte> rest, Outstanding* outstanding) {
   Connect(peer);
   Transfer& transfer = Begin(peer, PurposeOf(channel), outstanding);
+  sent_bytes_ += head.size() + rest.size();
   transfer.copy.assign(head.begin(), head.end());
   if (outstanding != nullptr && rest.size() > kLongestCopiedBytes) {
     transfer.parts = {

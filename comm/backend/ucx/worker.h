@@ -83,6 +83,8 @@ class Worker {
   // Whether a transfer of a collective with `peer` is outstanding.
   bool CollectiveNeeds(int peer) const { return peers_[peer].collective_transfers > 0; }
 
+  uint64_t sent_bytes() const { return sent_bytes_; }
+
   // Drops all transfers and connections. Only the accessors work afterwards.
   void Close();
   bool closed() const { return worker_ == nullptr; }
@@ -135,6 +137,7 @@ class Worker {
   int event_fd_ = -1;
   std::optional<ForkGuard> fork_guard_;
   int rank_ = 0;
+  uint64_t sent_bytes_ = 0;
   std::vector<Peer> peers_;
   std::vector<Peer*> connecting_;
   std::list<Transfer> in_flight_;

@@ -42,6 +42,18 @@ void CopyLines(std::byte* target, const std::byte* source, size_t bytes) {
   if (kMethod == CopyMethod::kStreaming) hwy::FlushStream();
 }
 
+void CopyAndFetchOnTarget(std::byte* target, const std::byte* source, size_t bytes,
+                          const std::byte* next) {
+  const hn::CappedTag<uint32_t, kCacheLineBytes / sizeof(uint32_t)> d;
+  size_t line = 0;
+  for (; line + kCacheLineBytes <= bytes; line += kCacheLineBytes) {
+    __builtin_prefetch(next + line, /*rw=*/0, /*locality=*/2);
+    for (size_t at = line; at < line + kCacheLineBytes; at += hn::Lanes(d) * sizeof(uint32_t))
+      StoreAnywhere(LoadAnywhere(d, source + at), target + at);
+  }
+  Copy(target + line, source + line, bytes - line);
+}
+
 void CopyOnTarget(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
   // In the order of CopyMethod.
   static constexpr std::array kByMethod = {CopyLines<CopyMethod::kStreaming>,
@@ -58,6 +70,7 @@ HWY_AFTER_NAMESPACE();
 namespace fusecomm::kernels {
 
 HWY_EXPORT(CopyOnTarget);
+HWY_EXPORT(CopyAndFetchOnTarget);
 
 void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
   if (target != source) HWY_DYNAMIC_DISPATCH(CopyOnTarget)(method, target, source, bytes);
@@ -76,6 +89,14 @@ void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t wh
   if (whole_bytes <= kLargestCached || WritePrefetchPays())
     return CopyIn(target, source, bytes, whole_bytes);
   CopyBy(CopyMethod::kStreaming, target, source, bytes);
+}
+
+void CopyInAndFetch(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes,
+                    const std::byte* next) {
+  static const size_t kLargestCached = LastLevelCacheBytes() / 2;
+  if (whole_bytes <= kLargestCached || WritePrefetchPays())
+    return CopyIn(target, source, bytes, whole_bytes);
+  HWY_DYNAMIC_DISPATCH(CopyAndFetchOnTarget)(target, source, bytes, next);
 }
 
 void CopyAndPrefetch(std::byte* target, const std::byte* source, size_t bytes) {

@@ -15,6 +15,11 @@ inline void Copy(std::byte* target, const std::byte* source, size_t bytes) {
 void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes);
 void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes);
 
+// CopyIn(), for a caller that reads as many bytes at `next` afterwards. From main memory, two
+// streams come faster together than one after the other.
+void CopyInAndFetch(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes,
+                    const std::byte* next);
+
 // For a `source` that another core has written, and that this one will write next.
 void CopyAndPrefetch(std::byte* target, const std::byte* source, size_t bytes);
 

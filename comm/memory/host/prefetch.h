@@ -1,10 +1,13 @@
 // Fetches cache lines for writing ahead of their use.
 //
 // An Intel core that reads a line from another core and then writes it asks twice, once to share it
-// and once to own it. A write prefetch asks once. On AMD's cores, prefetching has shown no gain.
+// and once to own it. A write prefetch asks once. On AMD's cores that gains nothing within a pass.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+
+#include "comm/core/numbers.h"
 
 namespace fusecomm::kernels {
 
@@ -18,6 +21,13 @@ inline void PrefetchForWrite(const std::byte* line) { asm volatile("prefetchw %0
 inline bool WritePrefetchPays() { return false; }
 inline void PrefetchForWrite(const std::byte* /*line*/) {}
 #endif
+
+// Small calls tend to repeat. This takes the next one's lines from the cores that hold them, while
+// nobody waits for that.
+inline void ClaimForNextWrite(const std::byte* data, size_t bytes) {
+  for (size_t at = 0; at < std::min(bytes, 2 * kKiB); at += kCacheLineBytes)
+    PrefetchForWrite(data + at);
+}
 
 // Where a pass over `bytes` stops prefetching: what lies past them may be another core's work.
 inline size_t EndOfPrefetch(size_t bytes) {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "comm/memory/host/prefetch.h"
+#include "comm/memory/host/standard_arithmetic.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "comm/memory/host/reduce.cc"
@@ -284,10 +285,6 @@ double SumOfSquaresOnTarget(const Elements& elements) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-#if HWY_ARCH_X86
-#include <xmmintrin.h>
-#endif
-
 namespace fusecomm::kernels {
 namespace {
 
@@ -295,24 +292,6 @@ HWY_EXPORT(ReduceOnTarget);
 HWY_EXPORT(FindNonFiniteOnTarget);
 HWY_EXPORT(ConvertOnTarget);
 HWY_EXPORT(SumOfSquaresOnTarget);
-
-// A thread that flushes subnormals or rounds another way would get other bits than its peers.
-class StandardArithmetic {
-#if HWY_ARCH_X86
- public:
-  StandardArithmetic() {
-    if (unusual()) _mm_setcsr(saved_ & ~kModeBits);
-  }
-  ~StandardArithmetic() {
-    if (unusual()) _mm_setcsr(saved_);
-  }
-
- private:
-  static constexpr unsigned kModeBits = 0xe040;  // Flush to zero, rounding, subnormals are zero.
-  bool unusual() const { return (saved_ & kModeBits) != 0; }
-  unsigned saved_ = _mm_getcsr();
-#endif
-};
 
 // Goes on from element `done`, whose result is not finite.
 [[gnu::cold]] void ReportAndFinish(const Reduction& reduction,

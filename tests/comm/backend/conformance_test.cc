@@ -155,5 +155,32 @@ TEST_CASE("small collectives connect to a logarithmic number of peers") {
   });
 }
 
+TEST_CASE("past eight hosts, sums in several levels keep the order", "[long]") {
+  RunRanks(GENERATE("abcdefghi", "abcdefghijka"), [](Rank& self) {
+    const Subject subject(self.comm());
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kInt32}) {
+      for (const size_t count : {5, 8200, dtype == DType::kBFloat16 ? 530'001 : 20'001})
+        Trial::Run(subject,
+                   {.collective = "all_reduce", .dtype = dtype, .op = Op::kAvg, .count = count});
+    }
+  });
+}
+
+TEST_CASE("among many local ranks a large reduce is shared out", "[long]") {
+  RunRanks("aaaaa", [](Rank& self) {
+    const Subject subject(self.comm());
+    for (const uint64_t bucket_ranks : {0b00000, 0b11111, 0b01000, 0b10111}) {
+      for (const bool in_place : {false, true}) {
+        Trial::Run(subject, {.collective = "reduce",
+                             .dtype = DType::kFloat32,
+                             .count = 400'001,
+                             .root = 3,
+                             .in_place = in_place,
+                             .bucket_ranks = bucket_ranks});
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace fusecomm::test

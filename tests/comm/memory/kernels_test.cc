@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "comm/memory/host/copy.h"
+#include "comm/memory/host/quantise.h"
 #include "comm/memory/host/reduce.h"
 #include "comm/memory/host/targets.h"
 #include "hwy/targets.h"
@@ -165,6 +167,30 @@ TEST_CASE("every way of copying works at any alignment") {
       std::copy_n(&source[1], offset * 43, &expected[offset]);
       REQUIRE(target == expected);
     }
+  });
+}
+
+TEST_CASE("every target quantises alike, to the nearest code, and keeps exactly what it loses") {
+  const size_t count = GENERATE(1, 127, 128, 129, 1000);
+  std::mt19937 random(count);
+  std::vector<float> values(count);
+  std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
+  std::vector<Bytes> all;
+  OnEveryTarget([&] {
+    std::vector<float> residual(count);
+    std::vector<float> decoded(count);
+    Bytes& blocks = all.emplace_back(QuantisedBytes(count));
+    kernels::Quantise(values.data(), count, residual.data(), blocks.data());
+    kernels::Dequantise(blocks.data(), count, decoded.data());
+    for (size_t i = 0; i < count; ++i) {
+      float largest = 0;
+      for (size_t j = i / 128 * 128; j < std::min(count, i / 128 * 128 + 128); ++j)
+        largest = std::max(largest, std::abs(values[j]));
+      REQUIRE(std::abs(values[i] - decoded[i]) <= largest / 253.9);
+      REQUIRE(residual[i] == values[i] - decoded[i]);
+    }
+    kernels::Quantise(values.data(), count, residual.data(), blocks.data());
+    CHECK(blocks == all.front());
   });
 }
 

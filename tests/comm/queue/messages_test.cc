@@ -6,6 +6,7 @@
 // Send and recv.
 #include <random>
 
+#include "comm/os/peer_memory.h"
 #include "comm/os/processes.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
@@ -55,6 +56,59 @@ TEST_CASE("messages match in order for each peer and tag, whatever their sizes")
       for (int i = 0; i < kMessages; ++i) EXPECT(received[peer][i] == message(peer, self.rank, i));
     }
   });
+}
+
+TEST_CASE("a message in bucket memory arrives while its sender does nothing") {
+  const bool local = GENERATE(false, true);
+  RunRanks(World("aa").With("FUSECOMM_PROGRESS_THREAD", "0"), [local](Rank& self) {
+    const Bytes expected = RandomElements(DType::kUint8, 3'000'001, 0);
+    void* const shared = cpp::Get(fusecomm_alloc, self.comm(), expected.size(), nullptr);
+    if (self.rank == 1) {
+      Bytes got(expected.size());
+      EXPECT_OK(fusecomm_wait(Recv(self, got, 0, 0)));
+      EXPECT(got == expected);
+      return self.Signal();
+    }
+    void* const data =
+        local ? cpp::Get(fusecomm_alloc_local, self.comm(), expected.size()) : shared;
+    std::ranges::copy(expected, static_cast<std::byte*>(data));
+    fusecomm_request* const send =
+        cpp::Get(fusecomm_send, self.comm(), data, expected.size(), FUSECOMM_UINT8, 1, 0, nullptr);
+    self.AwaitSignals(1);
+    EXPECT_OK(fusecomm_wait(send));
+    if (local) EXPECT_OK(fusecomm_free_local(data));
+  });
+}
+
+TEST_CASE("a recv does not succeed with what a failed sender has written since") {
+  RunRanks(World("aa").With("FUSECOMM_PROGRESS_THREAD", "0"), [](Rank& self) {
+    constexpr size_t kBytes = 3'000'000;
+    void* const data = cpp::Get(fusecomm_alloc, self.comm(), kBytes, nullptr);
+    Bytes got(kBytes);
+    if (self.rank == 1) self.AwaitSignals(1);
+    const fusecomm_message message{
+        1 - self.rank, 1 - self.rank, 0, self.rank == 0 ? data : got.data(),
+        kBytes,        FUSECOMM_UINT8};
+    fusecomm_request* const request =
+        cpp::Get(fusecomm_send_recv, self.comm(), &message, 1, nullptr);
+    self.Signal();
+    self.AwaitSignals(2);
+    if (self.rank == 0) EXPECT_OK(fusecomm_comm_abort(self.comm(), "gave up"));
+    if (self.rank == 1) self.AwaitSignals(3);
+    EXPECT_ERROR(fusecomm_wait(request), FUSECOMM_ABORTED, "gave up");
+    std::fill_n(static_cast<char*>(data), kBytes, 1);
+    self.Signal();
+  });
+}
+
+TEST_CASE("another process's memory is read only if it is the one that described it") {
+  const std::array<std::byte, 3> source = {std::byte{1}, std::byte{2}, std::byte{3}};
+  std::array<std::byte, 3> target{};
+  PeerMemory own = PeerMemory::OfThisProcess();
+  if (!own.Read(reinterpret_cast<uintptr_t>(&source), target)) SKIP("this system forbids it");
+  CHECK(target == source);
+  ++own.word;
+  CHECK(!own.Read(reinterpret_cast<uintptr_t>(&source), target));
 }
 
 TEST_CASE("a large head-to-head exchange completes") {

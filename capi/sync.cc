@@ -37,7 +37,10 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
   if (known.sharding != 0) options.plan.shards = known.sharding;
   if (known.scale != 0) options.scale = known.scale;
   if (known.micro_batches != 0) options.micro_batches = known.micro_batches;
-  if (known.wire_dtype != FUSECOMM_FLOAT32) options.wire_dtype = DType{known.wire_dtype};
+  options.int8_between_hosts = known.wire_dtype == FUSECOMM_INT8;
+  options.error_feedback = known.no_error_feedback == 0;
+  if (known.wire_dtype != FUSECOMM_FLOAT32 && !options.int8_between_hosts)
+    options.wire_dtype = DType{known.wire_dtype};
   if (known.sharding_comm != nullptr) options.shard_group = known.sharding_comm->comm;
   if (known.replica_comm != nullptr) options.replica_group = known.replica_comm->comm;
   return options;
@@ -261,6 +264,18 @@ fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm,
     FUSECOMM_REQUIRE(comm);
     return HandOut(Move(self, comm->comm), moved);
   });
+}
+
+fusecomm_status fusecomm_sync_get_residuals(fusecomm_sync* sync, size_t tensor, float* of_partial,
+                                            float* of_sum) {
+  return WithSync(
+      sync, [&](GradientSync& self) { return self.GetResiduals(tensor, of_partial, of_sum); });
+}
+
+fusecomm_status fusecomm_sync_set_residuals(fusecomm_sync* sync, size_t tensor,
+                                            const float* of_partial, const float* of_sum) {
+  return WithSync(
+      sync, [&](GradientSync& self) { return self.SetResiduals(tensor, of_partial, of_sum); });
 }
 
 fusecomm_status fusecomm_sync_shard(fusecomm_sync* sync, size_t tensor, fusecomm_shard* shard) {

@@ -4,17 +4,18 @@
 
 namespace fusecomm {
 
-GradientStore::GradientStore(const Plan& plan, const SyncOptions& options)
+GradientStore::GradientStore(const Plan& plan, const SyncOptions& options, bool in_bucket_memory)
     : plan_(plan),
       options_(options),
+      in_bucket_memory_(in_bucket_memory),
       homes_(plan.tensors().size()),
       packs_(plan.buckets().size()),
       unpacks_(plan.buckets().size()) {}
 
 bool GradientStore::NeedsStaging(const Bucket& bucket) const {
   const bool one_piece =
-      !options_.bound ||
-      (bucket.tensors.size() == 1 && plan_.tensors()[bucket.tensors[0]].count == bucket.count);
+      !options_.bound || (!in_bucket_memory_ && bucket.tensors.size() == 1 &&
+                          plan_.tensors()[bucket.tensors[0]].count == bucket.count);
   return !one_piece || options_.WireDTypeOf(bucket) != bucket.dtype;
 }
 

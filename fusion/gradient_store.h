@@ -10,7 +10,8 @@ namespace fusecomm {
 
 class GradientStore {
  public:
-  GradientStore(const Plan& plan, const SyncOptions& options);
+  // With `in_bucket_memory`, even a lone bound tensor is communicated from there.
+  GradientStore(const Plan& plan, const SyncOptions& options, bool in_bucket_memory);
 
   // Collective, on the communicator that will read the buckets.
   absl::Status Allocate(const std::shared_ptr<Communicator>& comm);
@@ -33,6 +34,7 @@ class GradientStore {
 
   const Plan& plan_;
   const SyncOptions& options_;
+  const bool in_bucket_memory_;
   BucketMemory buckets_;
   // One is enough: a bucket is packed only when its turn comes, and unpacked before the next's.
   BucketMemory staging_;

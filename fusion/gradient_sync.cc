@@ -26,7 +26,7 @@ GradientSync::GradientSync(std::shared_ptr<Communicator> comm, Plan plan, SyncOp
     : comm_(std::move(comm)),
       plan_(std::move(plan)),
       options_(std::move(options)),
-      store_(plan_, options_),
+      store_(plan_, options_, options_.Quantises(*comm_)),
       readiness_(plan_, options_.micro_batches),
       is_wanted_(plan_.buckets().size()),
       results_(plan_.buckets().size()) {}
@@ -58,11 +58,19 @@ absl::Status GradientSync::SetUp() {
     comm_->AddDependent(options_.replica_group);
   }
   const std::shared_ptr<Communicator>& reader = sharded() ? options_.shard_group : comm_;
-  if (options_.with_gradients) FUSECOMM_RETURN_IF_ERROR(store_.Allocate(reader));
-  if (sharded() && options_.with_gradients) {
+  const bool quantises = options_.Quantises(*comm_);
+  if (options_.with_gradients)
+    FUSECOMM_RETURN_IF_ERROR(store_.Allocate(quantises ? comm_ : reader));
+  if (quantises) {
+    FUSECOMM_ASSIGN_OR_RETURN(quantisation_, Quantisation::Create(*comm_, plan_, options_));
+  }
+  if (sharded() && quantises) {
+    FUSECOMM_ASSIGN_OR_RETURN(
+        reducer_, MakeQuantisedShardsReducer(comm_, plan_, options_, store_, *quantisation_));
+  } else if (sharded() && options_.with_gradients) {
     FUSECOMM_ASSIGN_OR_RETURN(reducer_, MakeShardedReducer(plan_, options_, store_));
   } else {
-    reducer_ = MakeReplicatedReducer(*comm_, options_, store_);
+    reducer_ = MakeReplicatedReducer(*comm_, options_, store_, quantisation_.get());
   }
   if (options_.find_non_finite && options_.with_gradients) {
     FUSECOMM_ASSIGN_OR_RETURN(
@@ -80,9 +88,10 @@ absl::Status GradientSync::Drain() {
     pending.swap(in_flight_);
   }
   if (parameters_) std::ranges::copy(parameters_->requests(), std::back_inserter(pending));
-  return sharded()
-             ? DrainRequests(pending, {options_.shard_group.get(), options_.replica_group.get()})
-             : DrainRequests(pending, {comm_.get()});
+  if (!sharded()) return DrainRequests(pending, {comm_.get()});
+  return DrainRequests(pending,
+                       {options_.shard_group.get(),
+                        quantisation_ != nullptr ? comm_.get() : options_.replica_group.get()});
 }
 
 uint64_t GradientSync::collectives() const {
@@ -361,6 +370,37 @@ absl::StatusOr<std::vector<uint8_t>> GradientSync::ProducedNowhere() {
                                            .count = nowhere.size(),
                                            .label = "fusecomm: unused gradients"}));
   return nowhere;
+}
+
+absl::Status GradientSync::CheckResiduals(size_t tensor, const float* of_partial,
+                                          const float* of_sum) const {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  const size_t count = plan_.tensors()[tensor].count;
+  FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("of_partial", of_partial, count, DType::kFloat32));
+  FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("of_sum", of_sum, count, DType::kFloat32));
+  const MutexLock lock(mutex_);
+  return wanted_.empty() ? absl::OkStatus()
+                         : Invalid("buckets have started; finish the step first");
+}
+
+absl::Status GradientSync::GetResiduals(size_t tensor, float* of_partial, float* of_sum) const {
+  FUSECOMM_RETURN_IF_ERROR(CheckResiduals(tensor, of_partial, of_sum));
+  for (float* values : {of_partial, of_sum}) std::fill_n(values, plan_.tensors()[tensor].count, 0);
+  if (quantisation_ != nullptr) quantisation_->GetResiduals(tensor, of_partial, of_sum);
+  return absl::OkStatus();
+}
+
+absl::Status GradientSync::SetResiduals(size_t tensor, const float* of_partial,
+                                        const float* of_sum) {
+  FUSECOMM_RETURN_IF_ERROR(CheckResiduals(tensor, of_partial, of_sum));
+  const Tensor& planned = plan_.tensors()[tensor];
+  for (const float* values : {of_partial, of_sum}) {
+    if (!std::all_of(values, values + planned.count,
+                     [](float each) { return std::isfinite(each); }))
+      return Invalid("a residual of '", planned.name, "' is not finite");
+  }
+  if (quantisation_ != nullptr) quantisation_->SetResiduals(tensor, of_partial, of_sum);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<GradientSync::Shard> GradientSync::ShardOf(size_t tensor) const {

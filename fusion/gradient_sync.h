@@ -57,6 +57,9 @@ class GradientSync {
   absl::StatusOr<std::vector<uint8_t>> ProducedNowhere();
   absl::StatusOr<std::vector<int64_t>> LastArrivals() const;
 
+  absl::Status GetResiduals(size_t tensor, float* of_partial, float* of_sum) const;
+  absl::Status SetResiduals(size_t tensor, const float* of_partial, const float* of_sum);
+
   struct Shard {
     Plan::Slice slice;
     Elements gradient;
@@ -77,6 +80,7 @@ class GradientSync {
   bool sharded() const { return options_.plan.shards > 1; }
   absl::Status CheckBound(size_t tensor) const;
   absl::Status CheckParameters() const;
+  absl::Status CheckResiduals(size_t tensor, const float* of_partial, const float* of_sum) const;
   absl::Status ZeroWhere(absl::FunctionRef<bool(size_t tensor)> wanted);
   Weighting CurrentWeighting() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Deliver(size_t tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -90,6 +94,7 @@ class GradientSync {
   SyncOptions options_;
   Memory* memory_ = nullptr;
   GradientStore store_;
+  std::unique_ptr<Quantisation> quantisation_;  // Null unless int8 crosses between hosts.
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<NonFiniteFinder> finder_;  // Null without that option.
   std::optional<ParameterStore> parameters_;

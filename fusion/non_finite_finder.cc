@@ -14,7 +14,8 @@ absl::StatusOr<std::unique_ptr<NonFiniteFinder>> NonFiniteFinder::Create(
   std::unique_ptr<NonFiniteFinder> finder(
       new NonFiniteFinder(comm, plan, options, store, reducer, memory));
   for (const Bucket& bucket : plan.buckets()) finder->buckets_.emplace_back(*finder, bucket);
-  Communicator& summing = options.plan.shards > 1 ? *options.shard_group : comm;
+  Communicator& summing =
+      options.plan.shards > 1 && !options.Quantises(comm) ? *options.shard_group : comm;
   finder->summing_ranks_.resize(summing.size());
   const int own = comm.rank();
   FUSECOMM_RETURN_IF_ERROR(summing.Run(Call{.collective = Collective::kAllGather,
@@ -67,12 +68,13 @@ absl::StatusOr<NonFiniteWatcher*> NonFiniteFinder::Prepare(size_t bucket) {
 }
 
 absl::StatusOr<std::optional<NonFinite>> NonFiniteFinder::Conclude() {
-  // The sum among the replicas of a shard is not watched.
-  const bool sums_twice = options_.plan.shards > 1 && options_.replica_group->size() > 1;
+  // The sum among the replicas of a shard is not watched, and a quantised one by other ranks.
+  const bool watches_result = options_.plan.shards == 1 ||
+                              (options_.replica_group->size() == 1 && !options_.Quantises(comm_));
   std::set<Culprit> culprits;
   for (BucketWatcher& watcher : buckets_) {
     culprits.merge(std::exchange(watcher.culprits, {}));
-    if (std::exchange(watcher.is_finite, true) && IsWatched(watcher.bucket) && !sums_twice)
+    if (std::exchange(watcher.is_finite, true) && IsWatched(watcher.bucket) && watches_result)
       continue;
     FUSECOMM_ASSIGN_OR_RETURN(const std::vector<size_t> found,
                               Search(watcher.bucket, Stage::kResult));

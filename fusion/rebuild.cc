@@ -89,6 +89,17 @@ absl::Status CopyParameters(GradientSync& from, GradientSync& to) {
   return from.memory().Copy(copies, from.options().location.stream);
 }
 
+absl::Status CopyResiduals(GradientSync& from, GradientSync& to) {
+  std::vector<float> both;
+  for (size_t i = 0; i < from.plan().tensors().size(); ++i) {
+    const size_t count = from.plan().tensors()[i].count;
+    both.resize(2 * count);
+    FUSECOMM_RETURN_IF_ERROR(from.GetResiduals(i, both.data(), both.data() + count));
+    FUSECOMM_RETURN_IF_ERROR(to.SetResiduals(i, both.data(), both.data() + count));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool tune) {
@@ -106,6 +117,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
   std::iota(order.rbegin(), order.rend(), 0);
   std::ranges::stable_sort(order, {}, [&](size_t tensor) { return arrivals[tensor]; });
   options.plan.cuts.clear();
+  const bool quantises = options.Quantises(*sync.comm());
 
   if (tune) {
     FUSECOMM_ASSIGN_OR_RETURN(const MeasuredCost cost,
@@ -114,7 +126,10 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
     std::vector<double> seconds;
     for (const size_t tensor : order) {
       const Bucket& bucket = plan.buckets()[plan.PlacementOf(tensor).bucket];
-      bytes.push_back(plan.tensors()[tensor].count * ElementBytes(options.WireDTypeOf(bucket)));
+      const size_t count = plan.tensors()[tensor].count;
+      bytes.push_back(quantises && bucket.dtype == DType::kFloat32
+                          ? QuantisedBytes(count)
+                          : count * ElementBytes(options.WireDTypeOf(bucket)));
       seconds.push_back(static_cast<double>(arrivals[tensor]) / 1e9);
     }
     options.plan.cuts = BestCuts(bytes, seconds, cost);
@@ -123,6 +138,7 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
   }
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<GradientSync> rebuilt,
                             GradientSync::Create(sync.comm(), plan.tensors(), options));
+  if (quantises) FUSECOMM_RETURN_IF_ERROR(CopyResiduals(sync, *rebuilt));
   if (!options.with_parameters) return rebuilt;
   for (size_t bucket = 0; bucket < plan.buckets().size(); ++bucket) {
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr gathering, sync.ParameterRequest(bucket));

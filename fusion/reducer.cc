@@ -6,37 +6,99 @@ namespace {
 // Buckets of equal size that ranks start in different orders must not be mistaken for each other.
 std::string LabelOf(size_t bucket) { return absl::StrCat("bucket ", bucket); }
 
-class ReplicatedReducer final : public Reducer {
+class ReplicatedReducer : public Reducer {
  public:
-  ReplicatedReducer(Communicator& comm, const SyncOptions& options, GradientStore& store)
-      : comm_(comm), options_(options), store_(store) {}
+  ReplicatedReducer(Communicator& comm, const SyncOptions& options, GradientStore& store,
+                    const Quantisation* quantisation)
+      : comm_(comm), options_(options), store_(store), quantisation_(quantisation) {}
 
   absl::StatusOr<Started> Start(size_t bucket, Weighting weighting,
                                 NonFiniteWatcher* watcher) override {
     const GradientStore::BucketBuffer source = store_.BufferOf(bucket);
+    const Destination destination = DestinationOf(bucket, source);
+    const std::string label = LabelOf(bucket);
+    Call call{.collective = Collective::kAllReduce,
+              .dtype = source.elements.dtype,
+              .op = weighting.average ? Op::kAvg : Op::kSum,
+              .in = source.elements.data,
+              .out = destination.data,
+              .count = source.elements.count,
+              .scale = weighting.scale,
+              .label = label,
+              .watcher = watcher};
+    if (quantisation_ != nullptr) call.stripes = quantisation_->StripesOf(bucket);
     FUSECOMM_ASSIGN_OR_RETURN(RequestPtr reduced,
-                              comm_.Start(Call{.collective = Collective::kAllReduce,
-                                               .dtype = source.elements.dtype,
-                                               .op = weighting.average ? Op::kAvg : Op::kSum,
-                                               .in = source.elements.data,
-                                               .out = source.elements.data,
-                                               .count = source.elements.count,
-                                               .scale = weighting.scale,
-                                               .label = LabelOf(bucket),
-                                               .watcher = watcher},
-                                          {.location = options_.location,
-                                           .before = source.pack,
-                                           .after = source.unpack,
-                                           .fused_tensors = source.tensors}));
+                              comm_.Start(call, {.location = options_.location,
+                                                 .before = source.pack,
+                                                 .after = destination.unpack,
+                                                 .fused_tensors = source.tensors}));
     return Started{.result = std::move(reduced), .first_bucket = bucket, .buckets = 1};
   }
 
   Elements ResultOf(size_t tensor) const override { return store_.HomeOf(tensor); }
 
+ protected:
+  struct Destination {
+    std::byte* data;
+    const CopyList* unpack;
+  };
+  virtual Destination DestinationOf(size_t /*bucket*/,
+                                    const GradientStore::BucketBuffer& source) const {
+    return {source.elements.data, source.unpack};
+  }
+
  private:
   Communicator& comm_;
   const SyncOptions& options_;
   GradientStore& store_;
+  const Quantisation* quantisation_;
+};
+
+// Its memory has room for any one bucket's result, and then this rank's shards.
+class QuantisedShardsReducer final : public ReplicatedReducer {
+ public:
+  QuantisedShardsReducer(Communicator& comm, const Plan& plan, const SyncOptions& options,
+                         GradientStore& store, const Quantisation& quantisation)
+      : ReplicatedReducer(comm, options, store, &quantisation),
+        plan_(plan),
+        shard_(options.shard_group->rank()) {}
+
+  absl::Status Allocate(const std::shared_ptr<Communicator>& comm) {
+    size_t bytes = 0;
+    for (const Bucket& bucket : plan_.buckets()) bytes = std::max(bytes, bucket.bytes());
+    std::vector<size_t> offsets;
+    for (const Bucket& bucket : plan_.buckets()) {
+      offsets.push_back(RoundUp(bytes, kBucketAlignmentBytes));
+      // The longest shard's size, since all ranks must allocate alike.
+      bytes = offsets.back() + std::ranges::max(bucket.shard_counts) * ElementBytes(bucket.dtype);
+    }
+    FUSECOMM_ASSIGN_OR_RETURN(memory_, AllocateBuckets(comm, bytes, MemoryKind::kHost));
+    for (const Bucket& bucket : plan_.buckets()) {
+      const CopyList::Entry own{
+          memory_.get() + bucket.ShardStart(shard_) * ElementBytes(bucket.dtype),
+          memory_.get() + offsets[keeps_.size()], bucket.shard_counts[shard_]};
+      keeps_.push_back({.from = bucket.dtype, .to = bucket.dtype, .entries = {own}});
+    }
+    return absl::OkStatus();
+  }
+
+  Elements ResultOf(size_t tensor) const override {
+    const Plan::Slice slice = plan_.SliceOf(tensor, shard_);
+    const CopyList& keep = keeps_[plan_.PlacementOf(tensor).bucket];
+    return {keep.entries[0].to + slice.offset_in_shard * ElementBytes(keep.to), slice.count,
+            keep.to};
+  }
+
+ private:
+  Destination DestinationOf(size_t bucket,
+                            const GradientStore::BucketBuffer& /*source*/) const override {
+    return {memory_.get(), &keeps_[bucket]};
+  }
+
+  const Plan& plan_;
+  const int shard_;
+  BucketMemory memory_;
+  std::vector<CopyList> keeps_;  // By bucket.
 };
 
 // This rank's shards of consecutive buckets lie end to end, in runs of one dtype within the bucket
@@ -175,8 +237,18 @@ void SetShardCounts(const Plan& plan, const Bucket& bucket, Call& call) {
 }
 
 std::unique_ptr<Reducer> MakeReplicatedReducer(Communicator& comm, const SyncOptions& options,
-                                               GradientStore& store) {
-  return std::make_unique<ReplicatedReducer>(comm, options, store);
+                                               GradientStore& store,
+                                               const Quantisation* quantisation) {
+  return std::make_unique<ReplicatedReducer>(comm, options, store, quantisation);
+}
+
+absl::StatusOr<std::unique_ptr<Reducer>> MakeQuantisedShardsReducer(
+    const std::shared_ptr<Communicator>& comm, const Plan& plan, const SyncOptions& options,
+    GradientStore& store, const Quantisation& quantisation) {
+  auto reducer =
+      std::make_unique<QuantisedShardsReducer>(*comm, plan, options, store, quantisation);
+  FUSECOMM_RETURN_IF_ERROR(reducer->Allocate(comm));
+  return reducer;
 }
 
 absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan,

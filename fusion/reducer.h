@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fusion/gradient_store.h"
+#include "fusion/quantisation.h"
 
 namespace fusecomm {
 
@@ -36,9 +37,16 @@ class Reducer {
 // Gives a reduce-scatter or all-gather the bucket's shards as its parts.
 void SetShardCounts(const Plan& plan, const Bucket& bucket, Call& call);
 
-// One all-reduce a bucket. Every argument must outlive the result.
+// One all-reduce a bucket. Every argument must outlive the result; `quantisation` may be null.
 std::unique_ptr<Reducer> MakeReplicatedReducer(Communicator& comm, const SyncOptions& options,
-                                               GradientStore& store);
+                                               GradientStore& store,
+                                               const Quantisation* quantisation);
+
+// The same, of which this rank keeps its shard. Shards cut through blocks, so a reduce-scatter
+// would make the bits depend on the bucket size. Collective.
+absl::StatusOr<std::unique_ptr<Reducer>> MakeQuantisedShardsReducer(
+    const std::shared_ptr<Communicator>& comm, const Plan& plan, const SyncOptions& options,
+    GradientStore& store, const Quantisation& quantisation);
 
 // A reduce-scatter among the shards, then an all-reduce among the replicas. Collective.
 absl::StatusOr<std::unique_ptr<Reducer>> MakeShardedReducer(const Plan& plan,

@@ -24,7 +24,11 @@ absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
     return Invalid("micro_batches is ", options.micro_batches, "; it must be at least 1");
   }
   if (options.wire_dtype && !IsHalf(*options.wire_dtype)) {
-    return Invalid("float32 gradients can travel only as bfloat16 or float16");
+    return Invalid("float32 gradients can travel only as bfloat16, float16 or int8");
+  }
+  if (options.int8_between_hosts && options.location.memory != MemoryKind::kHost) {
+    return Unsupported("the wire dtype int8 is for host memory; in ", Name(options.location.memory),
+                       ", use bfloat16 or float16");
   }
   if (options.bound && options.plan.accumulate_in_float32) {
     return Invalid(
@@ -53,7 +57,10 @@ std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
       {"the scale", absl::StrFormat("%.17g", options.scale)},
       {"bound memory", yes_or_no(options.bound)},
       {"micro-batches", absl::StrCat(options.micro_batches)},
-      {"the wire dtype", std::string(Name(options.wire_dtype.value_or(DType::kFloat32)))},
+      {"the wire dtype", std::string(Name(options.int8_between_hosts
+                                              ? DType::kInt8
+                                              : options.wire_dtype.value_or(DType::kFloat32)))},
+      {"error feedback", yes_or_no(options.error_feedback)},
       {"holding parameters", yes_or_no(options.with_parameters)},
       {"holding parameters only", yes_or_no(!options.with_gradients)},
       {"finding non-finite gradients", yes_or_no(options.find_non_finite)},

@@ -21,7 +21,9 @@ struct SyncOptions {
   bool manual_start = false;  // The caller starts the buckets.
   int micro_batches = 1;
   std::optional<DType> wire_dtype;  // float32 buckets travel as this 16-bit float.
-  bool with_parameters = false;     // Also holds the parameters, to gather them after a step.
+  bool int8_between_hosts = false;  // Or as blocks of that.
+  bool error_feedback = true;
+  bool with_parameters = false;  // Also holds the parameters, to gather them after a step.
   bool with_gradients = true;
   bool find_non_finite = false;
 
@@ -29,6 +31,9 @@ struct SyncOptions {
   std::shared_ptr<Communicator> shard_group;
   std::shared_ptr<Communicator> replica_group;
 
+  bool Quantises(const Communicator& comm) const {
+    return int8_between_hosts && with_gradients && comm.topology().host_count() > 1;
+  }
   DType WireDTypeOf(const Bucket& bucket) const {
     return bucket.dtype == DType::kFloat32 ? wire_dtype.value_or(bucket.dtype) : bucket.dtype;
   }

@@ -116,5 +116,24 @@ TEST_CASE("without the option there is no report") {
   });
 }
 
+TEST_CASE("with int8, and with several levels of hosts, the culprit and an overflow are found too",
+          "[long]") {
+  RunRanks(GENERATE("ab", "aabc", "abcdefghij"), [](Rank& self) {
+    for (fusecomm_sync_options options :
+         std::vector<fusecomm_sync_options>{{.wire_dtype = FUSECOMM_FLOAT16},
+                                            {.wire_dtype = FUSECOMM_INT8},
+                                            {.wire_dtype = FUSECOMM_INT8, .sharding = 2}}) {
+      options.find_non_finite = options.sum = 1;
+      const Model model(self, kCounts, options);
+      const int last = self.size - 1;
+      fusecomm_non_finite report = Step(self, model, {{last, 6, 77, kInfinity}});
+      EXPECT(report.found == 1 && report.rank == last && report.tensor == 6);
+      const float large = options.wire_dtype == FUSECOMM_FLOAT16 ? 6e4F : 3e38F;
+      report = Step(self, model, {{0, 4, 9, large}, {last, 4, 9, large}});
+      EXPECT(report.found == 1 && report.rank == -1 && report.tensor == 4);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace fusecomm::test

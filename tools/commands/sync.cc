@@ -39,8 +39,10 @@ class SyncCommand final : public Command {
                "Ranks that hold one replica between them");
     app.add_flag("--whole-tensors", policy_.whole_tensors, "Shards are whole tensors, not slices");
     app.add_flag("--bind", bound_, "The fused gradients stay in their own memory, and are packed");
-    AddChoice(app, "--wire-dtype", wire_, {"float32", "bfloat16", "float16"},
-              "How fused float32 gradients travel");
+    AddChoice(app, "--wire-dtype", wire_, {"float32", "bfloat16", "float16", "int8"},
+              "How fused float32 gradients travel; int8 only between hosts");
+    app.add_flag("--no-error-feedback", no_error_feedback_,
+                 "With int8: drop what quantising loses, instead of adding it to the next step");
     AddNumber(app, "--backward-ms", backward_ms_,
               "Emulate a backward pass this long, and report the exposed time");
     app.add_flag("--sweep", sweep_, "Also compare bucket sizes from 256K to 256M, and auto");
@@ -61,6 +63,10 @@ class SyncCommand final : public Command {
   }
 
  private:
+  static constexpr std::array<fusecomm_dtype, 4> kWireDTypes = {FUSECOMM_FLOAT32, FUSECOMM_BFLOAT16,
+                                                                FUSECOMM_FLOAT16, FUSECOMM_INT8};
+
+  bool quantises() const { return kWireDTypes[wire_] == FUSECOMM_INT8; }
   bool sharded() const { return policy_.shards > 1; }
 
   void RequireMemory(int local_ranks) const {
@@ -72,8 +78,6 @@ class SyncCommand final : public Command {
   }
 
   std::vector<Variant> Variants() const {
-    constexpr std::array<fusecomm_dtype, 3> kWireDTypes = {FUSECOMM_FLOAT32, FUSECOMM_BFLOAT16,
-                                                           FUSECOMM_FLOAT16};
     SyncSetting unfused{.name = "unfused",
                         .options = {.struct_size = sizeof(fusecomm_sync_options),
                                     .bucket_bytes = 1,
@@ -90,6 +94,7 @@ class SyncCommand final : public Command {
       setting.options.first_bucket_bytes = std::min(policy_.first_bucket_bytes, bucket_bytes);
       setting.options.bound = bound_ ? 1 : 0;
       setting.options.wire_dtype = kWireDTypes[wire_];
+      setting.options.no_error_feedback = no_error_feedback_ ? 1 : 0;
       return setting;
     };
     std::vector<Variant> variants = {{"fused", fused("fused", policy_.bucket_bytes, tune_)},
@@ -146,11 +151,13 @@ class SyncCommand final : public Command {
                    {"backend", group.backend()},
                    {"sharp", SharpJson(group.comm())},
                    {"verified", wrong == 0},
-                   {"wrong", wrong}};
+                   {"wrong", wrong},
+                   {"wire_bytes", variants[0].result.wire_bytes},
+                   {"relative_error", variants[0].result.relative_error}};
     for (const auto& [key, setting, result] : variants) {
       const Json row = {
           {"collectives", result.collectives},
-          {"all_reduces", AllReduces(result)},
+          {"all_reduces", AllReduces(group, setting, result)},
           {"step_ms", result.step_ms.median},
           {"exposed_ms", result.exposed_ms.median},
           {"exposed_ms_min", result.exposed_ms.least},
@@ -158,7 +165,9 @@ class SyncCommand final : public Command {
           {"busbw_gbs", BusBandwidth(group, result)},
           {"bucket_size", setting.tune ? Json("auto") : Json(setting.options.bucket_bytes)},
           {"buckets", result.buckets},
-          {"largest_bucket_bytes", result.largest_bucket_bytes}};
+          {"largest_bucket_bytes", result.largest_bucket_bytes},
+          {"wire_bytes", result.wire_bytes},
+          {"relative_error", result.relative_error}};
       if (key == "sweep") {
         report[key].push_back(row);
       } else {
@@ -168,9 +177,11 @@ class SyncCommand final : public Command {
     return report;
   }
 
-  // With sharding, each bucket also has a reduce-scatter and an all-gather.
-  size_t AllReduces(const SyncResult& result) const {
-    return result.collectives - (sharded() ? 2 * result.buckets : 0);
+  // With sharding, each bucket also has an all-gather, and a reduce-scatter unless it is quantised.
+  size_t AllReduces(const BenchmarkGroup& group, const SyncSetting& setting,
+                    const SyncResult& result) const {
+    const bool quantised = setting.options.wire_dtype == FUSECOMM_INT8 && group.info().hosts > 1;
+    return result.collectives - (sharded() ? (quantised ? 1 : 2) * result.buckets : 0);
   }
 
   void PrintTable(const BenchmarkGroup& group, const std::vector<Variant>& variants,
@@ -188,11 +199,12 @@ class SyncCommand final : public Command {
     absl::PrintF("%-24s %11s%s %10s %10s  %s\n", "", "collectives", sharded() ? " all-reduces" : "",
                  "step ms", overlapped ? "exposed ms" : "busbw GB/s", "(least to most)");
     for (const auto& [key, setting, result] : variants) {
-      absl::PrintF(
-          "%-24s %11d%s %10.2f %10.2f  (%.2f to %.2f ms)\n", setting.name, result.collectives,
-          sharded() ? absl::StrFormat(" %11d", AllReduces(result)) : "", result.step_ms.median,
-          overlapped ? result.exposed_ms.median : BusBandwidth(group, result),
-          result.exposed_ms.least, result.exposed_ms.most);
+      absl::PrintF("%-24s %11d%s %10.2f %10.2f  (%.2f to %.2f ms)\n", setting.name,
+                   result.collectives,
+                   sharded() ? absl::StrFormat(" %11d", AllReduces(group, setting, result)) : "",
+                   result.step_ms.median,
+                   overlapped ? result.exposed_ms.median : BusBandwidth(group, result),
+                   result.exposed_ms.least, result.exposed_ms.most);
     }
     const SyncResult& fused = variants[0].result;
     const SyncResult& unfused = variants[1].result;
@@ -201,6 +213,13 @@ class SyncCommand final : public Command {
                            static_cast<double>(unfused.collectives),
                  unfused.step_ms.median / fused.step_ms.median, steps_,
                  overlapped ? "; the backward pass is emulated by sleeping" : "");
+    if (group.info().hosts > 1 && job_.memory == FUSECOMM_HOST) {
+      absl::PrintF("A host sends %s of gradients a step (unfused: %s); relative error %.2g.\n",
+                   FormatBytes(fused.wire_bytes), FormatBytes(unfused.wire_bytes),
+                   fused.relative_error);
+    } else if (quantises()) {
+      absl::PrintF("All ranks share one host, so nothing was quantised.\n");
+    }
     absl::PrintF("%s", SharpLine(group.comm()));
     if (wrong == 0) {
       absl::PrintF(
@@ -216,6 +235,7 @@ class SyncCommand final : public Command {
   bool tune_ = false;
   bool bound_ = false;
   int wire_ = 0;
+  bool no_error_feedback_ = false;
   double backward_ms_ = 0;
   bool sweep_ = false;
   int steps_ = 5;

@@ -46,8 +46,13 @@ int64_t Combine(Op op, int64_t left, int64_t right) {
 
 Pattern::Pattern(DType dtype, const std::vector<double>& values, double tolerance)
     : dtype_(dtype), period_(kPeriod * ElementBytes(dtype)), tolerance_(tolerance) {
-  for (size_t i = 0; i < kPeriod; ++i)
+  squares_before_.push_back(0);
+  for (size_t i = 0; i < kPeriod; ++i) {
     StoreScalar(dtype, values[i], &period_[i * ElementBytes(dtype)]);
+    const double stored =
+        values_.emplace_back(LoadScalar(dtype, &period_[i * ElementBytes(dtype)]));
+    squares_before_.push_back(squares_before_.back() + stored * stored);
+  }
 }
 
 Pattern Pattern::OfRank(DType dtype, Op op, int rank) {
@@ -67,7 +72,9 @@ Pattern Pattern::OfReduction(DType dtype, Op op, int ranks, DType least_precise)
       values[i] = (IsFloat(dtype) ? values[i] : RoundScalar(dtype, values[i])) / ranks;
   }
   // Whole numbers add up exactly while they are small. Otherwise allow for rounding at each level.
-  const double epsilon = Epsilon(least_precise);
+  // Floats that travel as int8 are quantised at most twice, each time within a step of 1/127.
+  const bool quantised = IsFloat(dtype) && least_precise == DType::kInt8;
+  const double epsilon = quantised ? 2.1 / 127 : Epsilon(least_precise);
   const double largest_sum = kLargestValue * ranks;
   if (op == Op::kAvg) return {dtype, values, epsilon * kLargestValue};
   return {dtype, values, op == Op::kSum && largest_sum * epsilon > 2 ? largest_sum * epsilon : 0};
@@ -83,24 +90,23 @@ void Pattern::Write(fusecomm_memory memory, std::byte* target, size_t phase, siz
   }
 }
 
-size_t Pattern::CountWrong(fusecomm_memory memory, const std::byte* actual, size_t phase,
-                           size_t count) const {
+void Pattern::Compare(fusecomm_memory memory, const std::byte* actual, size_t phase, size_t count,
+                      Deviation& deviation) const {
   const size_t element = ElementBytes(dtype_);
-  size_t wrong = 0;
   for (size_t done = 0; done < count;) {
     const size_t start = (phase + done) % kPeriod;
     const size_t length = std::min(count - done, kPeriod - start);
     const std::byte* const got = ReadMemory(memory, actual + done * element, length * element);
     const std::byte* const wanted = &period_[start * element];
     done += length;
+    deviation.squared_reference += squares_before_[start + length] - squares_before_[start];
     if (std::memcmp(got, wanted, length * element) == 0) continue;
-    for (size_t at = 0; at < length * element; at += element) {
-      const bool close =
-          std::abs(LoadScalar(dtype_, got + at) - LoadScalar(dtype_, wanted + at)) <= tolerance_;
-      wrong += close ? 0 : 1;
+    for (size_t i = 0; i < length; ++i) {
+      const double error = LoadScalar(dtype_, got + i * element) - values_[start + i];
+      deviation.wrong += std::abs(error) <= tolerance_ ? 0 : 1;
+      deviation.squared_error += error * error;
     }
   }
-  return wrong;
 }
 
 }  // namespace fusecomm::tools

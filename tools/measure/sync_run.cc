@@ -1,8 +1,10 @@
 #include "tools/measure/sync_run.h"
 
+#include <cmath>
 #include <map>
 #include <thread>
 
+#include "capi/sync.h"
 #include "comm/os/clock.h"
 #include "tools/measure/buffers.h"
 #include "tools/measure/pattern.h"
@@ -24,8 +26,10 @@ class Trainer {
         cpp::Create(fusecomm_sync_create, group.comm(), list.data(), list.size(), &setting.options);
     for (const Tensor& tensor : tensors) {
       if (patterns_.contains(tensor.dtype)) continue;
-      const DType wire =
-          tensor.dtype == DType::kFloat32 ? DType{setting.options.wire_dtype} : tensor.dtype;
+      const bool exact = setting.options.wire_dtype == FUSECOMM_INT8 && group.info().hosts == 1;
+      const DType wire = tensor.dtype == DType::kFloat32 && !exact
+                             ? DType{setting.options.wire_dtype}
+                             : tensor.dtype;
       patterns_.emplace(tensor.dtype,
                         Patterns{Pattern::OfRank(tensor.dtype, Op::kAvg, group.rank()),
                                  Pattern::OfReduction(tensor.dtype, Op::kAvg, group.size(), wire)});
@@ -55,7 +59,13 @@ class Trainer {
     }
     result.step_ms = Spread::Of(step_ms);
     result.exposed_ms = Spread::Of(exposed_ms);
-    result.wrong = static_cast<size_t>(group_.Combine(static_cast<double>(wrong_), FUSECOMM_SUM));
+    const auto total = [this](auto own) {
+      return group_.Combine(static_cast<double>(own), FUSECOMM_SUM);
+    };
+    result.wrong = static_cast<size_t>(total(deviation_.wrong));
+    const double reference = total(deviation_.squared_reference);
+    result.relative_error = std::sqrt(total(deviation_.squared_error) / std::max(reference, 1.0));
+    result.wire_bytes = static_cast<size_t>(total(wire_bytes_)) / group_.info().hosts;
     result.buckets = buckets();
     for (size_t bucket = 0; bucket < buckets(); ++bucket) {
       const size_t bytes =
@@ -81,6 +91,14 @@ class Trainer {
   size_t PhaseOf(size_t tensor) const { return tensor * 7919 + steps_taken_ * 104729; }
   const Patterns& PatternsOf(size_t tensor) const { return patterns_.at(tensors_[tensor].dtype); }
 
+  uint64_t NetworkBytes() const {
+    uint64_t bytes = 0;
+    const GradientSync& sync = *sync_->sync;
+    for (const auto& comm : {sync.comm(), sync.options().shard_group, sync.options().replica_group})
+      bytes += comm == nullptr ? 0 : comm->network_bytes();
+    return bytes;
+  }
+
   void FindGradients() {
     gradients_.clear();
     for (size_t i = 0; i < tensors_.size(); ++i) {
@@ -101,6 +119,7 @@ class Trainer {
     for (size_t i = 0; i < tensors_.size(); ++i)
       PatternsOf(i).own.Write(memory_, gradients_[i], PhaseOf(i), tensors_[i].count);
     group_.Barrier();
+    const uint64_t sent_before = NetworkBytes();
     const Time start = Now();
     const Duration backward = FromSeconds(setting_.backward_ms / 1e3);
     size_t produced = 0;
@@ -114,6 +133,7 @@ class Trainer {
     WaitForBuckets(fusecomm_sync_bucket_request);
     cpp::Check(fusecomm_sync_finish(sync_.get()));
     Times times{.backward = backward, .exposed = Now() - start - backward};
+    wire_bytes_ = NetworkBytes() - sent_before;
     group_.Barrier();  // Checking must not take the core from a rank that is still being timed.
     CheckGradients();
     if (sharded()) times.exposed += UpdateParameters();
@@ -130,9 +150,8 @@ class Trainer {
   void CheckGradients() {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const fusecomm_shard shard = cpp::Get(fusecomm_sync_shard, sync_.get(), i);
-      wrong_ +=
-          PatternsOf(i).average.CountWrong(memory_, static_cast<const std::byte*>(shard.gradient),
-                                           PhaseOf(i) + shard.start, shard.count);
+      PatternsOf(i).average.Compare(memory_, static_cast<const std::byte*>(shard.gradient),
+                                    PhaseOf(i) + shard.start, shard.count, deviation_);
     }
   }
 
@@ -152,7 +171,8 @@ class Trainer {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const auto* whole =
           static_cast<const std::byte*>(cpp::Get(fusecomm_sync_parameter_view, sync_.get(), i));
-      wrong_ += PatternsOf(i).average.CountWrong(memory_, whole, PhaseOf(i), tensors_[i].count);
+      deviation_.wrong +=
+          PatternsOf(i).average.CountWrong(memory_, whole, PhaseOf(i), tensors_[i].count);
     }
     return taken;
   }
@@ -167,7 +187,8 @@ class Trainer {
   cpp::Sync sync_;
   std::vector<std::byte*> gradients_;
   size_t steps_taken_ = 0;
-  size_t wrong_ = 0;
+  Pattern::Deviation deviation_;
+  uint64_t wire_bytes_ = 0;  // For the gradients of the last step.
 };
 
 }  // namespace

@@ -25,8 +25,10 @@ struct SyncResult {
   uint64_t collectives = 0;  // In a step.
   // From the start of the backward pass to the end of communication, on the slowest rank.
   Spread step_ms;
-  Spread exposed_ms;  // The part of it after the backward pass.
-  size_t wrong = 0;   // Elements, in all steps on all ranks.
+  Spread exposed_ms;          // The part of it after the backward pass.
+  size_t wrong = 0;           // Elements, in all steps on all ranks.
+  double relative_error = 0;  // Of the gradients, in the 2-norm.
+  size_t wire_bytes = 0;      // What a host sends to the others in a step, on average.
 };
 
 // Collective.

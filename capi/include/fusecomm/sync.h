@@ -34,7 +34,8 @@ typedef struct fusecomm_sync_options {
   void* stream;          /* For device memory: the cudaStream_t on which gradients are produced. */
   int32_t micro_batches; /* In a step. Default: 1. */
   int32_t accumulate_in_float32; /* The buckets, and so the views, of 16-bit floats are float32. */
-  /* float32 buckets travel as FUSECOMM_BFLOAT16 or FUSECOMM_FLOAT16, at a loss of precision. */
+  /* float32 buckets travel as FUSECOMM_BFLOAT16 or FUSECOMM_FLOAT16, at a loss of precision.
+   * FUSECOMM_INT8 is used only between hosts, and is refused for device memory. */
   fusecomm_dtype wire_dtype;
   /* Each rank gets only a shard of the reduced gradients; this many ranks hold one replica between
    * them. From 1 up, the parameters live here too. It must divide the communicator's size. */
@@ -50,6 +51,8 @@ typedef struct fusecomm_sync_options {
   /* Finds out who made a step's result infinite or NaN; see fusecomm_sync_non_finite(). With device
    * memory, the host then waits for the stream at every bucket. Also FUSECOMM_FIND_NON_FINITE=1. */
   int64_t find_non_finite;
+  /* With FUSECOMM_INT8: what quantising loses is dropped, instead of added to the next step. */
+  int64_t no_error_feedback;
 } fusecomm_sync_options;
 
 /* ---- The plan: which tensor lies where. ---- */
@@ -176,9 +179,21 @@ enum {
 };
 
 /* Creates a sync with a better plan, the same on all ranks. It has new views and shards, and a copy
- * of the parameters. Destroy the old one when you have moved over. */
+ * of the parameters and residuals. Destroy the old one when you have moved over. */
 fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
                                       fusecomm_sync** rebuilt);
+
+/* ---- The state of error feedback, for checkpoints. Both calls are local, between steps. ---- */
+
+/* Fills two arrays of the tensor's size with what quantising has lost so far: of this host's
+ * partial sum, and of the sums that this host owns. A host's first rank holds them; the others get
+ * zeros. */
+fusecomm_status fusecomm_sync_get_residuals(fusecomm_sync* sync, size_t tensor, float* of_partial,
+                                            float* of_sum);
+
+/* Restores them, for the same placement of ranks on hosts. */
+fusecomm_status fusecomm_sync_set_residuals(fusecomm_sync* sync, size_t tensor,
+                                            const float* of_partial, const float* of_sum);
 
 /* ---- Sharded optimizers. ---- */
 

@@ -1,11 +1,13 @@
-// Recycles the buffers of transfers, so that a steady step allocates none.
+// Recycles the buffers of transfers, so that a steady step allocates none. Any thread may use it.
 #pragma once
 
+#include <bit>
 #include <map>
 #include <memory>
 
+#include "comm/backend/backend.h"
 #include "comm/core/numbers.h"
-#include "comm/memory/memory.h"
+#include "comm/os/mutex.h"
 
 namespace fusecomm::pipeline {
 
@@ -17,41 +19,55 @@ class BufferPool {
   class Buffer {
    public:
     Buffer() = default;
-    Buffer(Spares& home, Spares::node_type memory, size_t bytes)
+    Buffer(BufferPool& home, Spares::node_type memory, size_t bytes)
         : home_(&home), memory_(std::move(memory)), bytes_(bytes) {}
     Buffer(Buffer&&) = default;
     Buffer& operator=(Buffer&&) = default;
     ~Buffer() {
-      if (!memory_.empty()) home_->insert(std::move(memory_));
+      if (memory_.empty()) return;
+      const MutexLock lock(home_->mutex_);
+      home_->spares_.insert(std::move(memory_));
     }
 
-    std::span<std::byte> bytes() const { return {memory_.mapped().get(), bytes_}; }
+    // Null until it has memory.
+    std::span<std::byte> bytes() const {
+      return {memory_.empty() ? nullptr : memory_.mapped().get(), bytes_};
+    }
 
    private:
-    Spares* home_ = nullptr;
+    BufferPool* home_ = nullptr;
     Spares::node_type memory_;
     size_t bytes_ = 0;
   };
 
-  explicit BufferPool(const Memory& memory) : memory_(memory) {}
+  explicit BufferPool(Backend& backend) : backend_(backend) {}
 
   absl::StatusOr<Buffer> Take(size_t bytes) {
     if (bytes > kMaxBufferBytes)
       return Invalid("an output of ", bytes, " bytes is over the limit of 2^48");
+    const MutexLock lock(mutex_);
     auto fitting = spares_.lower_bound(bytes);
     if (fitting == spares_.end()) {
       // Or ever larger shapes would pile up buffers. But a free must not wait for posted recvs.
-      if (!spares_.empty() && !memory_.free_may_block()) spares_.erase(spares_.begin());
+      if (!spares_.empty() && !backend_.memory()->free_may_block()) spares_.erase(spares_.begin());
       const size_t capacity = RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
-      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh, memory_.Allocate(capacity));
+      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh,
+                                Allocate(std::max<size_t>(capacity, 1)));
       fitting = spares_.emplace(capacity, std::move(fresh));
     }
-    return Buffer(spares_, spares_.extract(fitting), bytes);
+    return Buffer(*this, spares_.extract(fitting), bytes);
   }
 
  private:
-  const Memory& memory_;
-  Spares spares_;
+  // From bucket memory a neighbour takes a message with one copy, while the sender computes.
+  absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) {
+    absl::StatusOr<std::shared_ptr<std::byte>> shared = backend_.AllocateLocally(bytes);
+    return shared.ok() ? shared : backend_.memory()->Allocate(bytes);
+  }
+
+  Backend& backend_;
+  Mutex mutex_;
+  Spares spares_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fusecomm::pipeline

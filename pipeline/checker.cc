@@ -28,8 +28,9 @@ absl::Status CheckMatching(const Program& program) {
                          " would send what it has not just computed");
         }
         const int receiver = schedule.RankOf(schedule.TargetOf(producer).value_or(producer));
-        Connection& connection = connections[{schedule.RankOf(producer), receiver,
-                                              !program.mode.batch && producer.forward}];
+        Connection& connection =
+            connections[{schedule.RankOf(producer), receiver,
+                         !program.mode.batch && schedule.SendsToNext(producer)}];
         (is_send ? connection.sent : connection.expected).push_back(producer);
       }
     }

@@ -9,6 +9,8 @@ namespace {
 constexpr uint64_t kForwardTag = kFirstReservedTag + 1;
 constexpr uint64_t kBackwardTag = kFirstReservedTag + 2;
 constexpr uint64_t kLossTag = kFirstReservedTag + 3;
+constexpr uint64_t kForwardHeaderTag = kFirstReservedTag + 16;
+constexpr uint64_t kBackwardHeaderTag = kFirstReservedTag + 17;
 
 bool IsSend(Direction direction) {
   return direction == Direction::kSendForward || direction == Direction::kSendBackward;
@@ -49,17 +51,29 @@ absl::Status Exchange::OpenChannels() {
   return absl::OkStatus();
 }
 
-Message Exchange::MessageOf(const Transfer& transfer) const {
+Message Exchange::ToNeighbour(const Transfer& transfer) const {
   const bool sends = IsSend(transfer.direction);
-  const bool forward = IsForward(transfer.direction);
-  Message message{.is_send = sends,
-                  .data = transfer.data,
-                  .count = transfer.bytes,
-                  .receipt = transfer.receipt};
-  message.peer = (comm_->rank() + (sends == forward ? 1 : comm_->size() - 1)) % comm_->size();
-  if (channels_[static_cast<size_t>(transfer.direction)] != nullptr) message.peer = sends ? 1 : 0;
-  if (has_tags()) message.tag = forward ? kForwardTag : kBackwardTag;
+  const int distance = sends == IsForward(transfer.direction) ? 1 : comm_->size() - 1;
+  return {.is_send = sends,
+          .peer = (comm_->rank() + distance) % comm_->size(),
+          .data = transfer.data,
+          .count = transfer.bytes,
+          .receipt = transfer.receipt,
+          .allocator = transfer.allocator};
+}
+
+Message Exchange::MessageOf(const Transfer& transfer) const {
+  Message message = ToNeighbour(transfer);
+  if (channels_[static_cast<size_t>(transfer.direction)] != nullptr)
+    message.peer = message.is_send ? 1 : 0;
+  if (has_tags()) message.tag = IsForward(transfer.direction) ? kForwardTag : kBackwardTag;
   return message;
+}
+
+absl::StatusOr<RequestPtr> Exchange::PostHeader(const Transfer& transfer) {
+  Message message = ToNeighbour(transfer);
+  message.tag = IsForward(transfer.direction) ? kForwardHeaderTag : kBackwardHeaderTag;
+  return comm_->Start({&message, 1}, {});
 }
 
 absl::Status Exchange::Post(std::span<const Transfer> transfers, std::span<RequestPtr> requests) {
@@ -102,12 +116,13 @@ void Exchange::Abort(std::string_view reason) {
   }
 }
 
-absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool evaluation) {
+absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, int holder, double* loss,
+                                     bool evaluation) {
   const int last = comm.size() - 1;
   if (evaluation) {
     return comm.Start(Call{.collective = Collective::kBroadcast,
                            .dtype = DType::kFloat64,
-                           .root = last,
+                           .root = holder,
                            .in = loss,
                            .out = loss,
                            .count = 1,
@@ -115,9 +130,10 @@ absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool eval
   }
   if (last == 0 || (comm.rank() != 0 && comm.rank() != last))
     return Promise::Resolved(comm.runtime()->engine());
-  return comm.Start(std::array{comm.rank() == 0 ? Message::Recv(loss, sizeof(*loss), last, kLossTag)
-                                                : Message::Send(loss, sizeof(*loss), 0, kLossTag)},
-                    {});
+  return comm.Start(
+      std::array{comm.rank() == holder ? Message::Send(loss, sizeof(*loss), last - holder, kLossTag)
+                                       : Message::Recv(loss, sizeof(*loss), holder, kLossTag)},
+      {});
 }
 
 }  // namespace fusecomm::pipeline

@@ -18,6 +18,7 @@ struct Transfer {
   void* data;
   size_t bytes;
   Receipt* receipt = nullptr;
+  RecvAllocator* allocator = nullptr;  // Only if has_tags().
 };
 
 struct ExchangeOptions {
@@ -35,21 +36,23 @@ class Exchange {
                                          ExchangeOptions options);
 
   Communicator& comm() const { return *comm_; }
-  const Memory& memory() const { return *memory_; }
+  bool has_tags() const { return comm_->BackendFor(location().memory).traits.has_links; }
   const BufferLocation& location() const { return options_.location; }
 
   // Posts all before it waits for any, which it does only without overlap. Each transfer gets a
   // request; in a batch, the same one.
   absl::Status Post(std::span<const Transfer> transfers, std::span<RequestPtr> requests);
+  // One in host memory, which keeps its own order beside the others.
+  absl::StatusOr<RequestPtr> PostHeader(const Transfer& transfer);
   // Fails the communicator and the channels.
   void Abort(std::string_view reason);
 
  private:
   Exchange(std::shared_ptr<Communicator> comm, ExchangeOptions options)
       : comm_(std::move(comm)), options_(std::move(options)) {}
-  bool has_tags() const { return comm_->BackendFor(location().memory).traits.has_links; }
   absl::Status OpenChannels();
   Message MessageOf(const Transfer& transfer) const;
+  Message ToNeighbour(const Transfer& transfer) const;
 
   std::shared_ptr<Communicator> comm_;
   ExchangeOptions options_;
@@ -59,8 +62,9 @@ class Exchange {
   std::array<std::shared_ptr<Communicator>, 4> channels_;
 };
 
-// Takes `*loss` from the last rank. In training only the first gets it, and the others get a
-// request that is done. In evaluation all do, since each decides from it whether to stop.
-absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, double* loss, bool evaluation);
+// Takes `*loss` from `holder`, which is the first or the last rank. In training only the other of
+// those gets it, and the rest get a request that is done. In evaluation all do, since each decides
+// from it whether to stop.
+absl::StatusOr<RequestPtr> RelayLoss(Communicator& comm, int holder, double* loss, bool evaluation);
 
 }  // namespace fusecomm::pipeline

@@ -13,6 +13,7 @@ struct Mode {
   bool batch = false;   // What is posted together is one request.
   // Transfers are kernels, and a step that waits for the whole GPU waits for all that are posted.
   bool on_streams = false;
+  bool dynamic_sizes = false;  // A receiver learns each size from the sender.
 };
 
 // The send or the recv of the output of `producer`.

@@ -1,14 +1,20 @@
 #include "pipeline/runner.h"
 
 #include <cmath>
-#include <list>
-#include <map>
 
 #include "comm/groups/groups.h"
 #include "comm/monitor/tracer.h"
 #include "pipeline/checker.h"
 
 namespace fusecomm::pipeline {
+
+absl::Status Turn::Allocate(size_t bytes) {
+  if (allocator == nullptr)
+    return Invalid("a turn allocates only with dynamic_sizes, once, and if it has an output");
+  FUSECOMM_ASSIGN_OR_RETURN(output, allocator->Allocate(step, bytes));
+  allocator = nullptr;
+  return absl::OkStatus();
+}
 
 // One run through the schedule.
 class Runner::Pass {
@@ -18,8 +24,10 @@ class Runner::Pass {
         comm_(runner.comm()),
         work_(work),
         evaluation_(evaluation),
-        program_(evaluation ? runner.evaluation_ : runner.training_),
-        schedule_(program_.schedule) {}
+        program_(evaluation ? runner.programs_.evaluation : runner.programs_.training),
+        schedule_(program_.schedule),
+        loss_holder_(schedule_.RankOf(schedule_.parts() - 1)),
+        transfers_(program_, runner.exchange_, *runner.pool_) {}
 
   absl::StatusOr<double> Run() {
     absl::Status status = Execute();
@@ -27,23 +35,13 @@ class Runner::Pass {
       runner_.exchange_.Abort(status.message());
       if (runner_.ends_ != nullptr) runner_.ends_->Abort(status.message());
     }
-    // No buffer may go before its transfer has let go of it.
-    for (const auto& [index, output] : outputs_) status.Update(WaitAll({&output.request, 1}));
-    for (const StepOutput& output : sending_) status.Update(output.request->Wait());
+    status.Update(transfers_.Drain());
     status.Update(WaitAll({&loss_request_, 1}));
     FUSECOMM_RETURN_IF_ERROR(status);
-    return evaluation_ || comm_.rank() == 0 || is_last() ? loss_ : NAN;
+    return evaluation_ || comm_.rank() == 0 || comm_.rank() == comm_.size() - 1 ? loss_ : NAN;
   }
 
  private:
-  // A step's output, on its way or waiting to be used.
-  struct StepOutput {
-    BufferPool::Buffer buffer;
-    RequestPtr request;
-    Receipt receipt{};
-  };
-
-  bool is_last() const { return comm_.rank() == comm_.size() - 1; }
   GradientSync* SyncOf(size_t chunk) const {
     return evaluation_ || chunk >= work_.syncs.size() ? nullptr : work_.syncs[chunk];
   }
@@ -53,7 +51,7 @@ class Runner::Pass {
       if (SyncOf(chunk) != nullptr)
         FUSECOMM_RETURN_IF_ERROR(SyncOf(chunk)->SetMicroBatches(schedule_.shape().micro_batches));
     }
-    if (!is_last()) FUSECOMM_RETURN_IF_ERROR(StartLossRelay());
+    if (comm_.rank() != loss_holder_) FUSECOMM_RETURN_IF_ERROR(StartLossRelay());
     const RankProgram& own = program_.ranks[comm_.rank()];
     auto posting = own.postings.begin();
     for (size_t i = 0; i <= own.steps.size(); ++i) {
@@ -68,84 +66,62 @@ class Runner::Pass {
   }
 
   absl::Status StartLossRelay() {
-    FUSECOMM_ASSIGN_OR_RETURN(loss_request_, RelayLoss(comm_, &loss_, evaluation_));
+    FUSECOMM_ASSIGN_OR_RETURN(loss_request_, RelayLoss(comm_, loss_holder_, &loss_, evaluation_));
     return absl::OkStatus();
   }
 
   // A gradient is as large as the activation that it belongs to.
-  absl::StatusOr<StepOutput*> NewOutput(const Step& producer) {
-    const size_t bytes =
-        work_.output_bytes(producer.micro_batch, producer.part - (producer.forward ? 0 : 1));
-    sending_.remove_if([](const StepOutput& sent) {
-      return sent.request->finished() && sent.request->status().ok();
-    });
-    StepOutput& output = outputs_[schedule_.IndexOf(producer)];
-    FUSECOMM_ASSIGN_OR_RETURN(output.buffer, runner_.pool_.Take(bytes));
-    output.receipt.bytes = bytes;
-    return &output;
+  size_t FixedBytesOf(const Step& producer) const {
+    return work_.output_bytes(producer.micro_batch, producer.part - (producer.forward() ? 0 : 1));
   }
 
   absl::Status Post(const std::vector<P2pOp>& ops) {
-    std::vector<Transfer> transfers;
     for (const auto& [producer, is_send] : ops) {
-      if (!is_send) FUSECOMM_RETURN_IF_ERROR(NewOutput(producer).status());
-      StepOutput& output = outputs_[schedule_.IndexOf(producer)];
-      const std::span<std::byte> bytes = output.buffer.bytes();
-      transfers.push_back({static_cast<Direction>((producer.forward ? 0 : 2) + (is_send ? 0 : 1)),
-                           bytes.data(), bytes.size(), is_send ? nullptr : &output.receipt});
+      if (!is_send && !program_.mode.dynamic_sizes)
+        FUSECOMM_RETURN_IF_ERROR(transfers_.Allocate(producer, FixedBytesOf(producer)).status());
     }
-    std::vector<RequestPtr> requests(ops.size());
-    const absl::Status status = runner_.exchange_.Post(transfers, requests);
-    for (size_t i = 0; i < ops.size(); ++i) {
-      const size_t index = schedule_.IndexOf(ops[i].producer);
-      outputs_[index].request = requests[i];
-      if (ops[i].is_send && requests[i] != nullptr)
-        sending_.push_back(std::move(outputs_.extract(index).mapped()));
-    }
-    return status;
-  }
-
-  absl::StatusOr<std::span<const std::byte>> AwaitInput(const Step& source) {
-    const StepOutput& output = outputs_[schedule_.IndexOf(source)];
-    if (output.request != nullptr)
-      FUSECOMM_RETURN_IF_ERROR(output.request->Await(runner_.exchange_.location().stream));
-    if (output.receipt.bytes == output.buffer.bytes().size()) return output.buffer.bytes();
-    return Mismatch("ranks disagree on the size of micro-batch ", source.micro_batch, ": rank ",
-                    schedule_.RankOf(source), " has ", output.receipt.bytes, " bytes; rank ",
-                    comm_.rank(), " has ", output.buffer.bytes().size());
+    return transfers_.Post(ops);
   }
 
   absl::Status Compute(const Step& step) {
     Turn turn{step};
-    const std::optional<Step> source = schedule_.SourceOf(step);
-    const std::optional<Step> forward_source =
-        schedule_.SourceOf({true, step.micro_batch, step.part});
+    const std::optional<Step> source = schedule_.SourceOf(
+        step.phase == Phase::kWeightGradient ? step.In(Phase::kInputGradient) : step);
+    const std::optional<Step> forward_source = schedule_.SourceOf(step.In(Phase::kForward));
     if (source) {
-      FUSECOMM_ASSIGN_OR_RETURN(turn.input, AwaitInput(*source));
+      FUSECOMM_ASSIGN_OR_RETURN(const Transfers::Arrival arrival, transfers_.Await(*source));
+      turn.input = arrival.data;
+      turn.input_description = arrival.description;
     }
-    if (forward_source)
-      turn.forward_input = outputs_[schedule_.IndexOf(*forward_source)].buffer.bytes();
-    if (schedule_.TargetOf(step)) {
-      FUSECOMM_ASSIGN_OR_RETURN(const StepOutput* const output, NewOutput(step));
-      turn.output = output->buffer.bytes();
+    if (forward_source) turn.forward_input = transfers_.DataOf(*forward_source);
+    FUSECOMM_RETURN_IF_ERROR(CallBack(turn));
+    for (const std::optional<Step>& used : {source, forward_source}) {
+      if (used && (evaluation_ || step.is_last_use())) transfers_.Release(*used);
     }
 
+    if (step.forward() && step.part == schedule_.parts() - 1) return AddLoss(turn);
+    GradientSync* const sync = SyncOf(schedule_.ChunkOf(step));
+    if (sync == nullptr || !step.is_last_use()) return absl::OkStatus();
+    return IsLastMicroBatch(step) ? sync->Flush() : sync->NextMicroBatch();
+  }
+
+  absl::Status CallBack(Turn& turn) {
+    const Step& step = turn.step;
+    const bool has_output = schedule_.TargetOf(step).has_value();
+    const bool dynamic = program_.mode.dynamic_sizes;
+    if (has_output) turn.allocator = &transfers_;
+    if (has_output && !dynamic) FUSECOMM_RETURN_IF_ERROR(turn.Allocate(FixedBytesOf(step)));
     const Time start = Now();
     FUSECOMM_RETURN_IF_ERROR(work_.compute(turn));
+    if (turn.allocator != nullptr) FUSECOMM_RETURN_IF_ERROR(turn.Allocate(0));
+    if (has_output && dynamic) transfers_.Describe(step, turn.output_description);
     if (Tracer* const tracer = comm_.settings().tracer) {
       tracer->Record("pipeline",
-                     absl::StrCat(step.forward ? "forward " : "backward ", step.micro_batch,
-                                  ", chunk ", schedule_.ChunkOf(step)),
+                     absl::StrCat(Name(step.phase), " ", step.micro_batch, ", chunk ",
+                                  schedule_.ChunkOf(step)),
                      start, turn.output.size());
     }
-
-    for (const std::optional<Step>& used : {source, forward_source}) {
-      if (used && (evaluation_ || !step.forward)) outputs_.erase(schedule_.IndexOf(*used));
-    }
-    if (step.forward) return step.part == schedule_.parts() - 1 ? AddLoss(turn) : absl::OkStatus();
-    GradientSync* const sync = SyncOf(schedule_.ChunkOf(step));
-    if (sync == nullptr) return absl::OkStatus();
-    return IsLastMicroBatch(step) ? sync->Flush() : sync->NextMicroBatch();
+    return absl::OkStatus();
   }
 
   bool IsLastMicroBatch(const Step& step) const {
@@ -153,9 +129,13 @@ class Runner::Pass {
   }
 
   absl::Status AddLoss(const Turn& turn) {
-    loss_ += turn.loss;
+    if (!std::isfinite(turn.loss_weight) || turn.loss_weight < 0)
+      return Invalid("the loss of micro-batch ", turn.step.micro_batch, " has the weight ",
+                     turn.loss_weight);
+    if (turn.loss_weight > 0) loss_ += turn.loss * turn.loss_weight;
+    loss_weights_ += turn.loss_weight;
     if (!IsLastMicroBatch(turn.step)) return absl::OkStatus();
-    loss_ /= schedule_.shape().micro_batches;
+    if (loss_weights_ > 0) loss_ /= loss_weights_;
     return StartLossRelay();
   }
 
@@ -179,36 +159,57 @@ class Runner::Pass {
   const bool evaluation_;
   const Program& program_;
   const Schedule& schedule_;
-  std::map<size_t, StepOutput> outputs_;  // By the index of the producer.
-  std::list<StepOutput> sending_;
+  const int loss_holder_;
+  Transfers transfers_;
   double loss_ = 0;
+  double loss_weights_ = 0;
   RequestPtr loss_request_;
 };
+
+absl::StatusOr<Runner::Programs> Runner::Programs::Create(Shape shape, Mode mode) {
+  FUSECOMM_ASSIGN_OR_RETURN(Program training, Program::Create(shape, mode));
+  shape.forward_only = true;
+  FUSECOMM_ASSIGN_OR_RETURN(Program evaluation, Program::Create(shape, mode));
+  FUSECOMM_RETURN_IF_ERROR(Check(training));
+  FUSECOMM_RETURN_IF_ERROR(Check(evaluation));
+  return Programs{std::move(training), std::move(evaluation)};
+}
 
 absl::StatusOr<Runner> Runner::Create(const std::shared_ptr<Communicator>& comm, const Shape& shape,
                                       ExchangeOptions options, bool tied) {
   if (shape.stages != comm->size())
     return Invalid("there are ", shape.stages, " stages, but the communicator has ", comm->size(),
                    " ranks");
+  if (tied && shape.order == Order::kZeroBubbleV)
+    return Invalid("in ZB-V the first rank has both ends of the model, so leave `tied` out");
   options.mode.on_streams = comm->BackendFor(options.location.memory).traits.on_stream;
-  Shape forward_only = shape;
-  forward_only.order = Order::kForwardOnly;
-  FUSECOMM_ASSIGN_OR_RETURN(Program training, Program::Create(shape, options.mode));
-  FUSECOMM_ASSIGN_OR_RETURN(Program evaluation, Program::Create(forward_only, options.mode));
-  FUSECOMM_RETURN_IF_ERROR(Check(training));
-  FUSECOMM_RETURN_IF_ERROR(Check(evaluation));
-  const std::string label = absl::StrCat(training.schedule.Describe(), tied ? ", tied" : "");
+  FUSECOMM_ASSIGN_OR_RETURN(Programs programs, Programs::Create(shape, options.mode));
+  const Schedule& schedule = programs.training.schedule;
+  const std::string label = absl::StrCat(schedule.Describe(), tied ? ", tied" : "",
+                                         options.mode.dynamic_sizes ? ", dynamic sizes" : "");
   FUSECOMM_RETURN_IF_ERROR(comm->Run(Call{.label = label}));
 
-  options.wraps = shape.chunks > 1;
+  options.wraps = shape.chunks > 1 && !schedule.is_v();
   FUSECOMM_ASSIGN_OR_RETURN(Exchange exchange, Exchange::Create(comm, std::move(options)));
-  Runner runner(std::move(training), std::move(evaluation), std::move(exchange));
+  Runner runner(shape, std::move(programs), std::move(exchange));
   runner.tied_ = tied;
   const std::array ends = {0, comm->size() - 1};
   if (tied && comm->size() > 1 && (comm->rank() == ends[0] || comm->rank() == ends[1])) {
     FUSECOMM_ASSIGN_OR_RETURN(runner.ends_, CreateGroup(*comm, ends, GroupSettings(*comm)));
   }
   return runner;
+}
+
+absl::Status Runner::SetMicroBatches(int count) {
+  Shape shape = given_shape_;
+  shape.micro_batches = count;
+  absl::StatusOr<Programs> programs = Programs::Create(shape, program().mode);
+  shape.contiguous = 0;
+  if (!programs.ok()) programs = Programs::Create(shape, program().mode);
+  FUSECOMM_RETURN_IF_ERROR(programs.status());
+  FUSECOMM_RETURN_IF_ERROR(comm().Run(Call{.label = programs->training.schedule.Describe()}));
+  programs_ = *std::move(programs);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<double> Runner::Run(const Work& work, bool evaluation) {

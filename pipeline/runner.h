@@ -5,18 +5,24 @@
 #include <memory>
 
 #include "fusion/gradient_sync.h"
-#include "pipeline/buffer_pool.h"
-#include "pipeline/exchange.h"
+#include "pipeline/transfers.h"
 
 namespace fusecomm::pipeline {
 
 // capi/include/fusecomm/pipeline.h gives the contract of these two.
 struct Turn {
+  // With dynamic sizes, sets `output`.
+  absl::Status Allocate(size_t bytes);
+
   Step step;
   std::span<const std::byte> input;
   std::span<std::byte> output;
   std::span<const std::byte> forward_input;
+  std::string_view input_description;
+  std::string_view output_description;
   double loss = 0;
+  double loss_weight = 1;
+  Transfers* allocator = nullptr;  // Null if it cannot allocate.
 };
 
 struct Work {
@@ -32,25 +38,34 @@ class Runner {
   static absl::StatusOr<Runner> Create(const std::shared_ptr<Communicator>& comm,
                                        const Shape& shape, ExchangeOptions options, bool tied);
 
-  const Schedule& schedule() const { return training_.schedule; }
+  const Program& program() const { return programs_.training; }
   Communicator& comm() const { return exchange_.comm(); }
+
+  // Collective. If the contiguous micro-batches do not suit the new number, it takes the default.
+  absl::Status SetMicroBatches(int count);
 
   // Returns the mean loss where it arrives, and otherwise NaN. A failure aborts the communicator.
   absl::StatusOr<double> Run(const Work& work, bool evaluation);
 
  private:
   class Pass;
+  struct Programs {
+    static absl::StatusOr<Programs> Create(Shape shape, Mode mode);
 
-  Runner(Program training, Program evaluation, Exchange exchange)
-      : training_(std::move(training)),
-        evaluation_(std::move(evaluation)),
+    Program training;
+    Program evaluation;
+  };
+
+  Runner(const Shape& shape, Programs programs, Exchange exchange)
+      : given_shape_(shape),
+        programs_(std::move(programs)),
         exchange_(std::move(exchange)),
-        pool_(exchange_.memory()) {}
+        pool_(std::make_unique<BufferPool>(comm().BackendFor(exchange_.location().memory))) {}
 
-  Program training_;
-  Program evaluation_;
+  Shape given_shape_;
+  Programs programs_;
   Exchange exchange_;
-  BufferPool pool_;
+  std::unique_ptr<BufferPool> pool_;
   bool tied_ = false;
   std::shared_ptr<Communicator> ends_;  // The first and the last rank, if they share weights.
 };

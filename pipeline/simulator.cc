@@ -107,7 +107,7 @@ class Simulation {
     for (size_t i = 0; i < ops.size(); i += length) {
       if (one_at_a_time_) {
         const size_t channel =
-            batch ? 0 : (ops[i].is_send ? 2 : 0) + (ops[i].producer.forward ? 1 : 0);
+            batch ? 0 : (ops[i].is_send ? 2 : 0) + (schedule_.SendsToNext(ops[i].producer) ? 1 : 0);
         rank.channels[channel].queued.emplace_back(ops.subspan(i, length), rank.now);
       } else {
         Start(ops.subspan(i, length), rank.now);
@@ -134,11 +134,12 @@ class Simulation {
       if (!Await(rank, program.postings[rank.drained].ops)) return false;
     }
     const Step& step = program.steps[computed.size()];
-    if (const std::optional<Step> source = schedule_.SourceOf(step); source && ranks_.size() > 1) {
+    if (const std::optional<Step> source = schedule_.SourceOf(step);
+        source && schedule_.Sends(*source)) {
       const P2pOps request = transfers_[schedule_.IndexOf(*source)].recv_request;
       if (request.empty() || !Await(rank, request)) return false;
     }
-    computed.push_back({rank.now, rank.now + (step.forward ? costs_.forward : costs_.backward)});
+    computed.push_back({rank.now, rank.now + costs_.Of(step.phase)});
     rank.now = computed.back().end;
     return true;
   }
@@ -162,8 +163,9 @@ absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs) {
   const Shape& shape = program.schedule.shape();
   FUSECOMM_ASSIGN_OR_RETURN(const Timeline real, Simulate(program, costs));
   FUSECOMM_ASSIGN_OR_RETURN(const Program unhindered, Program::Create(shape, {}));
-  FUSECOMM_ASSIGN_OR_RETURN(const Timeline ideal,
-                            Simulate(unhindered, {costs.forward, costs.backward, 0}));
+  FUSECOMM_ASSIGN_OR_RETURN(
+      const Timeline ideal,
+      Simulate(unhindered, {costs.forward, costs.backward, 0, costs.weights}));
   const double busy = (costs.forward + costs.backward) * shape.micro_batches * shape.chunks;
   Summary summary{.step = real.length,
                   .bubble_fraction = busy > 0 ? (ideal.length - busy) / busy : 0,
@@ -171,17 +173,20 @@ absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs) {
   for (int rank = 0; rank < shape.stages; ++rank) {
     summary.peak_activations =
         std::max(summary.peak_activations, PeakActivations(program.ranks[rank].steps));
-    summary.steady_idle += SteadyIdle(program.schedule, rank, real.steps[rank]) / shape.stages;
+    summary.steady_idle += SteadyIdle(program.ranks[rank].steps, real.steps[rank]) / shape.stages;
   }
   return summary;
 }
 
-double SteadyIdle(const Schedule& schedule, int rank, const std::vector<Interval>& steps) {
-  const size_t warm_up = schedule.WarmUpOf(rank);
+double SteadyIdle(const std::vector<Step>& steps, const std::vector<Interval>& times) {
   double idle = 0;
-  for (size_t i = warm_up + 2; i + warm_up + 1 < steps.size(); ++i)
-    idle += steps[i].start - steps[i - 1].end;
-  return idle;
+  double until_last_forward = 0;
+  for (size_t i = std::ranges::find_if_not(steps, &Step::forward) - steps.begin() + 1;
+       i < steps.size(); ++i) {
+    idle += times[i].start - times[i - 1].end;
+    if (steps[i].forward()) until_last_forward = idle;
+  }
+  return until_last_forward;
 }
 
 }  // namespace fusecomm::pipeline

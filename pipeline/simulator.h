@@ -12,6 +12,11 @@ struct Costs {
   double forward = 1;
   double backward = 2;
   double transfer = 0;
+  double weights = backward / 2;  // The part of `backward` that can be put off.
+
+  double Of(Phase phase) const {
+    return std::array{forward, backward, backward - weights, weights}[static_cast<size_t>(phase)];
+  }
 };
 
 struct Interval {
@@ -39,6 +44,6 @@ struct Summary {
 absl::StatusOr<Summary> Summarise(const Program& program, const Costs& costs);
 
 // How long the rank idles between its first backward step and its last forward one.
-double SteadyIdle(const Schedule& schedule, int rank, const std::vector<Interval>& steps);
+double SteadyIdle(const std::vector<Step>& steps, const std::vector<Interval>& times);
 
 }  // namespace fusecomm::pipeline

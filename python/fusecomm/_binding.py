@@ -84,7 +84,7 @@ AXIS_REPLICA = 4
 class GridOptions(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("tp", c.c_int32), ("dp", c.c_int32), ("pp", c.c_int32), ("sharding", c.c_int32), ("order", c.c_char_p), ("sharp", c.c_int32), ("reserved", c.c_int32)]
 class Counters(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("collectives", c.c_uint64), ("collective_bytes", c.c_uint64), ("messages", c.c_uint64), ("message_bytes", c.c_uint64), ("fused_collectives", c.c_uint64), ("fused_tensors", c.c_uint64), ("fusion_ratio", c.c_double), ("slowest_rank_seconds", c.c_double), ("slowest_rank", c.c_int32), ("reserved", c.c_int32)]
+    _fields_ = [("struct_size", c.c_size_t), ("collectives", c.c_uint64), ("collective_bytes", c.c_uint64), ("messages", c.c_uint64), ("message_bytes", c.c_uint64), ("fused_collectives", c.c_uint64), ("fused_tensors", c.c_uint64), ("fusion_ratio", c.c_double), ("slowest_rank_seconds", c.c_double), ("slowest_rank", c.c_int32), ("reserved", c.c_int32), ("network_bytes", c.c_uint64)]
 NO = 0
 YES = 1
 UNKNOWN = 2
@@ -93,7 +93,7 @@ class SharpStatus(Sized):
 class Tensor(c.Structure):
     _fields_ = [("name", c.c_char_p), ("count", c.c_size_t), ("dtype", c.c_int32)]
 class SyncOptions(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p), ("parameters_only", c.c_int64), ("find_non_finite", c.c_int64)]
+    _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("first_bucket_bytes", c.c_size_t), ("sum", c.c_int32), ("bound", c.c_int32), ("scale", c.c_double), ("manual_start", c.c_int32), ("memory", c.c_int32), ("stream", c.c_void_p), ("micro_batches", c.c_int32), ("accumulate_in_float32", c.c_int32), ("wire_dtype", c.c_int32), ("sharding", c.c_int32), ("whole_tensors", c.c_int32), ("reserved", c.c_int32), ("sharding_comm", c.c_void_p), ("replica_comm", c.c_void_p), ("parameters_only", c.c_int64), ("find_non_finite", c.c_int64), ("no_error_feedback", c.c_int64)]
 class BucketInfo(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("bytes", c.c_size_t), ("tensors", c.c_void_p), ("tensor_count", c.c_size_t), ("dtype", c.c_int32), ("reserved", c.c_int32)]
 class NonFinite(Sized):
@@ -104,10 +104,18 @@ class Shard(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("start", c.c_size_t), ("count", c.c_size_t), ("gradient", c.c_void_p), ("parameter", c.c_void_p)]
 SCHEDULE_1F1B = 0
 SCHEDULE_ALL_FORWARD_ALL_BACKWARD = 1
+SCHEDULE_ZB_H1 = 2
+SCHEDULE_ZB_V = 3
 class PipelineOptions(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("schedule", c.c_int32), ("stages", c.c_int32), ("micro_batches", c.c_int32), ("chunks", c.c_int32), ("contiguous", c.c_int32), ("tied", c.c_int32), ("no_overlap", c.c_int32), ("batch", c.c_int32), ("memory", c.c_int32), ("reserved", c.c_int32), ("stream", c.c_void_p)]
+    _fields_ = [("struct_size", c.c_size_t), ("schedule", c.c_int32), ("stages", c.c_int32), ("micro_batches", c.c_int32), ("chunks", c.c_int32), ("contiguous", c.c_int32), ("tied", c.c_int32), ("no_overlap", c.c_int32), ("batch", c.c_int32), ("memory", c.c_int32), ("reserved", c.c_int32), ("stream", c.c_void_p), ("dynamic_sizes", c.c_int64)]
 class Step(c.Structure):
     _fields_ = [("forward", c.c_int32), ("micro_batch", c.c_int32), ("chunk", c.c_int32)]
+PHASE_FORWARD = 0
+PHASE_BACKWARD = 1
+PHASE_INPUT_GRADIENT = 2
+PHASE_WEIGHT_GRADIENT = 3
+class Action(c.Structure):
+    _fields_ = [("phase", c.c_int32), ("micro_batch", c.c_int32), ("chunk", c.c_int32), ("part", c.c_int32)]
 class Forecast(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("step", c.c_double), ("bubble_fraction", c.c_double), ("exposed", c.c_double), ("peak_activations", c.c_int64)]
 SEND_FORWARD = 0
@@ -117,12 +125,13 @@ RECV_BACKWARD = 3
 class Transfer(c.Structure):
     _fields_ = [("direction", c.c_int32), ("data", c.c_void_p), ("bytes", c.c_size_t)]
 class Turn(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("micro_batch", c.c_int32), ("chunk", c.c_int32), ("part", c.c_int32), ("reserved", c.c_int32), ("input", c.c_void_p), ("input_bytes", c.c_size_t), ("output", c.c_void_p), ("output_bytes", c.c_size_t), ("forward_input", c.c_void_p), ("loss", c.c_double)]
+    _fields_ = [("struct_size", c.c_size_t), ("micro_batch", c.c_int32), ("chunk", c.c_int32), ("part", c.c_int32), ("reserved", c.c_int32), ("input", c.c_void_p), ("input_bytes", c.c_size_t), ("output", c.c_void_p), ("output_bytes", c.c_size_t), ("forward_input", c.c_void_p), ("loss", c.c_double), ("loss_weight", c.c_double), ("input_description", c.c_void_p), ("input_description_bytes", c.c_size_t), ("output_description", c.c_void_p), ("output_description_bytes", c.c_size_t), ("error", c.c_char_p)]
 PipelineWorkOutputBytes = c.CFUNCTYPE(c.c_size_t, c.c_void_p, c.c_int, c.c_int)
 PipelineWorkForward = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
 PipelineWorkBackward = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
+PipelineWorkBackwardWeights = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
 class PipelineWork(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("context", c.c_void_p), ("output_bytes", PipelineWorkOutputBytes), ("forward", PipelineWorkForward), ("backward", PipelineWorkBackward), ("syncs", c.c_void_p), ("tied_gradient", c.c_void_p), ("tied_count", c.c_size_t), ("tied_dtype", c.c_int32), ("reserved", c.c_int32)]
+    _fields_ = [("struct_size", c.c_size_t), ("context", c.c_void_p), ("output_bytes", PipelineWorkOutputBytes), ("forward", PipelineWorkForward), ("backward", PipelineWorkBackward), ("syncs", c.c_void_p), ("tied_gradient", c.c_void_p), ("tied_count", c.c_size_t), ("tied_dtype", c.c_int32), ("reserved", c.c_int32), ("backward_weights", PipelineWorkBackwardWeights)]
 class QueueOptions(Sized):
     _fields_ = [("struct_size", c.c_size_t), ("bucket_bytes", c.c_size_t), ("memory", c.c_int32), ("reserved", c.c_int32), ("stream", c.c_void_p)]
 class JoinOptions(Sized):
@@ -210,17 +219,23 @@ FUNCTIONS: dict[str, list[type | None]] = {
     "sync_norm": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "sync_unused": [c.c_int32, c.c_void_p, c.c_void_p],
     "sync_rebuild": [c.c_int32, c.c_void_p, c.c_int32, c.c_void_p],
+    "sync_get_residuals": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
+    "sync_set_residuals": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p],
     "sync_shard": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "sync_parameter_view": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "sync_gather_parameters": [c.c_int32, c.c_void_p],
     "sync_parameter_request": [c.c_int32, c.c_void_p, c.c_size_t, c.c_void_p],
     "schedule_steps": [c.c_int32, c.c_void_p, c.c_int, c.c_void_p, c.c_size_t, c.c_void_p],
+    "schedule_actions": [c.c_int32, c.c_void_p, c.c_int, c.c_void_p, c.c_size_t, c.c_void_p],
     "schedule_simulate": [c.c_int32, c.c_void_p, c.c_double, c.c_double, c.c_double, c.c_void_p],
+    "schedule_simulate_split": [c.c_int32, c.c_void_p, c.c_double, c.c_double, c.c_double, c.c_double, c.c_void_p],
     "exchange_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "exchange_post": [c.c_int32, c.c_void_p, c.c_void_p, c.c_size_t, c.c_void_p],
     "exchange_destroy": [c.c_int32, c.c_void_p],
     "relay_loss": [c.c_int32, c.c_void_p, c.c_void_p, c.c_int, c.c_void_p],
+    "turn_allocate": [c.c_int32, c.c_void_p, c.c_size_t],
     "pipeline_create": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
+    "pipeline_set_micro_batches": [c.c_int32, c.c_void_p, c.c_int],
     "pipeline_train": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "pipeline_evaluate": [c.c_int32, c.c_void_p, c.c_void_p, c.c_void_p],
     "pipeline_destroy": [c.c_int32, c.c_void_p],

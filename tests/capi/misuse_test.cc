@@ -41,7 +41,10 @@ TEST_CASE("null handles are refused, and destroying one is fine") {
       fusecomm_schedule_simulate, fusecomm_exchange_create, fusecomm_exchange_post,
       fusecomm_relay_loss, fusecomm_pipeline_create, fusecomm_pipeline_train,
       fusecomm_pipeline_evaluate, fusecomm_comm_exclude, fusecomm_comm_agree, fusecomm_comm_grow,
-      fusecomm_comm_join, fusecomm_listener_create, fusecomm_sync_move, fusecomm_sync_non_finite);
+      fusecomm_comm_join, fusecomm_listener_create, fusecomm_sync_move, fusecomm_sync_non_finite,
+      fusecomm_sync_get_residuals, fusecomm_sync_set_residuals, fusecomm_schedule_actions,
+      fusecomm_schedule_simulate_split, fusecomm_turn_allocate,
+      fusecomm_pipeline_set_micro_batches);
   CHECK(fusecomm_comm_destroy(nullptr) + fusecomm_sync_destroy(nullptr) +
             fusecomm_grid_destroy(nullptr) + fusecomm_queue_destroy(nullptr) +
             fusecomm_exchange_destroy(nullptr) + fusecomm_pipeline_destroy(nullptr) ==

@@ -12,6 +12,10 @@ namespace {
 struct Chain {
   static size_t Width(int micro_batch) { return micro_batch % 3 == 0 ? 20'000 : 3 + micro_batch; }
 
+  static std::string DescriptionOf(int micro_batch) {
+    return std::string().append(micro_batch == 1 ? 40'000 : micro_batch, 'x');
+  }
+
   float Output(int micro_batch, int through_part) const {
     auto value = static_cast<float>(micro_batch + replica);
     for (int part = 0; part <= through_part; ++part)
@@ -20,7 +24,7 @@ struct Chain {
   }
 
   static int Forward(void* context, fusecomm_turn* turn) {
-    const Chain& chain = *static_cast<Chain*>(context);
+    Chain& chain = *static_cast<Chain*>(context);
     const size_t width = Width(turn->micro_batch);
     // As cudaFree does, or a kernel's first launch.
     if (chain.self.world.memory == FUSECOMM_DEVICE) {
@@ -30,11 +34,29 @@ struct Chain {
     Floats values = turn->input != nullptr ? Fetch(chain.self, turn->input, width)
                                            : Floats(width, chain.Output(turn->micro_batch, -1));
     for (float& value : values) value = -(value + static_cast<float>(turn->part + 1));
-    if (turn->output != nullptr) Put(chain.self, turn->output, values);
+    if (turn->part + 1 < chain.parts) chain.Send(turn, values);
+    if (turn->part > 0) chain.ExpectDescribed(turn);
     turn->loss = values.back() * values.back() / 2;
     return chain.self.rank == chain.failing_rank && turn->micro_batch == 1 ? 7 : 0;
   }
 
+  void Send(fusecomm_turn* turn, const Floats& values) {
+    if (dynamic) EXPECT_OK(fusecomm_turn_allocate(turn, values.size() * sizeof(float)));
+    EXPECT(fusecomm_turn_allocate(turn, 1) == FUSECOMM_INVALID_ARGUMENT);
+    Put(self, turn->output, values);
+    description = DescriptionOf(turn->micro_batch);
+    turn->output_description = description.data();
+    turn->output_description_bytes = description.size();
+  }
+
+  void ExpectDescribed(const fusecomm_turn* turn) const {
+    EXPECT(turn->input_bytes == Width(turn->micro_batch) * sizeof(float));
+    EXPECT(std::string_view(static_cast<const char*>(turn->input_description),
+                            turn->input_description_bytes) ==
+           (dynamic ? DescriptionOf(turn->micro_batch) : ""));
+  }
+
+  template <bool kInput, bool kWeights>
   static int Backward(void* context, fusecomm_turn* turn) {
     Chain& chain = *static_cast<Chain*>(context);
     const size_t width = Width(turn->micro_batch);
@@ -45,7 +67,9 @@ struct Chain {
                         ? Fetch(chain.self, turn->input, width)
                         : Floats(width, chain.Output(turn->micro_batch, turn->part));
     for (float& value : values) value = -value;
-    if (turn->output != nullptr) Put(chain.self, turn->output, values);
+    if (turn->input != nullptr) chain.ExpectDescribed(turn);
+    if (kInput && turn->part > 0) chain.Send(turn, values);
+    if (!kWeights) return 0;
     chain.gradients[turn->chunk] += values.back();
     return chain.syncs.empty() ? 0 : fusecomm_sync_add(chain.syncs[turn->chunk], 0, &values.back());
   }
@@ -56,12 +80,13 @@ struct Chain {
             .output_bytes = [](void*, int micro_batch,
                                int) { return Width(micro_batch) * sizeof(float); },
             .forward = Forward,
-            .backward = Backward,
-            .syncs = syncs.empty() ? nullptr : syncs.data()};
+            .backward = splits ? Backward<true, false> : Backward<true, true>,
+            .syncs = syncs.empty() ? nullptr : syncs.data(),
+            .backward_weights = Backward<false, true>};
   }
 
   // Summed over the micro-batches.
-  float ExpectedGradient(int part, int parts, int micro_batches) const {
+  float ExpectedGradient(int part, int micro_batches) const {
     float sum = 0;
     for (int micro_batch = 0; micro_batch < micro_batches; ++micro_batch)
       sum += Output(micro_batch, parts - 1);
@@ -73,6 +98,10 @@ struct Chain {
   int failing_rank = -1;
   std::array<float, 3> gradients{};
   std::vector<fusecomm_sync*> syncs;
+  int parts = self.size;
+  bool dynamic = false;
+  bool splits = false;
+  std::string description;
 };
 
 cpp::Handle<fusecomm_pipeline> PipelineOf(Rank& self, fusecomm_comm* comm,
@@ -83,10 +112,16 @@ cpp::Handle<fusecomm_pipeline> PipelineOf(Rank& self, fusecomm_comm* comm,
 }
 
 void ExpectExactStep(Rank& self, const fusecomm_pipeline_options& options) {
-  const auto pipeline = PipelineOf(self, self.comm(), options);
-  Chain chain{self};
-  const fusecomm_pipeline_work work = chain.Work();
+  fusecomm_pipeline_options first = options;
+  first.micro_batches = 2;
+  const auto pipeline = PipelineOf(self, self.comm(), first);
+  EXPECT_OK(fusecomm_pipeline_set_micro_batches(pipeline.get(), options.micro_batches));
   const int parts = self.size * options.chunks;
+  Chain chain{.self = self,
+              .parts = parts,
+              .dynamic = options.dynamic_sizes != 0,
+              .splits = options.schedule >= FUSECOMM_SCHEDULE_ZB_H1};
+  const fusecomm_pipeline_work work = chain.Work();
   double loss = 0;
   for (int micro_batch = 0; micro_batch < options.micro_batches; ++micro_batch)
     loss += std::pow(chain.Output(micro_batch, parts - 1), 2) / 2;
@@ -96,8 +131,9 @@ void ExpectExactStep(Rank& self, const fusecomm_pipeline_options& options) {
   EXPECT(self.rank == 0 || self.rank == self.size - 1 ? trained == loss : std::isnan(trained));
   EXPECT(cpp::Get(fusecomm_pipeline_evaluate, pipeline.get(), &work) == loss);
   for (int chunk = 0; chunk < options.chunks; ++chunk) {
-    EXPECT(chain.gradients[chunk] ==
-           chain.ExpectedGradient(chunk * self.size + self.rank, parts, options.micro_batches));
+    const bool upward = options.schedule == FUSECOMM_SCHEDULE_ZB_V && chunk == 1;
+    const int part = upward ? parts - 1 - self.rank : chunk * self.size + self.rank;
+    EXPECT(chain.gradients[chunk] == chain.ExpectedGradient(part, options.micro_batches));
   }
 }
 
@@ -107,14 +143,15 @@ TEST_CASE("every schedule gives the exact gradients and loss in all four modes")
       EveryPlace(stages).at(GENERATE_COPY(range<size_t>(0, EveryPlace(stages).size()))),
       [](Rank& self) {
         for (int mode = 0; mode < 4; ++mode) {
-          for (const fusecomm_schedule schedule :
-               {FUSECOMM_SCHEDULE_1F1B, FUSECOMM_SCHEDULE_ALL_FORWARD_ALL_BACKWARD}) {
+          for (fusecomm_schedule schedule = 0; schedule <= FUSECOMM_SCHEDULE_ZB_V; ++schedule) {
             for (const auto& [micro_batches, chunks] : {std::pair(1, 1), {5, 1}, {6, 2}, {7, 3}}) {
+              if (schedule == FUSECOMM_SCHEDULE_ZB_V && chunks == 3) continue;
               ExpectExactStep(self, {.schedule = schedule,
                                      .micro_batches = micro_batches,
-                                     .chunks = chunks,
+                                     .chunks = schedule == FUSECOMM_SCHEDULE_ZB_V ? 2 : chunks,
                                      .no_overlap = mode % 2,
-                                     .batch = mode / 2});
+                                     .batch = mode / 2,
+                                     .dynamic_sizes = (mode + micro_batches + schedule) % 2});
             }
           }
         }
@@ -122,7 +159,9 @@ TEST_CASE("every schedule gives the exact gradients and loss in all four modes")
 }
 
 TEST_CASE("replicas average each chunk's gradients, and tied weights are summed after that") {
-  RunRanks(GENERATE(from_range(EveryBackend(4))), [](Rank& self) {
+  const fusecomm_schedule schedule =
+      GENERATE(as<fusecomm_schedule>(), FUSECOMM_SCHEDULE_1F1B, FUSECOMM_SCHEDULE_ZB_H1);
+  RunRanks(GENERATE(from_range(EveryBackend(4))), [schedule](Rank& self) {
     const fusecomm_grid_options degrees{.struct_size = sizeof(degrees), .pp = 2};
     const auto grid = cpp::Create(fusecomm_grid_create, self.comm(), &degrees);
     fusecomm_comm* const stages = fusecomm_grid_comm(grid.get(), FUSECOMM_AXIS_PP);
@@ -132,13 +171,15 @@ TEST_CASE("replicas average each chunk's gradients, and tied weights are summed 
                               cpp::Create(fusecomm_sync_create, replicas, &weight, 1, nullptr)};
     Chain chain{.self = self,
                 .replica = fusecomm_comm_rank(replicas),
-                .syncs = {syncs[0].get(), syncs[1].get()}};
+                .syncs = {syncs[0].get(), syncs[1].get()},
+                .parts = 4,
+                .splits = schedule == FUSECOMM_SCHEDULE_ZB_H1};
     const auto gradient = [&](int chunk) {
       return static_cast<float*>(cpp::Get(fusecomm_sync_view, chain.syncs[chunk], 0));
     };
     const auto mean = [&](int part) {
-      return (Chain{self, 0}.ExpectedGradient(part, 4, 4) +
-              Chain{self, 1}.ExpectedGradient(part, 4, 4)) /
+      return (Chain{.self = self, .parts = 4}.ExpectedGradient(part, 4) +
+              Chain{.self = self, .replica = 1, .parts = 4}.ExpectedGradient(part, 4)) /
              8;
     };
 
@@ -146,7 +187,8 @@ TEST_CASE("replicas average each chunk's gradients, and tied weights are summed 
     fusecomm_pipeline_work work = chain.Work();
     work.tied_gradient = gradient(stage);
     work.tied_count = 1;
-    const auto pipeline = PipelineOf(self, stages, {.micro_batches = 4, .chunks = 2, .tied = 1});
+    const auto pipeline = PipelineOf(
+        self, stages, {.schedule = schedule, .micro_batches = 4, .chunks = 2, .tied = 1});
     for (const uint64_t steps : {1, 2}) {
       EXPECT_OK(fusecomm_pipeline_train(pipeline.get(), &work, nullptr));
       EXPECT(*gradient(stage) == mean(0) + mean(3) && *gradient(1 - stage) == mean(2 - stage));

@@ -15,6 +15,7 @@ constexpr auto kModes = std::to_array<Mode>({{true, false},
                                              {false, true},
                                              {true, false, true},
                                              {true, true, true},
+                                             {true, false, true, true},
                                              {false, false, true},
                                              {false, true, true}});
 
@@ -42,10 +43,16 @@ TEST_CASE("schedules have Megatron-LM's order") {
 
 TEST_CASE(
     "every shape is proved free of deadlock in every mode, or refused with a shape that works") {
-  const Order order =
-      GENERATE(Order::kOneForwardOneBackward, Order::kAllForwardAllBackward, Order::kForwardOnly);
+  const auto [order, forward_only] =
+      GENERATE(table<Order, bool>({{Order::kOneForwardOneBackward, false},
+                                   {Order::kAllForwardAllBackward, false},
+                                   {Order::kOneForwardOneBackward, true},
+                                   {Order::kZeroBubbleH1, false},
+                                   {Order::kZeroBubbleV, false},
+                                   {Order::kZeroBubbleV, true}}));
   for (int number = 0; number < 6 * 14 * 4; ++number) {
-    Shape shape{order, 1 + number % 6, 1 + number / 6 % 14, 1 + number / 84};
+    Shape shape{order, 1 + number % 6, 1 + number / 6 % 14, 1 + number / 84, 0, forward_only};
+    if (order == Order::kZeroBubbleV && shape.chunks != 2) continue;
     for (; shape.contiguous <= shape.micro_batches; ++shape.contiguous) {
       for (const Mode mode : kModes) {
         const absl::StatusOr<Program> program = Program::Create(shape, mode);
@@ -106,6 +113,32 @@ TEST_CASE("overlap hides the steady phase's transfers") {
         ->steady_idle;
   };
   CHECK(idle(true) < 0.2 * idle(false));
+}
+
+TEST_CASE("with batching too, overlap shortens an interleaved step") {
+  const Shape shape{
+      .stages = GENERATE(2, 4, 8), .micro_batches = 32, .chunks = 2, .contiguous = 16};
+  const auto exposed = [&](Mode mode) {
+    return Summarise(Program::Create(shape, mode).value(), {8, 16, 4})->exposed;
+  };
+  CHECK(exposed({.overlap = true, .batch = true}) <
+        0.5 * exposed({.overlap = false, .batch = true}));
+}
+
+TEST_CASE("the zero-bubble schedules idle as their paper says, and hold what 1F1B does") {
+  const int stages = GENERATE(1, 2, 4, 7);
+  const int micro_batches = 2 * stages + GENERATE(0, 1, 9);
+  const auto summary = [&](Order order, int chunks, const Costs& costs) {
+    return Summarise(Program::Create({order, stages, micro_batches, chunks}, {}).value(), costs)
+        .value();
+  };
+  // F = 4, I = 5 and W = 3.
+  const Summary h1 = summary(Order::kZeroBubbleH1, 1, {4, 8, 0, 3});
+  CHECK(h1.step == 12 * micro_batches + (stages - 1) * (4 + 5 - 3));
+  CHECK(h1.peak_activations == stages);
+  const Summary v = summary(Order::kZeroBubbleV, 2, {1, 2, 0, 1});
+  CHECK(v.step == 6 * micro_batches + stages - 1);
+  CHECK(v.peak_activations == 2 * stages);
 }
 
 }  // namespace

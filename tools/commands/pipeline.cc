@@ -1,3 +1,4 @@
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -7,6 +8,7 @@
 #include "pipeline/checker.h"
 #include "tools/commands/command.h"
 #include "tools/commands/pipeline_page.h"
+#include "tools/commands/pipeline_ranking.h"
 #include "tools/launch/launch.h"
 #include "tools/measure/pipeline_run.h"
 
@@ -29,20 +31,31 @@ class PipelineCommand final : public Command {
     constexpr int kMost = kMaxForwardSteps;
     AddInteger(app, "--stages", shape_.stages, 1, kMaxStages, "Ranks in the pipeline")->required();
     AddInteger(app, "--micro-batches", shape_.micro_batches, 1, kMost, "In a step")->required();
-    AddInteger(app, "--chunks", shape_.chunks, 1, kMost,
-               "Parts of the model on each rank; over 1 interleaves (default: 1)");
+    AddInteger(app, "--chunks", chunks_, 1, kMost,
+               "Parts of the model on each rank; over 1 interleaves (default: 1, or 2 for zb-v)");
     AddInteger(app, "--contiguous", shape_.contiguous, 1, kMost,
                "Micro-batches that a chunk takes in a row (default: the fewest that always work)");
-    AddChoice(app, "--schedule", order_, {"1f1b", "afab"},
-              "1F1B (default), or all forward and then all backward");
+    AddChoice(app, "--schedule", order_, kScheduleWords,
+              "1F1B (default), all forward and then all backward, or a zero-bubble one");
     AddNumber(app, "--forward-ms", setting_.ms.forward,
               "One chunk's forward step on one micro-batch (default: 4)");
     AddNumber(app, "--backward-ms", setting_.ms.backward, "Its backward step (default: 8)");
+    AddNumber(app, "--weight-ms", weight_ms_,
+              "The part of that which gives the weights' gradient (default: half)");
     AddNumber(app, "--transfer-ms", setting_.ms.transfer,
               "One transfer; --run emulates it on top of the real link (default: 2)");
     app.add_option("--html", html_file_, "Also draw the timelines in this page")->type_name("FILE");
     app.add_flag("--run", run_,
                  "Also run it on real ranks, local ones or a launcher's, and verify the gradients");
+    for (CLI::Option* choosing :
+         {app.add_flag("--choose", choose_,
+                       "Rank all schedules instead, and print the best one's flags"),
+          AddNumber(app, "--max-activations", most_activations_,
+                    "Choose among those that hold at most so many micro-batches of a whole stage"),
+          AddInteger(app, "--max-chunks", most_chunks_, 1, 64,
+                     "Choose among up to so many (default: 4)")}) {
+      choosing->excludes("--schedule", "--contiguous", "--html", "--run");
+    }
     AddBytes(app, "--message-size", setting_.message_bytes, "What --run transfers (default: 64K)");
     AddInteger(app, "--steps", setting_.steps, 1, kMost, "Steps that --run times (default: 3)");
     DeclareJson(app, json_);
@@ -50,6 +63,11 @@ class PipelineCommand final : public Command {
 
   Outcome Run() override {
     shape_.order = static_cast<Order>(order_);
+    shape_.chunks = chunks_ > 0 ? chunks_ : shape_.order == Order::kZeroBubbleV ? 2 : 1;
+    setting_.ms.weights = weight_ms_ < 0 ? setting_.ms.backward / 2 : weight_ms_;
+    if (setting_.ms.weights > setting_.ms.backward)
+      return Invalid("--weight-ms is a part of --backward-ms, and so cannot be more");
+    if (choose_ || most_chunks_ > 0 || std::isfinite(most_activations_)) return Choose();
     if (run_ && (setting_.message_bytes < kKiB || setting_.message_bytes > 1024 * kMiB))
       return Invalid("--message-size must be from 1K to 1G");
     if (run_ && shape_.stages > kMaxLaunchedRanks)
@@ -74,6 +92,20 @@ class PipelineCommand final : public Command {
   }
 
  private:
+  Outcome Choose() const {
+    const Costs& ms = setting_.ms;
+    const int chunks = shape_.chunks;
+    FUSECOMM_ASSIGN_OR_RETURN(const std::vector<Candidate> ranking,
+                              RankSchedules({shape_.stages,
+                                             shape_.micro_batches,
+                                             {ms.forward * chunks, ms.backward * chunks,
+                                              ms.transfer, ms.weights * chunks},
+                                             most_chunks_ > 0 ? most_chunks_ : 4,
+                                             most_activations_}));
+    PrintRanking(ranking, json_);
+    return 0;
+  }
+
   Outcome RunRank(const JobFlags& job) {
     const BenchmarkGroup group = job.Join();
     link_ms_ = MeasureLinkMs(group, setting_.message_bytes);
@@ -89,9 +121,10 @@ class PipelineCommand final : public Command {
 
   Outcome Report() {
     for (Row& row : rows_) {
-      FUSECOMM_ASSIGN_OR_RETURN(row.predicted,
-                                Summarise(row.program, {setting_.ms.forward, setting_.ms.backward,
-                                                        setting_.ms.transfer + link_ms_}));
+      FUSECOMM_ASSIGN_OR_RETURN(
+          row.predicted,
+          Summarise(row.program, {setting_.ms.forward, setting_.ms.backward,
+                                  setting_.ms.transfer + link_ms_, setting_.ms.weights}));
     }
     if (json_) {
       PrintJson(ToJson());
@@ -112,7 +145,8 @@ class PipelineCommand final : public Command {
 
   Json ToJson() const {
     const Program& program = rows_[1].program;
-    Json report = {{"stages", shape_.stages},
+    Json report = {{"schedule", kScheduleWords[order_]},
+                   {"stages", shape_.stages},
                    {"micro_batches", shape_.micro_batches},
                    {"chunks", shape_.chunks},
                    {"contiguous", program.schedule.shape().contiguous},
@@ -130,8 +164,8 @@ class PipelineCommand final : public Command {
     for (const RankProgram& rank : program.ranks) {
       Json steps = Json::array();
       for (const Step& step : rank.steps)
-        steps.push_back(Json::array(
-            {step.forward ? "F" : "B", step.micro_batch, program.schedule.ChunkOf(step)}));
+        steps.push_back(
+            Json::array({LetterOf(step.phase), step.micro_batch, program.schedule.ChunkOf(step)}));
       report["ranks"].push_back(
           {{"peak_activations", PeakActivations(rank.steps)}, {"steps", std::move(steps)}});
     }
@@ -140,8 +174,11 @@ class PipelineCommand final : public Command {
 
   void PrintTable() const {
     const Summary& summary = rows_[1].predicted;
-    absl::PrintF("%s\nforward %g ms, backward %g ms, a transfer %.4g ms\n",
+    absl::PrintF("%s\nforward %g ms, backward %g ms%s, a transfer %.4g ms\n",
                  rows_[1].program.schedule.Describe(), setting_.ms.forward, setting_.ms.backward,
+                 rows_[1].program.schedule.splits_backward()
+                     ? absl::StrFormat(" (the weights' %g)", setting_.ms.weights)
+                     : "",
                  setting_.ms.transfer + link_ms_);
     absl::PrintF("bubble: %.1f%% of the ideal time; peak activations held: %d\n\n",
                  100 * summary.bubble_fraction, summary.peak_activations);
@@ -170,6 +207,12 @@ class PipelineCommand final : public Command {
 
   Shape shape_;
   int order_ = 0;
+  // These four are out of range until they are given.
+  int chunks_ = 0;
+  int most_chunks_ = 0;
+  double weight_ms_ = -1;
+  double most_activations_ = INFINITY;
+  bool choose_ = false;
   PipelineSetting setting_{.ms = {4, 8, 2}, .message_bytes = 64 * kKiB, .steps = 3};
   std::string html_file_;
   bool run_ = false;

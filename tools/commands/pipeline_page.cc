@@ -16,6 +16,7 @@ using namespace pipeline;
 
 constexpr int64_t kMostDrawnSteps = 20'000;
 constexpr int kMostPoints = 12;
+constexpr std::array kHues = {210, 140, 140, 45};  // By Phase, as in the page's legend.
 
 // 1, 2 or 5 times a power of ten, that cuts `length` into about `count` pieces.
 double TickOf(double length, int count) {
@@ -31,7 +32,9 @@ json TimelineOf(const Program& program, const Costs& ms) {
     for (size_t i = 0; i < timeline.steps[rank].size(); ++i) {
       const Step& step = program.ranks[rank].steps[i];
       const Interval sent = timeline.transfers[program.schedule.IndexOf(step)];
-      ranks[rank].push_back({{"forward", step.forward},
+      ranks[rank].push_back({{"phase", Name(step.phase)},
+                             {"hue", kHues[static_cast<size_t>(step.phase)]},
+                             {"to_next", program.schedule.SendsToNext(step)},
                              {"micro_batch", step.micro_batch},
                              {"chunk", program.schedule.ChunkOf(step)},
                              {"start", timeline.steps[rank][i].start},
@@ -83,12 +86,16 @@ absl::StatusOr<std::string> PipelinePage(const Shape& shape, bool batch, const C
   }
   FUSECOMM_ASSIGN_OR_RETURN(const Program off, Program::Create(shape, {false, batch}));
   FUSECOMM_ASSIGN_OR_RETURN(const Program on, Program::Create(shape, {true, batch}));
-  json data = {
-      {"schedule", on.schedule.Describe()},
-      {"stages", shape.stages},
-      {"darkest_chunk", std::max(shape.chunks - 1, 1)},
-      {"ms", {{"forward", ms.forward}, {"backward", ms.backward}, {"transfer", ms.transfer}}},
-      {"timelines", {TimelineOf(off, ms), TimelineOf(on, ms)}}};
+  json data = {{"schedule", on.schedule.Describe()},
+               {"stages", shape.stages},
+               {"darkest_chunk", std::max(shape.chunks - 1, 1)},
+               {"ms",
+                {{"forward", ms.forward},
+                 {"backward", ms.backward},
+                 {"weights", ms.weights},
+                 {"transfer", ms.transfer}}},
+               {"split", on.schedule.splits_backward()},
+               {"timelines", {TimelineOf(off, ms), TimelineOf(on, ms)}}};
   const auto longest =
       std::max<double>({data["timelines"][0]["length"], data["timelines"][1]["length"], 1e-9});
   const double tick = TickOf(longest, 12);
@@ -98,7 +105,7 @@ absl::StatusOr<std::string> PipelinePage(const Shape& shape, bool batch, const C
   growing.contiguous = 0;
   data["charts"].push_back(ChartOf("micro-batches", growing, &Shape::micro_batches, shape.stages,
                                    std::max(2 * shape.micro_batches, 8 * shape.stages), batch, ms));
-  if (shape.chunks > 1) {
+  if (shape.chunks > 1 && !on.schedule.is_v()) {
     data["charts"].push_back(ChartOf("contiguous ones", shape, &Shape::contiguous,
                                      std::min(shape.stages, shape.micro_batches),
                                      shape.micro_batches, batch, ms));

@@ -70,7 +70,8 @@ class ToyModel {
   const std::vector<double>& gradients() const { return gradients_; }
 
   void Compute(Turn& turn) {
-    const auto [forward, micro_batch, part] = turn.step;
+    const auto [phase, micro_batch, part] = turn.step;
+    const bool forward = turn.step.forward();
     for (size_t i = 0; i < kValues; ++i) {
       const double x = part == 0 ? Sample(micro_batch, i) : At(turn.forward_input, i);
       const double y = Weight(part) * x + 1;
@@ -78,7 +79,7 @@ class ToyModel {
       if (forward && turn.output.empty()) turn.loss += y * y / 2;
       if (!forward) {
         const double slope = turn.input.empty() ? y : At(turn.input, i);
-        gradients_[part] += slope * x;
+        if (turn.step.is_last_use()) gradients_[part] += slope * x;
         result = slope * Weight(part);
       }
       if (!turn.output.empty()) reinterpret_cast<double*>(turn.output.data())[i * stride_] = result;
@@ -164,10 +165,8 @@ absl::StatusOr<PipelineResult> RunPipeline(const BenchmarkGroup& group,
     const auto compute = [&](Turn& turn) {
       const double begun = elapsed_ms();
       model.Compute(turn);
-      std::this_thread::sleep_until(
-          start +
-          FromSeconds((begun + (turn.step.forward ? setting.ms.forward : setting.ms.backward)) /
-                      1e3));
+      std::this_thread::sleep_until(start +
+                                    FromSeconds((begun + setting.ms.Of(turn.step.phase)) / 1e3));
       computed.push_back({begun, elapsed_ms()});
       return absl::OkStatus();
     };
@@ -175,12 +174,14 @@ absl::StatusOr<PipelineResult> RunPipeline(const BenchmarkGroup& group,
         runner.Run({[&](int, int) { return setting.message_bytes; }, compute}, /*evaluation=*/false)
             .status());
     const double own_ms = elapsed_ms();
-    for (int part = group.rank(); part < schedule.parts(); part += group.size())
+    for (int chunk = 0; chunk < schedule.shape().chunks; ++chunk) {
+      const int part = schedule.PartOf(group.rank(), chunk);
       right &= model.gradients()[part] == reference[part];
+    }
     if (step == 0) continue;
     step_ms.push_back(group.Combine(own_ms, FUSECOMM_MAX));
-    idle_ms.push_back(
-        group.Combine(pipeline::SteadyIdle(schedule, group.rank(), computed), FUSECOMM_AVG));
+    idle_ms.push_back(group.Combine(
+        pipeline::SteadyIdle(program.ranks[group.rank()].steps, computed), FUSECOMM_AVG));
   }
   return PipelineResult{Spread::Of(step_ms).median, Spread::Of(idle_ms).median,
                         group.Combine(right ? 1 : 0, FUSECOMM_MIN) == 1};

@@ -126,6 +126,14 @@ def test_pipeline_draws_a_self_contained_page(tmp_path):
     ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
 
 
+@pytest.mark.parametrize("schedule", ["zb-h1", "zb-v"])
+def test_a_zero_bubble_pipeline_verifies_and_is_drawn(schedule, tmp_path):
+    flags = f"--stages 3 --micro-batches 7 --schedule {schedule} --run --steps 1"
+    flags += " --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1 --html"
+    assert report(f"pipeline {flags}", tmp_path / "out.html")["verified"]
+    assert "Weight gradient, micro-batch 6" in (tmp_path / "out.html").read_text()
+
+
 def test_a_real_pipeline_verifies_and_traces_all_ranks(tmp_path):
     flags = "--stages 3 --micro-batches 7 --chunks 2 --run --steps 1"
     flags += " --forward-ms 0.1 --backward-ms 0.2 --transfer-ms 0.1"

@@ -20,7 +20,7 @@ from gpt import Config, Part, loss_of
 from torch.distributed.run import main as torchrun
 
 import fusecomm
-from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer
+from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer, parts_of
 
 
 def positive(text: str) -> int:
@@ -59,6 +59,18 @@ def parse_arguments() -> argparse.Namespace:
         "--bucket-size", type=size, default="32M", help="1 turns fusion off (default: 32M)"
     )
     parser.add_argument(
+        "--wire-dtype",
+        choices=("float32", "bfloat16", "float16", "int8"),
+        default="float32",
+        help="how gradients travel; int8 only between hosts",
+    )
+    parser.add_argument(
+        "--schedule",
+        choices=("1f1b", "afab", "zb-h1", "zb-v"),
+        default="1f1b",
+        help="of the pipeline; zb-v needs --chunks 2",
+    )
+    parser.add_argument(
         "--overlap",
         action=argparse.BooleanOptionalAction,
         default=True,
@@ -86,6 +98,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("pp x chunks must divide the layers, and 32 the width")
     if options.chunks > 1 and options.pp == 1:
         parser.error("--chunks needs --pp")
+    if options.schedule == "zb-v" and options.chunks != 2:
+        parser.error("--schedule zb-v needs --chunks 2")
     if len(options.bytes) <= options.context:
         parser.error(
             f"the text has {len(options.bytes)} bytes, too few for a context of {options.context}"
@@ -103,20 +117,23 @@ class Trainer:
         config = Config(options.layers, options.width, options.context)
         parts = options.pp * options.chunks
         self.chunks = [
-            DataParallel(Part(config, part, parts), self.grid.dp, bucket_size=options.bucket_size)
-            for part in range(self.grid.pp.rank, parts, options.pp)
+            DataParallel(
+                Part(config, part, parts),
+                self.grid.dp,
+                bucket_size=options.bucket_size,
+                wire_dtype=getattr(torch, options.wire_dtype),
+            )
+            for part in parts_of(self.grid.pp.rank, options.pp, options.chunks, options.schedule)
         ]
         self.optimizer = ShardedOptimizer(
             self.chunks, torch.optim.AdamW, sharding=options.sharding, lr=1e-3
         )
         self.pipeline = None
         if options.pp > 1:
-            shape = (options.micro_batch, options.context, options.width)
             self.pipeline = Pipeline(
                 self.chunks,
                 self.grid.pp,
-                micro_batches=options.accumulation,
-                activation_shape=shape,
+                schedule=options.schedule,
                 loss=loss_of,
                 overlap=options.overlap,
                 batch=options.batch,

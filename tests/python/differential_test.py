@@ -11,6 +11,7 @@ import traceback
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
+from pipeline_programs import PIPELINES
 from programs import PROGRAMS, Program
 from torch.testing import assert_close
 
@@ -62,13 +63,13 @@ def outcome_of(program, rank, size):
 class Ranks:
     """They live from one program to the next, unless one fails."""
 
-    def __init__(self, size):
-        self.size, self.pipes = size, None
+    def __init__(self, size, judge=outcome_of):
+        self.size, self.judge, self.pipes = size, judge, None
 
     def _serve(self, pipes, rank, size):
         while (program := pipes[rank][1].recv()) is not None:
             try:
-                pipes[rank][1].send(outcome_of(program, rank, size))
+                pipes[rank][1].send(self.judge(program, rank, size))
             except Exception:
                 return pipes[rank][1].send("failed: " + traceback.format_exc())
 
@@ -94,9 +95,8 @@ class Ranks:
         self.pipes = None
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_programs_follow_one_process(size):
-    ranks, outcomes = Ranks(size), collections.Counter()
+def count_outcomes(ranks, programs):
+    outcomes = collections.Counter()
 
     @settings(
         max_examples=int(os.environ.get("PROGRAMS", 100)),
@@ -106,7 +106,7 @@ def test_programs_follow_one_process(size):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(PROGRAMS)
+    @given(programs)
     def check(program):
         outcomes[ranks.run(program)] += 1
 
@@ -115,6 +115,18 @@ def test_programs_follow_one_process(size):
     finally:
         ranks.stop()
     print(outcomes)
+    return outcomes
+
+
+def test_pipelines_follow_one_process():
+    grids = {}
+    ranks = Ranks(4, lambda program, *_: program.check(grids) or "equal")
+    assert set(count_outcomes(ranks, PIPELINES)) == {"equal"}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_programs_follow_one_process(size):
+    outcomes = count_outcomes(Ranks(size), PROGRAMS)
     assert outcomes["equal"] > 0.8 * outcomes.total()
 
 

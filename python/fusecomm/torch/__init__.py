@@ -11,8 +11,9 @@ from fusecomm.torch.communicator import Communicator
 from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.grid import Grid
 from fusecomm.torch.inspection import inspect
+from fusecomm.torch.layers import split_layers
 from fusecomm.torch.optimizer import ShardedOptimizer
-from fusecomm.torch.pipeline import Pipeline, relay_loss
+from fusecomm.torch.pipeline import Pipeline, parts_of, relay_loss
 
 __all__ = [
     "Communicator",
@@ -22,7 +23,9 @@ __all__ = [
     "Pipeline",
     "ShardedOptimizer",
     "inspect",
+    "parts_of",
     "relay_loss",
+    "split_layers",
 ]
 
 backend.register()

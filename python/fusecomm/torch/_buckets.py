@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.distributed.tensor import DTensor
 
+from fusecomm._residuals import State, merged
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._gradient import Gradient, form_of
-from fusecomm.torch._sync import Sync
+from fusecomm.torch._sync import Sync, has_error_feedback
 from fusecomm.torch.communicator import Communicator
 
 
@@ -38,6 +39,9 @@ class Buckets:
         self.sync: Sync | None = None
         self.is_planned = False  # Until then, nothing is sent before backward ends.
         self.scattering: dict[str, int] = {}  # The sharding options, if ranks get only shards.
+        self.averaged_elsewhere: set[torch.Tensor] = set()
+        # Error feedback that waits for a sync, while the last one has been dropped.
+        self._residuals: list[State] = []
         self.refresh()
 
     def release(self) -> None:
@@ -62,6 +66,8 @@ class Buckets:
         changed = False
         with torch._C.DisableTorchFunctionSubclass():
             for name, parameter in self._module.named_parameters():
+                if parameter in self.averaged_elsewhere:
+                    continue
                 known = self.gradients.get(parameter)
                 if known is not None and known.form == form_of(parameter):
                     known.note_given()
@@ -91,6 +97,8 @@ class Buckets:
         return True
 
     def _drop_sync(self) -> None:
+        if self.sync is not None and has_error_feedback(self._options):
+            self._residuals = [self.sync.residuals().get()]
         self.other_collectives, self.sync, self.order = self.collectives, None, []
         for gradient in self.gradients.values():
             gradient.leave_bucket()
@@ -101,12 +109,28 @@ class Buckets:
         self.order, self._unchecked = list(forward_order), []
         named = {gradient.name: gradient.parameter for gradient in self.order}
         self.sync = Sync(comm, named, **self._options, **self.scattering)
+        if self._residuals:
+            self.sync.residuals().set(self._residuals, skips_resized=True)
+            self._residuals = []
         self._enter()
 
     def restart(self, comm: Communicator) -> None:
         """Collective. As after wrapping, since a new rank knows nothing else."""
         self.is_planned, self._tuning_due = False, self._wants_tuning
+        # The lost step has left the residuals half updated.
+        self.other_collectives, self.sync, self._residuals = self.collectives, None, []
         self.create(comm, self.gradients.values())
+
+    def residuals(self) -> State:
+        if self.sync is not None:
+            return self.sync.residuals().get()
+        return merged(self._residuals)
+
+    def load_residuals(self, states: list[State]) -> None:
+        if self.sync is None:
+            self._residuals = states
+        else:
+            self.sync.residuals().set(states)
 
     def _enter(self) -> None:
         assert self.sync is not None

@@ -30,6 +30,7 @@ def clip(
     """Collective. Returns the norm before clipping."""
     whole: dict[torch.Tensor, Gradient | None] = {}
     scattered: list[Sync] = []
+    counted_twice = 0.0
     for module in modules:
         if not isinstance(module, DataParallel):
             whole |= dict.fromkeys(module.parameters())
@@ -40,9 +41,14 @@ def clip(
             whole |= buckets.gradients
         elif buckets.sync and any(p.grad is not None for p in buckets.gradients):
             scattered.append(buckets.sync)
+            if counted_elsewhere in buckets.gradients:
+                comm, shards = module._reducer.comm, buckets.scattering["sharding"]
+                index = buckets.order.index(buckets.gradients[counted_elsewhere])
+                squares = _sum_of_squares([buckets.sync.shard(index)[2]])
+                counted_twice += comm._total(squares, "the tied weight") * shards / comm.size
     own = [p.grad for p in whole if p.grad is not None and p is not counted_elsewhere]
     squares = _sum_of_squares(own) + sum(sync.norm() ** 2 for sync in scattered)
-    norm = math.sqrt(sum_over_stages(squares))
+    norm = math.sqrt(sum_over_stages(squares - counted_twice))
     factor = min(max_norm / (norm + 1e-6), 1.0)
     if factor == 1:
         return norm

@@ -54,7 +54,7 @@ def describe(each: Any) -> object:
 def _state_of(each: Any) -> Any:
     """A sharded optimizer's own state comes from all ranks, when it is sharded anew."""
     if hasattr(each, "_reshard"):
-        return each.local_state_dict()["param_groups"]
+        return each._own_state()["param_groups"]
     return each.state_dict()
 
 

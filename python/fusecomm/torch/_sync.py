@@ -6,10 +6,15 @@ from typing import Any
 import torch
 
 from fusecomm import _abi, _binding
+from fusecomm._residuals import Residuals
 from fusecomm.non_finite import NonFinite, of_last_step
 from fusecomm.torch import _extension, _gpu
 from fusecomm.torch._memory import HALVES, Place, abi_count, abi_dtype, tensor_at
 from fusecomm.torch.communicator import Communicator, await_request
+
+
+def has_error_feedback(options: dict[str, int]) -> bool:
+    return options.get("wire_dtype") == _binding.INT8 and not options.get("no_error_feedback")
 
 
 class Sync:
@@ -18,6 +23,8 @@ class Sync:
     ) -> None:
         self.parameters = list(named.values())
         self.device = self.parameters[0].device
+        self._names = list(named)
+        self._has_feedback = has_error_feedback(options)
         self._names_to_blame = list(named) if options.get("find_non_finite") else None
         self._comm, self._widens = comm, options.get("accumulate_in_float32")
         self._on_gpu = self.device.type != "cpu"
@@ -106,6 +113,20 @@ class Sync:
             shard.start // lanes,
             tensor_at(shard.parameter, count, parameter.dtype, self.device, self.handle),
             tensor_at(shard.gradient, count, self._gradient_dtype(index), self.device, self.handle),
+        )
+
+    def residuals(self) -> Residuals:
+        quantised = {
+            name: (index, abi_count(self.parameters[index]))
+            for index, name in enumerate(self._names)
+            if self._has_feedback and self._gradient_dtype(index).to_real() == torch.float32
+        }
+        return Residuals(
+            self._comm,
+            self.handle,
+            quantised,
+            lambda shape: torch.zeros(shape, dtype=torch.float32, device="cpu"),
+            torch.Tensor.data_ptr,
         )
 
     def norm(self) -> float:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from fusecomm import _abi, _binding
+from fusecomm._residuals import State
 from fusecomm.non_finite import NonFinite
 from fusecomm.torch import _step_guard
 from fusecomm.torch._errors import refusal
@@ -66,7 +67,8 @@ class DataParallel(DistributedDataParallel):
 
     Creating it is collective, and copies rank 0's parameters and buffers to all. With
     `accumulate_in_float32`, 16-bit gradients are summed and averaged in float32, and rounded once.
-    With `survive`, a loop over steps() goes on when ranks die, and takes in new ones.
+    With `survive`, a loop over steps() goes on when ranks die, and takes in new ones. A
+    `wire_dtype` of torch.int8 is used between hosts, with `error_feedback` unless that is off.
     """
 
     # What frameworks ask of DDP.
@@ -88,6 +90,7 @@ class DataParallel(DistributedDataParallel):
         sharp: Sharp | None = None,
         find_non_finite: bool = False,
         survive: bool = False,
+        error_feedback: bool = True,
     ) -> None:
         torch.nn.Module.__init__(self)
         if bucket_size != "auto" and (isinstance(bucket_size, str) or bucket_size < 1):
@@ -102,7 +105,8 @@ class DataParallel(DistributedDataParallel):
         self._options = {
             "bucket_bytes": _DEFAULT_BUCKET_BYTES if bucket_size == "auto" else bucket_size,
             "first_bucket_bytes": first_bucket_size,
-            "wire_dtype": abi_dtype(wire_dtype),
+            "wire_dtype": _binding.INT8 if wire_dtype == torch.int8 else abi_dtype(wire_dtype),
+            "no_error_feedback": not error_feedback,
             "accumulate_in_float32": accumulate_in_float32,
             "find_non_finite": find_non_finite,
         }
@@ -147,6 +151,23 @@ class DataParallel(DistributedDataParallel):
         if not self._options.get("find_non_finite"):
             raise ValueError("wrap the model with find_non_finite=True")
         return self._reducer.non_finite
+
+    def error_feedback_state(self) -> State:
+        """Between steps. This rank's share of what int8 still owes, for a checkpoint. A
+        ShardedOptimizer's state includes it."""
+        return self._reducer.buckets.residuals()
+
+    def load_error_feedback_state(self, state: State | Sequence[State]) -> None:
+        """Takes this rank's own, or for another placement on hosts a list of all ranks'."""
+        self._reducer.buckets.load_residuals([state] if isinstance(state, Mapping) else list(state))
+
+    def _rounding(self) -> tuple[int, ...]:
+        """Collective. What decides how coarsely an average is rounded, on this rank."""
+        wire = self._options["wire_dtype"]
+        if wire != _binding.INT8:
+            return (wire,)
+        info = _abi.fill(_binding.CommInfo(), "comm_get_info", self._reducer.comm)
+        return wire, self._options["no_error_feedback"], info.hosts, info.host
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

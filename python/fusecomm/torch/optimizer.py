@@ -8,12 +8,12 @@ from typing import Any, cast
 import torch
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 
-from fusecomm.torch import _checkpoint, _clipping, _salvage, _step_guard
+from fusecomm.torch import _checkpoint, _clipping, _salvage, _step_guard, _tied
 from fusecomm.torch._errors import refusal
 from fusecomm.torch._granularity import Factory, Granularity, granularity_of
 from fusecomm.torch._join import Event, Follower, share_step
 from fusecomm.torch._shards import Layout, Shard, SharedOut, await_own_parameters
-from fusecomm.torch._sync import Sync
+from fusecomm.torch._sync import Sync, has_error_feedback
 from fusecomm.torch.data_parallel import DataParallel
 
 _ParamGroup = dict[str, Any]
@@ -69,6 +69,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             overlap or reduce_scatter or len(self._models) > 1
         ):
             raise refusal("survive=True takes one model, and neither overlap nor reduce_scatter")
+        if reduce_scatter:
+            _tied.assign_shared(self._models)
         self._make: Factory = functools.partial(optimizer_class, **defaults)
         device = self._reducer.buckets.device()
         self._granularity = granularity_of(self._make, device, whole_tensors)
@@ -127,7 +129,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             saved = self._whole_state_dict()
             self._shards, self._layouts, self._inner = {}, [], None
             self.state.clear()
-            return self.load_state_dict(saved)
+            return self._load([saved])
         in_models = {p: each for each in self._models for p in each._reducer.buckets.gradients}
         parameters = self._parameters()
         if self._takes_all and not in_models.keys() <= set(parameters):
@@ -338,15 +340,15 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 for n, each in enumerate(shards)
                 if isinstance(each, SharedOut)
             }
-            own = _salvage.with_weights(self.local_state_dict()["state"], shards)
+            own = _salvage.with_weights(self._own_state()["state"], shards)
         whole = _salvage.gather(self._reducer.comm, own, self._salvaged is not None, sizes)
-        groups = self.local_state_dict()["param_groups"]
+        groups = self._own_state()["param_groups"]
         self._salvaged, state = whole, {number: dict(each) for number, each in whole.items()}
         for number, entries in state.items():
             parameters[number].copy_(entries.pop(_salvage.WEIGHT, parameters[number]))
         self._shards, self._layouts, self._inner = {}, [], None
         self.state.clear()
-        self.load_state_dict({"state": state, "param_groups": groups})
+        self._load([{"state": state, "param_groups": groups}])
         self._salvaged, self._is_gathering, self._is_stand_in = None, False, False
 
     def _step_inner(self, *arguments: Any) -> Any:
@@ -360,8 +362,20 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     # ---- Checkpoints. ----
 
+    def _error_feedback(self, is_whole: bool) -> dict[str, Any]:
+        states = {}
+        for number, model in enumerate(self._models):
+            if has_error_feedback(model._options):
+                states[number] = state = dict(model.error_feedback_state())
+                if is_whole:
+                    state["residuals"] = _checkpoint.gather(model._reducer.comm, state["residuals"])
+        return {"error_feedback": states} if states else {}
+
     def local_state_dict(self) -> dict[str, Any]:
-        """This rank's shard of the state, without a copy, and without the other ranks."""
+        """This rank's shard of the state, without the others. Only error feedback is copied."""
+        return self._own_state() | self._error_feedback(is_whole=False)
+
+    def _own_state(self) -> dict[str, Any]:
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
         state = {
             number: _checkpoint.own_entries(self._shards.get(p) or Shard(p), self.state[p])
@@ -381,7 +395,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         }
 
     def _whole_state_dict(self) -> dict[str, Any]:
-        own = self.local_state_dict()
+        own = self._own_state()
         state = _checkpoint.gather(self._reducer.comm, own["state"])
         return {"state": state, "param_groups": own["param_groups"]}
 
@@ -390,12 +404,19 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if self.shard_state_dict:
             return self.local_state_dict()
         self._reducer.comm._require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
-        return self._whole_state_dict()
+        return self._whole_state_dict() | self._error_feedback(is_whole=True)
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
         """Takes whole state, as from a plain optimizer; this rank's shard; or a list of all."""
-        self._reconcile()
         files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
+        self._load(files)
+        for number, model in enumerate(self._models):
+            if has_error_feedback(model._options):
+                saved = (file.get("error_feedback", {}).get(number) for file in files)
+                model.load_error_feedback_state([each for each in saved if each is not None])
+
+    def _load(self, files: list[dict[str, Any]]) -> None:
+        self._reconcile()
         groups = files[0]["param_groups"]
         entries = _checkpoint.entries_for(self._shards, self._groups_as_saved(groups), files)
         masters = {p: each.pop(_checkpoint.MASTER, None) for p, each in entries.items()}

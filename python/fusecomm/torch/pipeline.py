@@ -2,24 +2,40 @@
 
 import math
 import weakref
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_double
-from typing import Any, Literal
+from ctypes import byref, c_double, c_size_t
+from typing import Any, Literal, overload
 
 import torch
 
 from fusecomm import _abi, _binding
-from fusecomm.torch import _clipping, _extension, _gpu
-from fusecomm.torch._errors import Error, refusal
-from fusecomm.torch._memory import tensor_at
-from fusecomm.torch._tied import TiedWeight
+from fusecomm.torch import _clipping, _extension, _gpu, _tied
+from fusecomm.torch._errors import Error
+from fusecomm.torch._messages import Codec
+from fusecomm.torch._passes import Batch, Model, Passes
 from fusecomm.torch.communicator import Communicator, Group
 from fusecomm.torch.data_parallel import DataParallel
 
-_SCHEDULES = ("1f1b", "afab")
+_SCHEDULES = ("1f1b", "afab", "zb-h1", "zb-v")
+Schedule = Literal["1f1b", "afab", "zb-h1", "zb-v"]
+Keywords = Sequence[Mapping[str, Any]]
+
+
+def _number_of(schedule: str) -> int:
+    if schedule not in _SCHEDULES:
+        raise ValueError(f"the schedule is {schedule!r}; it must be one of {_SCHEDULES}")
+    return _SCHEDULES.index(schedule)
+
+
+def parts_of(stage: int, stages: int, chunks: int = 0, schedule: Schedule = "1f1b") -> list[int]:
+    """Which parts of the model are that stage's chunks. By default it has one, or two in "zb-v"."""
+    options = _binding.PipelineOptions(schedule=_number_of(schedule), stages=stages, chunks=chunks)
+    count = c_size_t()
+    _abi.call("schedule_actions", byref(options), stage, None, 0, byref(count))
+    actions = (_binding.Action * count.value)()
+    _abi.call("schedule_actions", byref(options), stage, actions, count, byref(count))
+    return [each.part for each in actions if each.phase == _binding.PHASE_FORWARD]
 
 
 def relay_loss(stages: Communicator, loss: float, *, evaluation: bool = False) -> float | None:
@@ -30,12 +46,16 @@ def relay_loss(stages: Communicator, loss: float, *, evaluation: bool = False) -
 
 
 class Pipeline:
-    """Runs a model that is cut into parts; chunk c of rank r is part c x stages + r. Collective.
+    """Runs a model that is cut into parts, of which parts_of() are this rank's chunks. Collective.
 
-    Each part but the last returns one tensor, of `activation_shape` (which may depend on the
-    micro-batch and the part) and `activation_dtype`. Chunks that are DataParallel average their
-    gradients under the rest of the step. For shared weights, all ranks set `tied`, and the first
-    and the last give their `tied_parameter`.
+    What a part returns is the next one's arguments: a tuple by position, a dict by keyword. So is
+    each input for the first part. Shapes are found by running. With `activation_shape` (which may
+    depend on the micro-batch and the part), each part instead takes one argument, and all but the
+    last must return a tensor of that shape and of `activation_dtype`.
+
+    Chunks that are DataParallel average their gradients under the rest of the step. For shared
+    weights, all ranks set `tied`, and the first and the last part's give their `tied_parameter`.
+    `micro_batches` is only the number to prepare for; each step has as many as it has inputs.
     """
 
     def __init__(
@@ -43,11 +63,11 @@ class Pipeline:
         chunks: Sequence[torch.nn.Module],
         stages: Group,
         *,
-        micro_batches: int,
-        activation_shape: Sequence[int] | Callable[[int, int], Sequence[int]],
         loss: Callable[[Any, Any], torch.Tensor],
+        micro_batches: int | None = None,
+        activation_shape: Sequence[int] | Callable[[int, int], Sequence[int]] | None = None,
         activation_dtype: torch.dtype = torch.float32,
-        schedule: Literal["1f1b", "afab"] = "1f1b",
+        schedule: Schedule = "1f1b",
         contiguous: int = 0,
         overlap: bool = True,
         batch: bool = False,
@@ -60,73 +80,98 @@ class Pipeline:
             raise ValueError("give at least one chunk, and wrap either all or none in DataParallel")
         if any(chunk._reducer.survival for chunk in self._replicated):
             raise ValueError("a Pipeline cannot go on without a stage, so leave survive=True out")
-        if schedule not in _SCHEDULES or micro_batches < 1:
-            raise ValueError(
-                f"the schedule must be one of {_SCHEDULES}, with at least one micro-batch"
-            )
+        if micro_batches is not None and micro_batches < 1:
+            raise ValueError("there must be at least one micro-batch")
         if tied_parameter is not None and not tied:
             raise ValueError("tied_parameter needs tied=True, on all ranks")
+        if activation_shape is None and activation_dtype != torch.float32:
+            raise ValueError("activation_dtype goes with activation_shape; leave both out")
         self._device = next(
             (p.device for chunk in chunks for p in chunk.parameters()), torch.device("cpu")
         )
-        self._comm = comm = Communicator.of(stages, self._device)
-        self._is_first, self._is_last = comm.rank == 0, comm.rank == comm.size - 1
-        for rank, theirs in enumerate(comm.all_gather((activation_dtype, tied))):
-            for name, own, other in zip(
-                ("activation_dtype", "tied"), (activation_dtype, tied), theirs, strict=True
-            ):
-                if own != other:
-                    raise Error(
-                        f"{name} is {own} on stage {comm.rank}, but {other} on stage {rank}",
-                        "mismatch",
-                    )
-        self._tied = None
-        if tied and self._is_first != self._is_last:
-            if tied_parameter is None:
-                raise ValueError(
-                    "with tied=True, the first and the last rank must give tied_parameter"
-                )
-            self._tied = TiedWeight(comm, tied_parameter)
-        self._parts = comm.size * len(chunks)
-        self._micro_batches, self._loss, self._dtype = micro_batches, loss, activation_dtype
-        self._shape = (
-            activation_shape if callable(activation_shape) else lambda *_: activation_shape
-        )
+        self._micro_batches = micro_batches or max(contiguous, 1)
         options = _binding.PipelineOptions(
-            schedule=_SCHEDULES.index(schedule),
-            micro_batches=micro_batches,
+            schedule=_number_of(schedule),
+            micro_batches=self._micro_batches,
             chunks=len(chunks),
             contiguous=contiguous,
             no_overlap=not overlap,
             batch=batch,
+            dynamic_sizes=True,
             **_gpu.location(self._device),
         )
+        self._comm = comm = Communicator.of(stages, self._device)
+        self._agree(activation_dtype=activation_dtype, tied=tied)
         self._stream: Any = _gpu.runtime.current_stream(self._device) if options.memory else None
         self._handle = _abi.Handle(
             "pipeline", _abi.get("pipeline_create", comm, byref(options)), comm
         )
+        stage_of = {
+            part: stage
+            for stage in range(comm.size)
+            for part in parts_of(stage, comm.size, len(chunks), schedule)
+        }
+        self._model = Model(
+            self._chunks,
+            loss,
+            [stage_of[part] for part in sorted(stage_of)],
+            splits_backward=schedule.startswith("zb"),
+            activation_shape=activation_shape
+            if activation_shape is None or callable(activation_shape)
+            else lambda *_: activation_shape,
+            activation_dtype=activation_dtype,
+        )
+        self._has_inputs = comm.rank == 0
+        self._has_targets = comm.rank == self._model.stage_of_part[-1]
+        self._tied = None
+        if tied and self._has_inputs != self._has_targets:
+            self._tied = _tied.TiedWeight(comm, tied_parameter, self._chunks)
+        elif tied and self._has_inputs and schedule == "zb-v":
+            _tied.check_shared(tied_parameter, self._chunks)
         for chunk in self._replicated:
             chunk._pipeline = weakref.ref(self)
+
+    def _agree(self, **settings: object) -> None:
+        for rank, theirs in enumerate(self._comm.all_gather(settings)):
+            for name, own in settings.items():
+                if own != theirs[name]:
+                    raise Error(
+                        f"{name} is {own} on stage {self._comm.rank}, but {theirs[name]} on stage "
+                        f"{rank}",
+                        "mismatch",
+                    )
 
     def train(
         self,
         inputs: Sequence[Any] = (),
         targets: Sequence[Any] = (),
         *,
+        keywords: Keywords = (),
+        tokens: Sequence[float] = (),
         scaler: "torch.amp.GradScaler | None" = None,
     ) -> float | None:
         """Sets the gradients to those of the mean loss, which the first and the last rank get.
 
-        The first rank gives an input for each micro-batch, and the last one a target. With a
-        `scaler` on every rank, the loss is scaled, and all stages see an overflow in any.
+        The first part's rank gives an input for each micro-batch, and the last part's a target.
+        `keywords` go to all of this rank's chunks. With the number of `tokens` that each loss is
+        the mean of, given beside the targets, the gradients are those of the mean over all
+        replicas' tokens; the result is this replica's mean. With a `scaler` on every rank, the loss
+        is scaled, and all stages see an overflow in any.
         """
+        batch, _ = self._begin("train()", inputs, targets, keywords, tokens, needs_targets=True)
         for chunk in self._chunks:
             chunk.zero_grad()
+        _tied.assign_shared(self._replicated)
         for chunk in self._replicated:
             chunk._reducer.prepare()
-            self._hold_back_tied(chunk)
+            if self._tied is not None:
+                self._tied.hold_back(chunk)
+        if self._replicated and self._has_targets:
+            batch = batch.among(self._replicated[-1]._reducer.comm)
         try:
-            loss = self._run(inputs, targets, _Passes(self, inputs, targets, True, scaler))
+            loss = self._run(
+                Passes(self._model, batch, self._codec(), training=True, scaler=scaler)
+            )
             if self._tied is not None:
                 self._tied.sum_gradients()
             for chunk in self._replicated:
@@ -136,12 +181,50 @@ class Pipeline:
                 chunk._reducer.abandon()
         if scaler is not None and scaler.is_enabled():
             self._share_overflow(scaler)
-        return loss if self._is_first or self._is_last else None
+        return loss if self._comm.rank in (0, self._comm.size - 1) else None
 
-    @torch.no_grad()
-    def evaluate(self, inputs: Sequence[Any] = (), targets: Sequence[Any] = ()) -> float:
-        """The mean loss, on every rank."""
-        return self._run(inputs, targets, _Passes(self, inputs, targets, False, None))
+    @overload
+    def evaluate(
+        self,
+        inputs: Sequence[Any] = (),
+        targets: Sequence[Any] = (),
+        *,
+        keywords: Keywords = (),
+        tokens: Sequence[float] = (),
+        return_outputs: Literal[False] = False,
+    ) -> float: ...
+
+    @overload
+    def evaluate(
+        self,
+        inputs: Sequence[Any] = (),
+        targets: Sequence[Any] = (),
+        *,
+        keywords: Keywords = (),
+        tokens: Sequence[float] = (),
+        return_outputs: Literal[True],
+    ) -> tuple[float | None, list[Any]]: ...
+
+    def evaluate(
+        self,
+        inputs: Sequence[Any] = (),
+        targets: Sequence[Any] = (),
+        *,
+        keywords: Keywords = (),
+        tokens: Sequence[float] = (),
+        return_outputs: bool = False,
+    ) -> float | tuple[float | None, list[Any]]:
+        """The mean loss, on every rank. With `return_outputs`, a pair of it and the last part's
+        outputs, which only that part's rank has; without targets, the loss is then None."""
+        batch, has_loss = self._begin(
+            "evaluate()", inputs, targets, keywords, tokens, needs_targets=not return_outputs
+        )
+        passes = Passes(
+            self._model, batch, self._codec(), training=False, keeps_outputs=return_outputs
+        )
+        with torch.no_grad():
+            loss = self._run(passes)
+        return (loss if has_loss else None, passes.outputs) if return_outputs else loss
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Collective. Clips by the 2-norm of the whole model's gradients, and returns that norm."""
@@ -149,15 +232,56 @@ class Pipeline:
             self._chunks,
             max_norm,
             sum_over_stages=lambda squares: self._comm._total(squares, "clip_grad_norm_()"),
-            counted_elsewhere=self._tied.parameter if self._tied and self._is_last else None,
+            counted_elsewhere=self._tied.parameter if self._tied and self._has_targets else None,
         )
 
-    def _hold_back_tied(self, chunk: DataParallel) -> None:
-        buckets = chunk._reducer.buckets
-        if self._tied is not None and self._tied.parameter in buckets.gradients:
-            if buckets.scattering:
-                raise ValueError("a weight that is tied across stages excludes reduce_scatter=True")
-            buckets.gradients[self._tied.parameter].comes_last = True
+    def _codec(self) -> Codec:
+        return Codec(self._device, self._handle)
+
+    def _begin(
+        self,
+        call: str,
+        inputs: Sequence[Any],
+        targets: Sequence[Any],
+        keywords: Keywords,
+        tokens: Sequence[float],
+        needs_targets: bool,
+    ) -> tuple[Batch, bool]:
+        """Collective. All stages learn the number of micro-batches, and whether there is a loss."""
+        if isinstance(keywords, Mapping):
+            raise TypeError("keywords must be a list, with a dict for each micro-batch")
+        targets, tokens = (targets, tokens) if self._has_targets else ((), ())
+        weights = [float(each) for each in tokens]
+        count, target_count, token_count, most_keywords, negated_fewest, bad_tokens = (
+            self._comm._maximum(
+                [
+                    len(inputs) if self._has_inputs else 0,
+                    len(targets),
+                    len(weights),
+                    len(keywords),
+                    -len(keywords) if len(keywords) else -(1 << 62),
+                    not all(0 <= each < math.inf for each in weights),
+                ],
+                call,
+            )
+        )
+        if count == 0:
+            raise ValueError("there are 0 inputs; the first stage gives one for each micro-batch")
+        for name, given, is_needed in (
+            ("targets", target_count, needs_targets),
+            ("token counts", token_count, False),
+            ("dicts of keywords", most_keywords, False),
+            ("dicts of keywords", min(-negated_fewest, most_keywords), False),
+        ):
+            if given != count and (given or is_needed):
+                raise ValueError(f"there are {given} {name} for {count} micro-batches")
+        if bad_tokens:
+            raise ValueError("a token count is negative or not finite")
+        if count != self._micro_batches:
+            _abi.call("pipeline_set_micro_batches", self._handle, count)
+            self._micro_batches = count
+        total = sum(weights) if weights else count
+        return Batch(count, inputs, targets, keywords, weights, total), target_count > 0
 
     def _share_overflow(self, scaler: "torch.amp.GradScaler") -> None:
         scaler.scale(torch.zeros((), device=self._device))  # It starts with its first use.
@@ -167,28 +291,8 @@ class Pipeline:
         for gradient in gradients if self._comm._maximum([own], "overflow")[0] else ():
             gradient.fill_(math.inf)
 
-    def _check_shapes(self) -> None:
-        """The runner compares only bytes. Here what is sent and what is received cancel out."""
-        balance = 0
-        for part in range(self._comm.rank, self._parts, self._comm.size):
-            for sender, sign in ((part, 1), (part - 1, -1)):
-                for micro_batch in range(
-                    self._micro_batches if 0 <= sender < self._parts - 1 else 0
-                ):
-                    shape = [int(length) for length in self._shape(micro_batch, sender)]
-                    balance += sign * zlib.crc32(repr((micro_batch, sender, shape)).encode())
-        if self._comm._total(balance, "the activations' shapes") != 0:
-            raise refusal("the stages disagree on activation_shape; give all the same")
-
-    def _run(self, inputs: Sequence[Any], targets: Sequence[Any], passes: "_Passes") -> float:
-        for name, needed, given in (
-            ("inputs", self._is_first, inputs),
-            ("targets", self._is_last, targets),
-        ):
-            if needed and len(given) != self._micro_batches:
-                raise ValueError(
-                    f"there are {len(given)} {name} for {self._micro_batches} micro-batches"
-                )
+    def _run(self, passes: Passes) -> float:
+        turn_at = _binding.Turn.from_address
         for chunk in self._replicated:
             chunk._in_pipeline = True
         try:
@@ -196,12 +300,11 @@ class Pipeline:
                 status, loss = _extension.load().run_pipeline(
                     self._handle._as_parameter_.value,
                     passes.training,
-                    lambda *where: math.prod(self._shape(*where)) * self._dtype.itemsize,
-                    lambda turn: passes.forward(_binding.Turn.from_address(turn)),
-                    lambda turn: passes.backward(_binding.Turn.from_address(turn)),
+                    lambda turn: passes.forward(turn_at(turn)),
+                    lambda turn: passes.backward(turn_at(turn)),
+                    lambda turn: passes.backward_weights(turn_at(turn)),
                 )
             _abi.check(status)
-            self._check_shapes()
         finally:
             for chunk in self._replicated:
                 chunk._in_pipeline = False
@@ -218,71 +321,3 @@ class Pipeline:
         with _gpu.runtime.stream(self._stream):
             yield
         current.wait_stream(self._stream)
-
-
-class _Passes:
-    """The computation of one run."""
-
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        inputs: Sequence[Any],
-        targets: Sequence[Any],
-        training: bool,
-        scaler: "torch.amp.GradScaler | None",
-    ) -> None:
-        self._pipeline, self._inputs, self._targets = pipeline, inputs, targets
-        self.training, self._scaler = training, scaler
-        self._held: dict[tuple[int, int], tuple[Any, torch.Tensor]] = {}
-        self._backward_passes: Counter[int] = Counter()
-
-    def _buffer(self, address: int, micro_batch: int, part: int) -> torch.Tensor:
-        pipeline = self._pipeline
-        shape = pipeline._shape(micro_batch, part)
-        flat = tensor_at(
-            address, math.prod(shape), pipeline._dtype, pipeline._device, pipeline._handle
-        )
-        return flat.view(tuple(shape))
-
-    def forward(self, turn: _binding.Turn) -> None:
-        pipeline, micro_batch, part = self._pipeline, turn.micro_batch, turn.part
-        if part == 0:
-            given = self._inputs[micro_batch]
-        else:
-            given = self._buffer(turn.input, micro_batch, part - 1)
-            given.requires_grad_(
-                self.training and (given.is_floating_point() or given.is_complex())
-            )
-        # A copy, since the runner reuses its buffer, and the model may keep or change its input.
-        output = pipeline._chunks[turn.chunk](given if part == 0 else given.clone())
-        if part == pipeline._parts - 1:
-            output = pipeline._loss(output, self._targets[micro_batch])
-            turn.loss = output.item()
-            output = output / pipeline._micro_batches
-            output = output if self._scaler is None else self._scaler.scale(output)
-        else:
-            buffer = self._buffer(turn.output, micro_batch, part)
-            if (output.shape, output.dtype) != (buffer.shape, buffer.dtype):
-                raise ValueError(
-                    f"part {part} returns {tuple(output.shape)} of {output.dtype}, "
-                    f"not {tuple(buffer.shape)} of {buffer.dtype}"
-                )
-            buffer.copy_(output.detach())
-        if self.training:
-            self._held[micro_batch, part] = given, output
-
-    def backward(self, turn: _binding.Turn) -> None:
-        pipeline, micro_batch, part = self._pipeline, turn.micro_batch, turn.part
-        given, output = self._held.pop((micro_batch, part))
-        self._backward_passes[part] += 1
-        if pipeline._replicated and self._backward_passes[part] == pipeline._micro_batches:
-            pipeline._replicated[turn.chunk]._reducer.begin()
-        if output.requires_grad:
-            # A copy, since autograd may keep it as a gradient, and the runner reuses it.
-            is_loss = part == pipeline._parts - 1
-            output.backward(
-                None if is_loss else self._buffer(turn.input, micro_batch, part).clone()
-            )
-        if part > 0:
-            buffer = self._buffer(turn.output, micro_batch, part - 1)
-            buffer.zero_() if given.grad is None else buffer.copy_(given.grad)

@@ -199,7 +199,8 @@ def test_data_parallel_on_changing_streams(options):
         assert_same_weights(model, trained_alone())
 
 
-def test_a_pipeline_of_replicas():
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+def test_a_pipeline_of_replicas(schedule):
     @on_ranks(4)
     def _(rank, size):
         grid = Grid(pp=2)
@@ -210,7 +211,7 @@ def test_a_pipeline_of_replicas():
             [DataParallel(chunk, grid.dp) for chunk in own],
             grid.pp,
             micro_batches=4,
-            activation_shape=(3, 5),
+            schedule=schedule,
             loss=mse_loss,
             tied=True,
             tied_parameter=own[grid.pp.rank][0].weight,

@@ -28,48 +28,39 @@ void MoveToOwnMemory(const at::Tensor& dense) {
 
 // A ctypes callback would lose a KeyboardInterrupt that comes before its first line.
 struct Stage {
-  pybind11::function output_bytes;
   pybind11::function forward;
   pybind11::function backward;
+  pybind11::function backward_weights;
   std::exception_ptr failure;
-
-  template <typename Body>
-  static size_t Guarded(void* context, Body body) {
-    Stage& stage = *static_cast<Stage*>(context);
-    const pybind11::gil_scoped_acquire gil;
-    try {
-      if (!stage.failure) return body(stage);
-    } catch (const std::exception&) {
-      stage.failure = std::current_exception();
-    }
-    return 1;
-  }
+  std::string reason;
 
   template <pybind11::function Stage::* kPass>
   static int Run(void* context, fusecomm_turn* turn) {
-    return static_cast<int>(Guarded(context, [turn](Stage& stage) {
+    Stage& stage = *static_cast<Stage*>(context);
+    const pybind11::gil_scoped_acquire gil;
+    try {
       (stage.*kPass)(reinterpret_cast<uintptr_t>(turn));
-      return size_t{0};
-    }));
-  }
-
-  static size_t OutputBytes(void* context, int micro_batch, int part) {
-    return Guarded(context, [=](Stage& stage) {
-      return stage.output_bytes(micro_batch, part).cast<size_t>();
-    });
+      return 0;
+    } catch (const std::exception& error) {
+      stage.failure = std::current_exception();
+      const std::string_view with_traceback = error.what();
+      stage.reason = with_traceback.substr(0, with_traceback.find('\n'));
+      turn->error = stage.reason.c_str();
+      return 1;
+    }
   }
 };
 
 std::pair<fusecomm_status, double> RunPipeline(uintptr_t pipeline, bool training,
-                                               pybind11::function output_bytes,
                                                pybind11::function forward,
-                                               pybind11::function backward) {
-  Stage stage{std::move(output_bytes), std::move(forward), std::move(backward)};
+                                               pybind11::function backward,
+                                               pybind11::function backward_weights) {
+  Stage stage{std::move(forward), std::move(backward), std::move(backward_weights)};
   const fusecomm_pipeline_work work{.struct_size = sizeof(work),
                                     .context = &stage,
-                                    .output_bytes = Stage::OutputBytes,
                                     .forward = Stage::Run<&Stage::forward>,
-                                    .backward = Stage::Run<&Stage::backward>};
+                                    .backward = Stage::Run<&Stage::backward>,
+                                    .backward_weights = Stage::Run<&Stage::backward_weights>};
   std::pair<fusecomm_status, double> result;
   {
     const WithoutGil without_gil;

@@ -7,7 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from contestants import ROOT, Sample
+from contestants import ROOT, Sample, fits
 from jobs import JOBS
 from suites import SUITES, Column, Suite
 from tables import cell, markdown
@@ -192,6 +192,7 @@ def main() -> None:
         "suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(names)}"
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ranks", type=int, default=2, help="for the suites; at most the cores")
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the peers that match")
     parser.add_argument(
         "--against", type=Path, metavar="DIR", help="the peer is the fusecomm installed there"
@@ -204,11 +205,15 @@ def main() -> None:
         parser.error(f"there is no suite {', '.join(unknown)}; use {', '.join(names)}")
     if options.rounds < 1 or (options.write and (options.only or options.against)):
         parser.error("--rounds must be at least 1, and --write needs every peer")
-    for name in options.suites or names:
+    if options.ranks != 2 and (options.ranks < 2 or not fits(options.ranks)):
+        parser.error("--ranks must be from 2 to the number of cores")
+    if options.ranks != 2 and (options.write or set(options.suites) & set(JOBS)):
+        parser.error(f"--ranks excludes --write and {', '.join(JOBS)}")
+    for name in options.suites or (names if options.ranks == 2 else SUITES):
         if name in JOBS:
             text = short = JOBS[name](options.rounds)
         else:
-            suite = SUITES[name]()
+            suite = SUITES[name](options.ranks)
             if options.against:
                 suite = suite.against(options.against)
             times = measure(name, suite, options.rounds, options.only)

@@ -69,6 +69,10 @@ def bare_loop() -> Contestant:
     return Contestant("Limit", _launched(2, "time_bare_loop"))
 
 
+def bare_sockets() -> Contestant:
+    return Contestant("Limit", _launched(2, "time_bare_sockets"))
+
+
 def torch_backend(backend: str, name: str, ranks: int = 2) -> Contestant:
     script = [sys.executable, str(ROOT / "benchmarks/time_torch.py"), backend]
     # Gloo's threads do worse when they are bound to one core.
@@ -76,7 +80,7 @@ def torch_backend(backend: str, name: str, ranks: int = 2) -> Contestant:
     return Contestant(name, [FUSECOMM, "run", "-n", str(ranks), *binding, "--", *script])
 
 
-def _fits(ranks: int) -> bool:
+def fits(ranks: int) -> bool:
     return ranks <= len(os.sched_getaffinity(0))
 
 
@@ -84,8 +88,8 @@ def _open_mpi(
     name: str, ranks: int, settings: dict[str, str], environment: dict[str, str] | None = None
 ) -> Contestant:
     prefix = os.environ["OPENMPI_PREFIX"]
-    placement = ["--bind-to", "core"] if _fits(ranks) else ["--oversubscribe", "--bind-to", "none"]
-    settings = {**settings, "mpi_yield_when_idle": "0" if _fits(ranks) else "1"}
+    placement = ["--bind-to", "core"] if fits(ranks) else ["--oversubscribe", "--bind-to", "none"]
+    settings = {**settings, "mpi_yield_when_idle": "0" if fits(ranks) else "1"}
     flags = [word for key, value in settings.items() for word in ("--mca", key, value)]
     launcher = [f"{prefix}/bin/mpirun", "--allow-run-as-root", "-n", str(ranks), *placement]
     return Contestant(name, [*launcher, *flags, f"{prefix}/time_mpi"], environment or {})
@@ -116,7 +120,7 @@ def shared_memory_peers(ranks: int = 2, ring: bool = True) -> list[Contestant]:
     if ring:
         peers.append(_open_mpi("Open MPI, ring", ranks, OWN_SHARED_MEMORY | SEGMENTED_RING))
     # These two spin without yielding, and take milliseconds a call when ranks share cores.
-    if _fits(ranks):
+    if fits(ranks):
         peers += [_open_mpi("UCC", ranks, UCC), _mpich(ranks)]
     return [*peers, torch_backend("gloo", "Gloo", ranks)]
 
@@ -126,25 +130,27 @@ def _array_script(library: str) -> list[str]:
     return [python, str(ROOT / "benchmarks/time_arrays.py"), library]
 
 
-def ours_on_arrays() -> Contestant:
-    return Contestant("fusecomm", [FUSECOMM, "run", "-n", "2", "--", *_array_script("fusecomm")])
+def ours_on_arrays(ranks: int) -> Contestant:
+    return Contestant(
+        "fusecomm", [FUSECOMM, "run", "-n", str(ranks), "--", *_array_script("fusecomm")]
+    )
 
 
-def mpi4py_peers() -> list[Contestant]:
+def mpi4py_peers(ranks: int) -> list[Contestant]:
     prefix, script = os.environ["MPI4PY_PREFIX"], _array_script("mpi4py")
     return [
         Contestant(f"mpi4py, {peer.name}", [f"{prefix}/bin/mpirun", *peer.command[1:-1], *script])
-        for peer in shared_memory_peers()
+        for peer in shared_memory_peers(ranks)
         if peer.name.startswith("Open MPI")
     ]
 
 
-def tcp_peers() -> list[Contestant]:
+def tcp_peers(ranks: int = 2) -> list[Contestant]:
     tuned = UCX_OVER_TCP | LARGE_SEGMENTS
     return [
-        _open_mpi("Open MPI", 2, OWN_TCP),
-        _open_mpi("Open MPI + UCX", 2, THROUGH_UCX, tuned),
-        _open_mpi("Open MPI, ring", 2, THROUGH_UCX | SEGMENTED_RING, tuned),
-        _mpich(2, tuned | {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp"}),
-        torch_backend("gloo", "Gloo"),
+        _open_mpi("Open MPI", ranks, OWN_TCP),
+        _open_mpi("Open MPI + UCX", ranks, THROUGH_UCX, tuned),
+        _open_mpi("Open MPI, ring", ranks, THROUGH_UCX | SEGMENTED_RING, tuned),
+        _mpich(ranks, tuned | {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp"}),
+        torch_backend("gloo", "Gloo", ranks),
     ]

@@ -66,6 +66,12 @@ class Hosts:
             for rank, host in enumerate(places)
         ]
 
+    def limit_rate(self, rate: str) -> None:
+        """Of what each host sends, as in "1gbit"."""
+        shaping = f"qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 20ms"
+        for name in self._names[:-1]:
+            subprocess.run(["tc", "-n", name, *shaping.split()], check=True)
+
     def _delay_first_link(self) -> None:
         self.ip(-1, "link add near up type bridge")
         self.ip(-1, "link set port0 master near")

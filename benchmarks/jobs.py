@@ -16,6 +16,7 @@ from typing import Any
 
 from contestants import COMMON_ENVIRONMENT, FUSECOMM, ROOT
 from hosts import Hosts, why_not
+from int8 import int8_training, slow_link
 from tables import cell, markdown
 
 DELAY_MS = 10
@@ -159,6 +160,43 @@ def pipeline(rounds: int) -> str:
     return f"`pipeline {flags} --run`:\n\n{table}\n\n{hidden}"
 
 
+def schedules(rounds: int) -> str:
+    rows = []
+    for name, chunks in (("afab", 1), ("1f1b", 1), ("1f1b", 2), ("zb-h1", 1), ("zb-v", 2)):
+        flags = f"--schedule {name} --chunks {chunks}"
+        times = f"--forward-ms {16 / chunks} --backward-ms {32 / chunks} --transfer-ms 1"
+        report = run(
+            f"pipeline --stages 4 --micro-batches 8 {flags} {times} --run --steps {rounds} --json"
+        )
+        mode = next(each for each in report["modes"] if each["overlap"] and not each["batch"])
+        measured, simulated = mode["measured_step_ms"], mode["step_ms"]
+        rows.append(
+            [
+                f"`{flags}`",
+                f"{report['peak_activations'] / chunks:g}",
+                f"{measured:.0f}",
+                f"{simulated:.0f}",
+                f"{measured / simulated - 1:+.1%}",
+            ]
+        )
+    return markdown(["Step, ms", "Activations", "Measured", "Simulated", "Difference"], rows)
+
+
+def torch_pipeline(_: int) -> str:
+    """One run, in which the two take turns."""
+    script = [sys.executable, str(ROOT / "benchmarks/time_pipeline.py")]
+    rows = [
+        [
+            f"{title}, width {width}",
+            *(f"{each:.0f}" for each in (alone, peer, own)),
+            f"**{peer / own:.2f}x**",
+        ]
+        for width in (64, 192)
+        for title, (own, peer, alone) in run("run -n 2 --no-bind --", *script, str(width)).items()
+    ]
+    return markdown(["Step, ms", "Compute alone", "PyTorch on Gloo", "fusecomm", "Speed-up"], rows)
+
+
 def training(rounds: int) -> str:
     entries = {
         "DDP on Gloo": "gloo ddp",
@@ -254,5 +292,18 @@ def scale(rounds: int) -> str:
 
 JOBS: dict[str, Callable[[int], str]] = {
     job.__name__: job
-    for job in (fusion, memory, training, unchanged, pipeline, scale, tuning, delayed_link)
+    for job in (
+        fusion,
+        memory,
+        training,
+        unchanged,
+        pipeline,
+        schedules,
+        torch_pipeline,
+        scale,
+        tuning,
+        delayed_link,
+        slow_link,
+        int8_training,
+    )
 }

@@ -21,7 +21,6 @@ COLLECTIVES = [
     "scatter",
     "alltoall",
     "alltoallv",
-    "sendrecv",
 ]
 
 
@@ -74,39 +73,47 @@ def columns(libraries: list[Contestant], cases: list[str]) -> list[Column]:
     return [Column(library.name, library, cases) for library in libraries]
 
 
-def _both_memories(rows: list[str], calls: list[list[int]]) -> Suite:
-    user = [case(sizes) for sizes in calls]
-    bucket = [case(sizes, memory="bucket") for sizes in calls]
+def _both_memories(rows: list[str], user: list[str], ranks: int, has_limit: bool = True) -> Suite:
+    bucket = [each.replace(":user:", ":bucket:") for each in user]
+    limits = [
+        Column("Limit, user", contestants.bare_loop(), user),
+        Column("Limit, bucket", contestants.bare_loop(), bucket),
+    ]
     return Suite(
         rows,
         ours=[
-            Column("fusecomm, user", contestants.ours(), user),
-            Column("fusecomm, bucket", contestants.ours(), bucket),
+            Column("fusecomm, user", contestants.ours(ranks), user),
+            Column("fusecomm, bucket", contestants.ours(ranks), bucket),
         ],
-        peers=columns(contestants.shared_memory_peers(), user),
-        marks=[
-            Column("Limit, user", contestants.bare_loop(), user),
-            Column("Limit, bucket", contestants.bare_loop(), bucket),
-        ],
+        peers=columns(contestants.shared_memory_peers(ranks, ring=has_limit), user),
+        marks=limits if has_limit and ranks == 2 else [],
     )
 
 
-def all_reduce() -> Suite:
+def all_reduce(ranks: int) -> Suite:
     sizes = [8, 256, 4 * KIB, 64 * KIB, MIB, 8 * MIB, 32 * MIB, 128 * MIB]
-    return _both_memories([size_name(size) for size in sizes], [[size] for size in sizes])
+    return _both_memories(list(map(size_name, sizes)), [case([size]) for size in sizes], ranks)
 
 
-def gradients() -> Suite:
+def gpt2_buckets() -> list[int]:
     plan = subprocess.check_output([contestants.FUSECOMM, "plan", "--model", "gpt2-124m", "--json"])
-    return _both_memories(
-        ["gpt2-124m"], [[bucket["bytes"] for bucket in json.loads(plan)["buckets"]]]
-    )
+    return [bucket["bytes"] for bucket in json.loads(plan)["buckets"]]
 
 
-def halves() -> Suite:
+def gradients(ranks: int) -> Suite:
+    return _both_memories(["gpt2-124m"], [case(gpt2_buckets())], ranks)
+
+
+def send_recv(ranks: int) -> Suite:
+    sizes = [8, KIB, 16 * KIB, 64 * KIB, MIB, 8 * MIB, 32 * MIB]
+    cases = [case([size], "sendrecv") for size in sizes]
+    return _both_memories(list(map(size_name, sizes)), cases, ranks, has_limit=False)
+
+
+def halves(ranks: int) -> Suite:
     def column(dtype: str) -> Column:
         cases = [case([32 * MIB], memory=memory, dtype=dtype) for memory in ("user", "bucket")]
-        return Column(dtype, contestants.ours(), cases)
+        return Column(dtype, contestants.ours(ranks), cases)
 
     return Suite(
         ["32 MiB, user", "32 MiB, bucket"],
@@ -115,14 +122,26 @@ def halves() -> Suite:
     )
 
 
-def collectives() -> Suite:
+def collectives(ranks: int) -> Suite:
     work = [(name, size) for name in COLLECTIVES for size in (KIB, MIB, 32 * MIB)]
-    cases = [case([size], name) for name, size in work] + [case([0], "barrier")]
+    # Every rank's part has the same number of floats.
+    cases = [case([size - size % (4 * ranks)], name) for name, size in work]
+    cases.append(case([0], "barrier"))
     return Suite(
         [f"{name}, {size_name(size)}" for name, size in work] + ["barrier, no data"],
-        columns([contestants.ours()], cases),
-        columns(contestants.shared_memory_peers(ring=False), cases),
+        columns([contestants.ours(ranks)], cases),
+        columns(contestants.shared_memory_peers(ranks, ring=False), cases),
         sizes_across=True,
+    )
+
+
+def latency(ranks: int) -> Suite:
+    cases = [case([0], "barrier"), case([KIB], "broadcast")]
+    return Suite(
+        ["barrier", "broadcast of 1 KiB"],
+        columns([contestants.ours(ranks)], cases),
+        columns(contestants.shared_memory_peers(ranks, ring=False)[:-1], cases),
+        columns([contestants.bare_loop()] if ranks == 2 else [], cases),
     )
 
 
@@ -131,9 +150,11 @@ def _all_reduces(sizes: list[int], own: Contestant, peers: list[Contestant]) -> 
     return Suite([size_name(size) for size in sizes], columns([own], cases), columns(peers, cases))
 
 
-def tcp() -> Suite:
+def tcp(ranks: int) -> Suite:
     sizes = [8, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 32 * MIB]
-    return _all_reduces(sizes, contestants.ours(tcp=True), contestants.tcp_peers())
+    suite = _all_reduces(sizes, contestants.ours(ranks, tcp=True), contestants.tcp_peers(ranks))
+    limit = [contestants.bare_sockets()] if ranks == 2 else []
+    return replace(suite, marks=columns(limit, suite.ours[0].cases))
 
 
 def _crowded(ranks: int) -> Suite:
@@ -141,29 +162,31 @@ def _crowded(ranks: int) -> Suite:
     return _all_reduces(sizes, contestants.ours(ranks), contestants.shared_memory_peers(ranks))
 
 
-def torch() -> Suite:
+def torch(ranks: int) -> Suite:
     backend = contestants.torch_backend
     return _all_reduces(
-        [4 * KIB, 32 * MIB], backend("fusecomm", "fusecomm"), [backend("gloo", "Gloo")]
+        [4 * KIB, 32 * MIB],
+        backend("fusecomm", "fusecomm", ranks),
+        [backend("gloo", "Gloo", ranks)],
     )
 
 
-def arrays() -> Suite:
+def arrays(ranks: int) -> Suite:
     sizes = [8, 256, 4 * KIB, 64 * KIB, MIB, 32 * MIB]
     cases = {
         memory: [case([size], memory=memory) for size in sizes] for memory in ("user", "bucket")
     }
     ours = [
-        Column(f"fusecomm, {memory}", contestants.ours_on_arrays(), cases[memory])
+        Column(f"fusecomm, {memory}", contestants.ours_on_arrays(ranks), cases[memory])
         for memory in cases
     ]
     return Suite(
-        list(map(size_name, sizes)), ours, columns(contestants.mpi4py_peers(), cases["user"])
+        list(map(size_name, sizes)), ours, columns(contestants.mpi4py_peers(ranks), cases["user"])
     )
 
 
-def _queue(over_tcp: bool) -> Suite:
-    own = contestants.ours(tcp=over_tcp)
+def _queue(ranks: int, over_tcp: bool) -> Suite:
+    own = contestants.ours(ranks, tcp=over_tcp)
     sizes = [256] * 1000
     row = f"1,000 x 256 B, {'TCP' if over_tcp else 'shared memory'}"
     return Suite(
@@ -173,16 +196,19 @@ def _queue(over_tcp: bool) -> Suite:
     )
 
 
-SUITES: dict[str, Callable[[], Suite]] = {
+# Each takes the number of ranks.
+SUITES: dict[str, Callable[[int], Suite]] = {
     "all_reduce": all_reduce,
     "gradients": gradients,
     "halves": halves,
     "collectives": collectives,
+    "latency": latency,
+    "send_recv": send_recv,
     "tcp": tcp,
     "torch": torch,
     "arrays": arrays,
-    "4_ranks": lambda: _crowded(4),
-    "8_ranks": lambda: _crowded(8),
-    "queue_shm": lambda: _queue(over_tcp=False),
-    "queue_tcp": lambda: _queue(over_tcp=True),
+    "4_ranks": lambda _: _crowded(4),
+    "8_ranks": lambda _: _crowded(8),
+    "queue_shm": lambda ranks: _queue(ranks, over_tcp=False),
+    "queue_tcp": lambda ranks: _queue(ranks, over_tcp=True),
 }

@@ -1,5 +1,5 @@
-// The practical limit of this machine: a float32 sum of two ranks with no checks, no deadlines and
-// no handles. Start it with `fusecomm run -n 2`.
+// The practical limit of this machine: a float32 sum, a broadcast or a barrier of two ranks, with
+// no checks, no deadlines and no handles. Start it with `fusecomm run -n 2`.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -33,6 +33,9 @@ class BareLoop final : public Library {
   }
 
   std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* /*out*/) override {
+    if (timed.name == "barrier") return [this] { Barrier(); };
+    if (timed.name == "broadcast")
+      return [this, in, bytes = timed.sizes[0]] { Broadcast(in, bytes); };
     return ForEachSize(
         timed, [this, in, bucket = timed.memory == "bucket"](size_t offset, size_t bytes) {
           float* const own = reinterpret_cast<float*>(in + offset);
@@ -54,6 +57,14 @@ class BareLoop final : public Library {
     SlotOf(rank_, epoch_).epoch.store(epoch_, std::memory_order_release);
     while (SlotOf(1 - rank_, epoch_).epoch.load(std::memory_order_acquire) != epoch_) {
     }
+  }
+
+  // Of at most a slot.
+  void Broadcast(std::byte* data, size_t bytes) {
+    auto* const shared = reinterpret_cast<std::byte*>(SlotOf(0, epoch_ + 1).many.data());
+    if (rank_ == 0) std::copy_n(data, bytes, shared);
+    Barrier();
+    if (rank_ == 1) std::copy_n(shared, bytes, data);
   }
 
   void SumThroughSlots(float* __restrict data, size_t count) {

@@ -34,6 +34,7 @@ class Fusecomm final : public Library {
       });
     }
     if (timed.name == "queue") return Queued(timed, in);
+    if (timed.name == "int8_sync") return Quantised(timed, in);
 
     const size_t count = timed.sizes[0] / element;
     const size_t part = count / size();
@@ -103,8 +104,25 @@ class Fusecomm final : public Library {
     };
   }
 
+  // A step of a sync whose gradients are bound to `data`, with a tensor of each size.
+  std::function<void()> Quantised(const Case& timed, std::byte* data) {
+    std::vector<fusecomm_tensor> tensors(timed.sizes.size());
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i].count = timed.sizes[i] / sizeof(float);
+    const fusecomm_sync_options options{
+        .struct_size = sizeof(options), .bound = 1, .wire_dtype = FUSECOMM_INT8};
+    sync_ =
+        cpp::Create(fusecomm_sync_create, comm_.get(), tensors.data(), tensors.size(), &options);
+    for (size_t i = 0; i < tensors.size(); data += timed.sizes[i++])
+      cpp::Check(fusecomm_sync_bind(sync_.get(), i, data));
+    return [this, count = tensors.size()] {
+      for (size_t i = count; i-- > 0;) cpp::Check(fusecomm_sync_mark_ready(sync_.get(), i));
+      cpp::Check(fusecomm_sync_finish(sync_.get()));
+    };
+  }
+
   cpp::Comm comm_ = cpp::Create(fusecomm_comm_create, nullptr);
   cpp::Allocation bucket_;
+  cpp::Sync sync_;
   cpp::Handle<fusecomm_queue> queue_;
   std::vector<fusecomm_request*> requests_;
 };

@@ -9,9 +9,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 WARMUPS = 3
 SECONDS_A_CASE = 0.06
@@ -22,6 +24,11 @@ def prepare(name: str, sizes: list[int], data: torch.Tensor) -> Callable[[], obj
     if name == "all_reduce":
         buckets = data.split([size // 4 for size in sizes])
         return lambda: [dist.all_reduce(bucket) for bucket in buckets]
+    if name == "float16_hook":
+        # DDP's own hook, which takes a tuple for a bucket.
+        given: list[Any] = [(each,) for each in data.split([size // 4 for size in sizes])]
+        group: Any = dist.group.WORLD
+        return lambda: torch.futures.wait_all([fp16_compress_hook(group, each) for each in given])
     out = torch.empty_like(data)
     part = data.numel() // world
     in_parts, out_parts = list(data.chunk(world)), list(out.chunk(world))

@@ -20,8 +20,8 @@ def _on_hosts(contestant: Contestant, hosts: Hosts) -> Contestant:
     enter = f'exec ip netns exec {hosts.namespace(0)[:-1]}{rank} "$@"'
     command = ["eth0" if word == "lo" else word for word in contestant.command]
     program = command.index("--") + 1 if "--" in command else len(command) - 1
-    rendezvous = f"FUSECOMM_RENDEZVOUS={hosts.address(0)}:29400"
-    command[program:program] = ["env", rendezvous, "sh", "-c", enter, "sh"]
+    apart = [f"FUSECOMM_RENDEZVOUS={hosts.address(0)}:29400", "FUSECOMM_LOCAL_SIZE=1"]
+    command[program:program] = ["env", *apart, "sh", "-c", enter, "sh"]
     devices = (
         "UCX_NET_DEVICES",
         "FI_TCP_IFACE",

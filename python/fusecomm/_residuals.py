@@ -56,7 +56,7 @@ class Residuals:
     def set(self, states: Sequence[State], skips_resized: bool = False) -> None:
         """From other hosts than now, what they owed in all is shared out. No state means zeros."""
         state = merged(states)
-        if not self._holds:
+        if not self._holds or not self._tensors:
             return
         hosts, saved = state["hosts"], state["residuals"]
         is_same = hosts == self._hosts

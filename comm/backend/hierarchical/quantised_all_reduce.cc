@@ -53,6 +53,11 @@ class QuantisedSteps {
     return buffers;
   }
 
+  // Await this, or other hosts might succeed with what a failed local rank has written since.
+  auto PartialsAreSound() const {
+    return Until([sound = hierarchy_.local.local_peers.ReadsAreSound()] { return sound; });
+  }
+
   Task Swap(Stripes stripes, ChunkSlot& slot) {
     size_t bytes = 0;
     for (const Stripe& stripe : stripes) bytes += QuantisedBytes(stripe.count);
@@ -61,6 +66,7 @@ class QuantisedSteps {
     hierarchy_.worker.Recv(other, slot.first_channel, cells + (1 - me_) * bytes, bytes, slot.first);
     std::byte* next = cells + me_ * bytes;
     for (const Stripe& stripe : stripes) next = QuantisePartial(stripe, next);
+    co_await PartialsAreSound();
     hierarchy_.worker.Send(other, slot.first_channel, cells + me_ * bytes, bytes, slot.first);
     co_await slot.first.Done();
     const std::byte* blocks = cells;
@@ -90,6 +96,7 @@ class QuantisedSteps {
     next[me_] = cells + me_ * owned;
     for (const Stripe& stripe : stripes)
       next[stripe.owner] = QuantisePartial(stripe, next[stripe.owner]);
+    co_await PartialsAreSound();
     ucx::Worker& worker = hierarchy_.worker;
     for (int step = 1; step < hosts_; ++step) {
       const int host = (me_ + step) % hosts_;

@@ -138,3 +138,13 @@ def test_a_later_backward_pass_does_not_hide_an_edit(later):
         assert ranks.run(Program((), 1000, [("SGD", None)], actions)) == "refused"
     finally:
         ranks.stop()
+
+
+@pytest.mark.parametrize("before", [[], ["train"]])
+def test_a_pass_on_one_rank_while_a_layer_is_unfrozen_is_refused_with_a_remedy(before):
+    ranks = Ranks(2)
+    actions = [*before, "toggle_freezing", "saliency_on_one_rank", "toggle_freezing"]
+    try:
+        assert ranks.run(Program(("frozen",), 1, [("Adam", None)], actions)) == "refused"
+    finally:
+        ranks.stop()

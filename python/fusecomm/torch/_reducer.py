@@ -88,10 +88,18 @@ class Reducer:
     # ---- With survive=True. ----
 
     def with_peers(self, work: Callable[[], object], decides_step: bool = False) -> None:
-        if self.survival is None:
-            work()
-        else:
-            (self.survival.attempt if decides_step else self.survival.run)(work)
+        try:
+            if self.survival is None:
+                work()
+            else:
+                (self.survival.attempt if decides_step else self.survival.run)(work)
+        except _abi.Error as error:
+            if error.status == "mismatch" and ".module" not in str(error):
+                error.args = (
+                    f"{error}. All ranks must train the same parameters, as each forward pass with "
+                    "gradients finds them; for one that not all ranks make, call .module instead",
+                )
+            raise
 
     def drop_step(self) -> None:
         """The gradients become zeros, since GradScaler needs some. The step guard removes them."""

@@ -217,7 +217,7 @@ def main() -> None:
             if options.against:
                 suite = suite.against(options.against)
             times = measure(name, suite, options.rounds, options.only)
-            text, short = table(suite, times), summary(suite, times)
+            text, short = table(suite, times), summary(suite, times) if options.write else ""
             if options.write and name == "all_reduce":
                 plot(suite, times, ROOT / "docs/all_reduce.png")
         print(f"## {name}\n\n{text}\n", flush=True)

@@ -194,3 +194,22 @@ def test_layers_are_cut_as_well_as_trying_every_cut():
         )
     with pytest.raises(ValueError, match="2 layers cannot be cut into 3"):
         split_layers([nn.Tanh(), nn.Tanh()], 3)
+
+
+@pytest.mark.parametrize("how", ["compiled", "autocast"])
+def test_a_split_backward_pass_gives_the_whole_ones_gradients(how):
+    @on_ranks(2)
+    def _(rank, size):
+        whole = nn.Sequential(
+            nn.Conv1d(2, 2, 1),
+            nn.Sequential(nn.ReLU(True), nn.Conv1d(2, 4, 2), nn.BatchNorm1d(4), nn.Linear(4, 3)),
+        )
+        own, inputs = copy.deepcopy(whole[rank]), torch.randn(3, 6, 2, 5)
+        chunk = torch.compile(own, backend="aot_eager") if how == "compiled" else own
+        loss = lambda output, _: output.float().square().mean()  # noqa: E731
+        pipeline = Pipeline([chunk], None, loss=loss, schedule="zb-h1")
+        with torch.autocast("cpu", enabled=how == "autocast"):
+            pipeline.train(inputs, inputs)
+            for each in inputs:
+                (loss(whole(each), None) / 3).backward()
+        assert_close([p.grad for p in own.parameters()], [p.grad for p in whole[rank].parameters()])

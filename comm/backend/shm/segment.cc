@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "comm/os/machine.h"
+
 namespace fusecomm::shm {
 namespace {
 
@@ -16,6 +18,13 @@ size_t StageBytes(int size, bool crowded) {
   constexpr size_t kBytesAPeer = 64 * kKiB;
   constexpr size_t kLargest = kMiB;
   return crowded && size > 1 ? kLargest : std::min(std::max(size - 1, 1) * kBytesAPeer, kLargest);
+}
+
+// Even then, all ranks' stages should leave half of the cache that they share.
+size_t FilledStageBytes(size_t stage_bytes, int size, bool crowded) {
+  const size_t least = std::max(128 * kKiB, 16 * kKiB * size);
+  const size_t fitting = LastLevelCacheBytes() / 2 / kStageCount / size;
+  return crowded ? std::min(stage_bytes, std::max(least, fitting)) : stage_bytes;
 }
 
 }  // namespace
@@ -36,6 +45,7 @@ absl::StatusOr<Segment> Segment::Open(SharedFile file, size_t offset, int rank, 
   FUSECOMM_RETURN_IF_ERROR(segment.file_.Reserve(offset + rank * segment.block_bytes_,
                                                  segment.block_bytes_, segment.Block(rank)));
   segment.StateOf(rank).memory = PeerMemory::OfThisProcess();
+  segment.StateOf(rank).filled_stage_bytes = FilledStageBytes(segment.stage_bytes_, size, crowded);
   return segment;
 }
 

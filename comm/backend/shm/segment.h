@@ -56,6 +56,7 @@ struct RankState {
   Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
   Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   PeerMemory memory;
+  size_t filled_stage_bytes;
   int32_t failure_code;
   std::array<char, 1020> failure_message;
 };
@@ -84,7 +85,8 @@ class Segment {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const SharedFile& file() const { return file_; }
-  size_t stage_bytes() const { return stage_bytes_; }
+  // How much of a stage to fill in a round. The first rank decides, since all must agree.
+  size_t stage_bytes() const { return StateOf(0).filled_stage_bytes; }
   // Of one pipe. Both are powers of two.
   size_t pipe_frames() const { return pipe_frames_; }
   size_t ring_bytes() const { return ring_bytes_; }

@@ -84,7 +84,7 @@ class Codec:
         for each, (offset, *_) in zip(tensors, forms, strict=True):
             self._view(turn.output + offset, each.dtype, list(each.shape)).copy_(each.detach())
         self._description = json.dumps([structure, forms]).encode()
-        turn.output_description = ctypes.cast(self._description, ctypes.c_void_p)
+        turn.output_description = ctypes.cast(ctypes.c_char_p(self._description), ctypes.c_void_p)
         turn.output_description_bytes = len(self._description)
         return tensors
 

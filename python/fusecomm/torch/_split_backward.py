@@ -65,7 +65,7 @@ class SplitBackward:
             }
             if aside:
                 self._forks[node] = aside
-            if isinstance(node, BackwardCFunction) and (aside or node.name() in _INDIVISIBLE):
+            if node.name() in _INDIVISIBLE or (aside and isinstance(node, BackwardCFunction)):
                 self.is_possible = False
 
     def input_gradients(self) -> Gradients:
@@ -94,7 +94,7 @@ class SplitBackward:
                     self._flows.append((edge, gradient))
 
     def accumulate_weight_gradients(self) -> None:
-        edges = [edge for aside in self._forks.values() for edge in aside.values()]
+        edges: list[Any] = [edge for aside in self._forks.values() for edge in aside.values()]
         if edges:
             # A node skips the outputs that the running backward pass does not ask for. So the forks
             # are called inside one that asks only for the weights' side, and computes nothing.

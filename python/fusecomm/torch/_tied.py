@@ -16,7 +16,9 @@ def assign_shared(chunks: Sequence[DataParallel]) -> None:
     first_with: dict[torch.Tensor, DataParallel] = {}
     for chunk in chunks if len(chunks) > 1 else ():
         buckets = chunk._reducer.buckets
-        shared = {p for p in chunk.parameters() if first_with.setdefault(p, chunk) is not chunk}
+        shared: set[torch.Tensor] = {
+            p for p in chunk.parameters() if first_with.setdefault(p, chunk) is not chunk
+        }
         if shared != buckets.averaged_elsewhere:
             buckets.averaged_elsewhere = shared
             buckets.refresh()

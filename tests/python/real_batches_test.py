@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
-from transformers import GPT2Config, GPT2LMHeadModel
 
 import fusecomm
 from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer, parts_of, split_layers
@@ -67,10 +66,16 @@ def mean_loss(model, batches):
     return total / sum(tokens_of(labels) for _, labels in batches)
 
 
-def train_beside_one_process(grid, schedule, chunks, reduce_scatter):
+def tiny_gpt2():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
     sizes = {"vocab_size": WORDS, "n_positions": 16, "n_embd": 8, "n_layer": 6, "n_head": 2}
-    whole = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
+    config = transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def train_beside_one_process(whole, grid, schedule, chunks, reduce_scatter):
     twin, stages = copy.deepcopy(whole), grid.pp.size
     numbers = parts_of(grid.pp.rank, stages, chunks, schedule)
     parts, expected = (split_layers(layers_of(each), stages * chunks) for each in (twin, whole))
@@ -107,11 +112,14 @@ def train_beside_one_process(grid, schedule, chunks, reduce_scatter):
 
 @pytest.mark.parametrize("stages", [2, 4])
 def test_every_schedule_gives_one_process_its_losses_and_weights(stages):
+    model = tiny_gpt2()
+
     @on_ranks(2 * stages)
     def _(rank, size):
         grid = Grid(pp=stages)
         for number, (schedule, chunks) in enumerate(SCHEDULES):
-            train_beside_one_process(grid, schedule, chunks, (number + stages // 2) % 2 == 0)
+            scatters = (number + stages // 2) % 2 == 0
+            train_beside_one_process(copy.deepcopy(model), grid, schedule, chunks, scatters)
 
 
 class Returns(nn.Module):

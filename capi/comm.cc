@@ -42,13 +42,11 @@ absl::StatusOr<RankInfo> RankInfoOf(const fusecomm_comm_options& options) {
     FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> launched, RankInfoFromEnvironment());
     rank_info = launched.value_or(RankInfo());
   } else {
-    rank_info = {
-        .rank = options.rank,
-        .size = options.world_size,
-        .local_rank =
-            RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo()).local_rank,
-        .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
-        .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+    rank_info = {.rank = options.rank,
+                 .size = options.world_size,
+                 .local_rank = RankInfoIfLaunched().local_rank,
+                 .rendezvous = EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""),
+                 .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
   }
   if (options.rendezvous != nullptr) rank_info.rendezvous = options.rendezvous;
   if (options.secret != nullptr) rank_info.secret = options.secret;

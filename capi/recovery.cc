@@ -21,18 +21,12 @@ absl::StatusOr<Regrouping> RegroupingOf(const fusecomm_comm* old, double wait_se
   return Regrouping{patience > Duration::zero() ? patience : settings.timeout, settings};
 }
 
-RankInfo LaunchersPlace() {
-  return RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo());
-}
-
 absl::StatusOr<JoinTerms> TermsOf(const fusecomm_join_options* given) {
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_join_options options, ReadSized(given));
-  JoinTerms terms{
-      .addresses =
-          EnvironmentVariable("FUSECOMM_JOIN")
-              .value_or(
-                  EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(LaunchersPlace().rendezvous)),
-      .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+  JoinTerms terms{.addresses = EnvironmentVariable("FUSECOMM_JOIN")
+                                   .value_or(EnvironmentVariable("FUSECOMM_RENDEZVOUS")
+                                                 .value_or(RankInfoIfLaunched().rendezvous)),
+                  .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
   if (options.addresses != nullptr) terms.addresses = options.addresses;
   if (options.secret != nullptr) terms.secret = options.secret;
   if (options.plan != nullptr) terms.plan = options.plan;
@@ -110,7 +104,7 @@ fusecomm_status fusecomm_comm_join(const fusecomm_join_options* job,
     FUSECOMM_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
     FUSECOMM_ASSIGN_OR_RETURN(settings, Override(settings, known));
     settings.sharp = sharp::Mode::kOff;
-    settings.local_rank = LaunchersPlace().local_rank;
+    settings.local_rank = RankInfoIfLaunched().local_rank;
     FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<Runtime> runtime, Runtime::OfThisProcess());
     return HandOut(Join(runtime, terms, settings), comm);
   });

@@ -6,6 +6,21 @@
 
 namespace fusecomm {
 
+std::string EncodeTable(const std::vector<std::string>& entries) {
+  WireWriter table;
+  table.Status(absl::OkStatus());
+  for (const std::string& entry : entries) table.Text(entry);
+  return table.bytes();
+}
+
+absl::StatusOr<std::vector<std::string>> DecodeTable(std::string_view frame, int size) {
+  WireReader reader(frame);
+  FUSECOMM_RETURN_IF_ERROR(reader.Status());
+  std::vector<std::string> entries(size);
+  for (std::string& entry : entries) entry = reader.Text();
+  return entries;
+}
+
 absl::StatusOr<std::optional<std::string>> TakeFrame(std::string& buffer, size_t limit) {
   constexpr size_t kHeaderBytes = sizeof(uint64_t);
   if (buffer.size() < kHeaderBytes) return std::nullopt;

@@ -4,10 +4,17 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "comm/core/numbers.h"
 #include "comm/os/socket.h"
 
 namespace fusecomm {
+
+// A table is a frame with an entry of each rank, or else with the sender's failure.
+inline constexpr size_t kMaxEntryBytes = 256 * kKiB;
+std::string EncodeTable(const std::vector<std::string>& entries);
+absl::StatusOr<std::vector<std::string>> DecodeTable(std::string_view frame, int size);
 
 // Takes the first frame off `buffer` if it is all there. Refuses one longer than `limit`.
 absl::StatusOr<std::optional<std::string>> TakeFrame(std::string& buffer, size_t limit);

@@ -8,8 +8,13 @@
 #include <string_view>
 
 #include "comm/bootstrap/bootstrap.h"
+#include "comm/core/numbers.h"
 
 namespace fusecomm {
+
+inline constexpr size_t kMaxHelloBytes = kKiB;
+// Connections that have not said who they are, beyond one for each rank that is expected.
+inline constexpr size_t kMaxStrangers = 64;
 
 std::string NewChallenge();
 

@@ -12,9 +12,6 @@
 namespace fusecomm {
 namespace {
 
-constexpr size_t kMaxHelloBytes = kKiB;
-constexpr size_t kMaxStrangers = 64;
-
 absl::StatusOr<std::vector<HostPort>> AddressesOf(const JoinTerms& terms) {
   // A joiner gets the model, so it is never enough to have found the port.
   if (terms.secret.empty())

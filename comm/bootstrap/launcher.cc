@@ -99,6 +99,10 @@ absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment() {
   return std::nullopt;
 }
 
+RankInfo RankInfoIfLaunched() {
+  return RankInfoFromEnvironment().value_or(std::nullopt).value_or(RankInfo());
+}
+
 absl::Status Validate(const RankInfo& rank_info) {
   if (rank_info.size < 1 || rank_info.size > kMaxWorldSize) {
     return Invalid("the world size is ", rank_info.size, "; it must be from 1 to ", kMaxWorldSize);

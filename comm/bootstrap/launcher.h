@@ -23,6 +23,8 @@ struct RankInfo {
 // Tries FUSECOMM_*, torchrun, Open MPI, MPICH and Slurm, in that order. Slurm is last because the
 // others run inside it. Without any of them, nothing.
 absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment();
+// For callers that need no launcher, and so no valid one: the defaults in its place.
+RankInfo RankInfoIfLaunched();
 
 absl::Status Validate(const RankInfo& rank_info);
 

@@ -17,10 +17,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr size_t kMaxHelloBytes = kKiB;
-constexpr size_t kMaxEntryBytes = 256 * kKiB;
-// Connections that have not said who they are, beyond one for each rank.
-constexpr size_t kMaxStrangers = 64;
 // After a failure, rank 0 stays this long to tell the ranks that are still on their way.
 constexpr milliseconds kLinger(700);
 // The others wait this much longer than rank 0, whose verdict names the rank at fault.
@@ -72,13 +68,11 @@ class Hub final : public Bootstrap {
     }
     listener_ = {};
     strangers_.clear();
-    WireWriter table;
-    table.Status(absl::OkStatus());
     std::vector<std::string> all;
-    for (Entry& entry : entries_) table.Text(all.emplace_back(*std::move(entry)));
+    for (Entry& entry : entries_) all.push_back(*std::move(entry));
+    const std::string table = EncodeTable(all);
     // A member that cannot be reached shows up in the next round, or as a dead peer.
-    for (int rank = 1; rank < size(); ++rank)
-      members_[rank].Send(table.bytes(), deadline_).IgnoreError();
+    for (int rank = 1; rank < size(); ++rank) members_[rank].Send(table, deadline_).IgnoreError();
     return all;
   }
 
@@ -217,12 +211,7 @@ class Spoke final : public Bootstrap {
     hub_.Send(own, deadline).IgnoreError();  // A hub that has closed may have said why.
     const absl::StatusOr<std::string> table =
         hub_.Receive(size() * kMaxEntryBytes, deadline + kVerdictTime);
-    if (!table.ok()) return Explain(table.status());
-    WireReader reader(*table);
-    FUSECOMM_RETURN_IF_ERROR(reader.Status());
-    std::vector<std::string> all(size());
-    for (std::string& entry : all) entry = reader.Text();
-    return all;
+    return table.ok() ? DecodeTable(*table, size()) : Explain(table.status());
   }
 
   absl::Status Explain(const absl::Status& failure) const {

@@ -21,11 +21,8 @@ class JoinerBootstrap final : public Bootstrap {
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
     sponsor_.Send(own, deadline).IgnoreError();  // A sponsor that has closed may have said why.
-    FUSECOMM_ASSIGN_OR_RETURN(const std::string table, HearSponsor(sponsor_, deadline));
-    WireReader reader(table);
-    std::vector<std::string> all(size());
-    for (std::string& entry : all) entry = reader.Text();
-    return all;
+    FUSECOMM_ASSIGN_OR_RETURN(const std::string table, sponsor_.Receive(kMaxTableBytes, deadline));
+    return DecodeTable(table, size());
   }
 
   FramedSocket& sponsor_;

@@ -8,7 +8,6 @@
 namespace fusecomm {
 namespace {
 
-constexpr size_t kMaxEntryBytes = 256 * kKiB;
 // A joiner has nothing else to do, and the whole job waits for it.
 constexpr std::chrono::seconds kJoinersTime(10);
 
@@ -41,15 +40,12 @@ class SurvivorsBootstrap final : public Bootstrap {
       FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(size() - 1), theirs));
     }
     std::vector<std::string> all(size());
-    WireWriter table;
-    table.Status(absl::OkStatus());
     const Time deadline = Now() + patience_ + kJoinersTime;
     for (int member = 0; member < size(); ++member) {
       FUSECOMM_ASSIGN_OR_RETURN(all[member], survivors_.Hear(Topic(member), deadline));
-      table.Text(all[member]);
     }
     if (joiner_ != nullptr)
-      FUSECOMM_RETURN_IF_ERROR(joiner_->Send(table.bytes(), Now() + kJoinersTime));
+      FUSECOMM_RETURN_IF_ERROR(joiner_->Send(EncodeTable(all), Now() + kJoinersTime));
     return all;
   }
 

@@ -141,8 +141,10 @@ class Job {
     const bool was_too_late = on_loss_ && failure.exit_code == kExitTooLate && first_loss_;
     if (status == 0) {
       any_finished_ = true;
-    } else if (any_finished_ ? !was_too_late : !on_loss_ || running_.empty()) {
-      end_ = any_finished_ ? failure : first_loss_.value_or(failure);
+    } else if (any_finished_) {
+      if (!was_too_late) end_ = failure;
+    } else if (const bool goes_on = on_loss_ && !running_.empty(); !goes_on) {
+      end_ = first_loss_.value_or(failure);
     } else if (!was_too_late) {
       first_loss_ = first_loss_.value_or(failure);
       on_loss_(failure);

@@ -62,10 +62,9 @@ void fusecomm_offer_profiler(void);
 
 /* When a communicator fails with work on a GPU, streams that wait for that work go on with garbage.
  * From before then until that communicator is destroyed or has shrunk, this returns its failure,
- * and the float at
- * `*failed` is 1 instead of 0. So gate an optimizer's kernels on that float, which the GPU
- * `ordinal` can read; or synchronise the stream, and then call this. `*failed` is NULL if the
- * library has not used that GPU; `failed` itself may be. Never waits. */
+ * and the float at `*failed` is 1 instead of 0. So gate an optimizer's kernels on that float, which
+ * the GPU `ordinal` can read; or synchronise the stream, and then call this. `*failed` is NULL if
+ * the library has not used that GPU; `failed` itself may be. Never waits. */
 fusecomm_status fusecomm_gpu_check(int ordinal, const float** failed);
 
 #ifdef __cplusplus

@@ -35,7 +35,7 @@ void RunLargeAndSmall(Rank& self) {
 
 TEST_CASE("every limit on open files works or is a clear error") {
   const int files = GENERATE(5, 6, 7, 8, 9, 10, 12, 14, 18, 24, 32, 36, 40, 48);
-  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "1").With("UCX_LOG_LEVEL", "fatal"),
+  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "2").With("UCX_LOG_LEVEL", "fatal"),
            [files](Rank& self) {
              Limit(RLIMIT_NOFILE, files);
              fusecomm_comm* comm = nullptr;

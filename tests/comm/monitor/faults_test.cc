@@ -11,9 +11,8 @@ namespace {
 
 constexpr int kCulprit = 2;
 
-World WithCulprit(World world, const char* timeout = "100") {
+World WithCulprit(World world) {
   world.may_die = kCulprit;
-  world.variables.emplace_back("FUSECOMM_TIMEOUT", timeout);
   return world;
 }
 
@@ -88,12 +87,13 @@ TEST_CASE("a rank that never makes the call is named at the deadline, with the c
 }
 
 TEST_CASE("a recv that waits behind a stopped rank names that one") {
-  RunRanks(WithCulprit(GENERATE(from_range(EveryBackend(3))), "1"), [](Rank& self) {
+  RunRanks(WithCulprit(GENERATE(from_range(EveryBackend(3)))), [](Rank& self) {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) raise(SIGSTOP);
     int32_t value = 0;
+    const fusecomm_call_options options{.struct_size = sizeof(options), .timeout_seconds = 1};
     EXPECT_ERROR(fusecomm_recv(self.comm(), &value, 1, FUSECOMM_INT32, self.rank + 1, 0, nullptr,
-                               nullptr, nullptr),
+                               &options, nullptr),
                  FUSECOMM_TIMEOUT, "rank 2 has not answered");
   });
 }

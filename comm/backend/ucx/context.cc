@@ -17,7 +17,7 @@ namespace fusecomm::ucx {
 namespace {
 
 struct Setting {
-  std::string_view prefix;  // Of a transport's setting.
+  std::string_view prefix;  // The transport's name. MM_ is that of a table that several share.
   const char* name;
   const char* value;
 
@@ -36,7 +36,7 @@ constexpr auto kDefaults = std::to_array<Setting>({
     // A blocking connect to a host that is cut off would outlast every deadline.
     {"TCP_", "CONN_NB", "y"},
     // Without this, asking for peer errors turns UCX's shared memory off.
-    {"MM_", "ERROR_HANDLING", "y"},
+    {"", "MM_ERROR_HANDLING", "y"},
     // How soon a dead peer is noticed on transports that have no connection to break.
     {"", "KEEPALIVE_INTERVAL", "300ms"},
 });

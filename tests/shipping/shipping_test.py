@@ -63,6 +63,7 @@ def test_the_pytorch_tests_pass_on_the_oldest_release():
     tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
     variables = "PYTHONPATH=.:python:tests/support PATH=python/fusecomm/native/bin:$PATH"
     variables += " UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
+    variables += " PYTHONUNBUFFERED="  # Unbuffered, the lines of ranks run into each other.
     python = f"{environment('oldest_torch')}/bin/python"
     assert " passed" in shell(f"{variables} {python} -m pytest -p no:cacheprovider {tests}", ROOT)
 

@@ -18,6 +18,8 @@ torch.set_num_threads(1)
 def _run_rank(body, rank, size, file, options, variables):
     # NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
     os.environ.update({"UCX_TLS": "tcp", "NCCL_HOSTID": str(rank), **variables})
+    # After a fork PyTorch makes its thread pool anew, and autograd's threads would race to do it.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     store = dist.FileStore(file, size)
     dist.init_process_group(store=store, rank=rank, world_size=size, **options)

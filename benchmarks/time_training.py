@@ -82,6 +82,7 @@ def main() -> None:
                 }
             )
         )
+    del model  # If DDP outlives a Gloo group, freeing it may hang.
     dist.destroy_process_group()
 
 

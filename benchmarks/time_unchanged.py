@@ -52,6 +52,7 @@ def main() -> None:
     steps = [seconds_of_step(model) for _ in range(WARMUPS + STEPS)]
     if dist.get_rank() == 0:
         print(statistics.median(steps[WARMUPS:]) * 1e3)
+    del model  # If DDP outlives a Gloo group, freeing it may hang.
     dist.destroy_process_group()
 
 

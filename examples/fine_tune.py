@@ -42,6 +42,7 @@ def main() -> None:
         optimizer.step()
         if dist.get_rank() == 0:
             print(f"step {step + 1}  loss {loss.item():.7f}  {time.perf_counter() - start:.2f} s")
+    del model  # If DDP outlives a Gloo group, freeing it may hang.
     dist.destroy_process_group()
 
 

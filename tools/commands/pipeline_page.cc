@@ -113,8 +113,6 @@ absl::StatusOr<std::string> PipelinePage(const Shape& shape, bool batch, const C
 
   inja::Environment environment;
   environment.set_html_autoescape(true);
-  environment.set_trim_blocks(true);
-  environment.set_lstrip_blocks(true);
   environment.add_callback(
       "number", 1, [](inja::Arguments& given) { return absl::StrCat(given[0]->get<double>()); });
   return environment.render(fusecomm_embedded_pipeline_page, data);

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -123,7 +124,10 @@ def test_pipeline_draws_a_self_contained_page(tmp_path):
     ] == ["F", 0, 1]
     page = (tmp_path / "out.html").read_text()
     assert "src=" not in page and "href=" not in page and page.count("<svg") >= 4
-    ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
+    timeline, *_, chart = map(ElementTree.fromstring, re.findall("<svg.*?</svg>", page, re.DOTALL))
+    assert {text.get("class") for text in timeline.iter("text")} == {None, "mid", "mid on-dark"}
+    joined = [point for line in chart.iter("polyline") for point in line.get("points").split()]
+    assert joined == [f"{dot.get('cx')},{dot.get('cy')}" for dot in chart.iter("circle")] != []
 
 
 @pytest.mark.parametrize("schedule", ["zb-h1", "zb-v"])

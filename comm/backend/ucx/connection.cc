@@ -61,8 +61,8 @@ std::string Connection::DescribeFault() const {
   const char* const reason = api_.ucs_status_string(error_);
   if (is_open_) return absl::StrCat("has died or been cut off (UCX: ", reason, ")");
   return absl::StrCat("cannot be reached (UCX: ", reason,
-                      "; check the network, and that UCX_NET_DEVICES names a device that reaches "
-                      "its host)");
+                      "; check the network, that UCX_NET_DEVICES names a device that reaches its "
+                      "host, and that UCX_TLS leaves both ranks a transport in common)");
 }
 
 void Connection::Close() {

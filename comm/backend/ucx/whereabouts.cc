@@ -6,20 +6,23 @@
 
 namespace fusecomm::ucx {
 
-std::string OwnWhereabouts(std::span<const int> listeners) {
+absl::StatusOr<Whereabouts> OwnWhereabouts(std::span<const int> listeners) {
+  const std::string name = absl::StrCat("fusecomm-worker-", absl::Hex(RandomIdentity()));
+  FUSECOMM_ASSIGN_OR_RETURN(Descriptor liveness_socket, Occupy(LocalAddress(name)));
   WireWriter writer;
-  writer.Text(SharingIdentity());
+  writer.Text(name).Text(SharingIdentity());
   for (const int listener : listeners) {
     if (const std::optional<SocketAddress> address = PublicAddressOf(listener))
       writer.Text({reinterpret_cast<const char*>(&address->storage), address->length});
   }
-  return writer.bytes();
+  return Whereabouts{writer.bytes(), std::move(liveness_socket)};
 }
 
-// All of them, since one such as Docker's bridge may be this host's own address too.
 bool IsProvenDead(std::string_view whereabouts) {
   WireReader reader(whereabouts);
-  if (reader.Text() == SharingIdentity()) return true;
+  const std::string_view name = reader.Text();
+  if (reader.Text() == SharingIdentity()) return IsVacant(LocalAddress(name));
+  // All must refuse, since one such as Docker's bridge may be this host's own address too.
   const Time deadline = Now() + std::chrono::milliseconds(50);
   bool is_dead = !reader.done();
   while (is_dead && !reader.done()) {
@@ -34,7 +37,7 @@ bool IsProvenDead(std::string_view whereabouts) {
 bool MayComeWithinReach(std::string_view whereabouts) {
   WireReader reader(whereabouts);
   reader.Text();
-  return !reader.done() && !IsProvenDead(whereabouts);
+  return reader.Text() != SharingIdentity() && !reader.done() && !IsProvenDead(whereabouts);
 }
 
 }  // namespace fusecomm::ucx

@@ -4,18 +4,23 @@
 #include <span>
 #include <string>
 
-#include "comm/os/clock.h"
+#include "comm/os/descriptor.h"
 
 namespace fusecomm::ucx {
 
-// Of this process, whose worker has the sockets `listeners`.
-std::string OwnWhereabouts(std::span<const int> listeners);
+struct Whereabouts {
+  std::string encoded;
+  Descriptor liveness_socket;  // While it is open, peers on this machine know the worker is alive.
+};
 
-// For a peer that UCX has lost. It is dead if no network lies between us, or if its host refuses
-// connections on all of its worker's ports. Takes up to 50 ms.
+// Of a worker of this process, which has the sockets `listeners`.
+absl::StatusOr<Whereabouts> OwnWhereabouts(std::span<const int> listeners);
+
+// For a peer that UCX has lost. On this machine, it is dead if its liveness socket has closed; on
+// another, if that refuses connections on all of its worker's ports. Takes up to 50 ms.
 bool IsProvenDead(std::string_view whereabouts);
 
-// For a peer that UCX could not connect to: whether it listens on a network, and is not dead.
+// For a peer that UCX could not connect to: whether it listens across a network, and is not dead.
 bool MayComeWithinReach(std::string_view whereabouts);
 
 }  // namespace fusecomm::ucx

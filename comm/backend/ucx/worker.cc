@@ -38,10 +38,12 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(std::shared_ptr<const Con
   }
   FUSECOMM_RETURN_IF_ERROR(
       api.Check("signal events", api.ucp_worker_get_efd(handle, &worker->event_fd_)));
-  std::vector<int> own = {worker->event_fd_};
+  std::vector<int> own;
   std::ranges::set_difference(ListeningSockets(), listening_before, std::back_inserter(own));
-  worker->address_ =
-      WireWriter().Text(address).Text(OwnWhereabouts(std::span(own).subspan(1))).bytes();
+  FUSECOMM_ASSIGN_OR_RETURN(Whereabouts whereabouts, OwnWhereabouts(own));
+  worker->address_ = WireWriter().Text(address).Text(whereabouts.encoded).bytes();
+  worker->liveness_socket_ = std::move(whereabouts.liveness_socket);
+  own.insert(own.end(), {worker->event_fd_, worker->liveness_socket_.get()});
   worker->fork_guard_.emplace(std::move(own));
   return worker;
 }
@@ -228,6 +230,7 @@ std::optional<Worker::ControlMessage> Worker::NextControlMessage() {
 void Worker::Close() {
   if (worker_ == nullptr) return;
   fork_guard_.reset();
+  liveness_socket_ = {};  // First, so that a peer which loses its connection finds it closed.
   connecting_.clear();
   for (Peer& peer : peers_) peer.connection.Close();
   for (auto next = in_flight_.begin(); next != in_flight_.end();) {

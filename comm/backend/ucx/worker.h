@@ -16,6 +16,7 @@
 #include "comm/backend/ucx/context.h"
 #include "comm/core/task.h"
 #include "comm/os/clock.h"
+#include "comm/os/descriptor.h"
 #include "comm/os/fork_guard.h"
 
 namespace fusecomm::ucx {
@@ -135,6 +136,7 @@ class Worker {
   ucp_worker_h worker_;
   std::string address_;
   int event_fd_ = -1;
+  Descriptor liveness_socket_;
   std::optional<ForkGuard> fork_guard_;
   int rank_ = 0;
   uint64_t sent_bytes_ = 0;

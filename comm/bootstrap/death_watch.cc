@@ -11,10 +11,6 @@
 namespace fusecomm {
 namespace {
 
-SocketAddress LivenessAddress(uint64_t token) {
-  return LocalAddress(absl::StrCat("fusecomm-alive-", absl::Hex(token)));
-}
-
 absl::Status DuplicateRank(int rank) { return Mismatch("two processes claim to be rank ", rank); }
 
 }  // namespace

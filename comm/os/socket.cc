@@ -213,6 +213,10 @@ absl::StatusOr<ReceivedDescriptors> ReceiveDescriptors(const Descriptor& socket,
   return received;
 }
 
+SocketAddress LivenessAddress(uint64_t token) {
+  return LocalAddress(absl::StrCat("fusecomm-alive-", absl::Hex(token)));
+}
+
 absl::StatusOr<Descriptor> Occupy(const SocketAddress& address) {
   Descriptor holder(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (!holder.valid() || bind(holder.get(), Raw(address), address.length) != 0) {

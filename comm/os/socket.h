@@ -54,6 +54,8 @@ struct ReceivedDescriptors {
 absl::StatusOr<ReceivedDescriptors> ReceiveDescriptors(const Descriptor& socket, size_t count,
                                                        Time deadline);
 
+// What the holder of `token` occupies, to show that it is alive.
+SocketAddress LivenessAddress(uint64_t token);
 // Holds a local address until the descriptor closes, as it does when the process dies.
 absl::StatusOr<Descriptor> Occupy(const SocketAddress& address);
 // Whether it is certain that nobody occupies it.

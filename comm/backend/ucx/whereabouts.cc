@@ -7,10 +7,10 @@
 namespace fusecomm::ucx {
 
 absl::StatusOr<Whereabouts> OwnWhereabouts(std::span<const int> listeners) {
-  const std::string name = absl::StrCat("fusecomm-worker-", absl::Hex(RandomIdentity()));
-  FUSECOMM_ASSIGN_OR_RETURN(Descriptor liveness_socket, Occupy(LocalAddress(name)));
+  const uint64_t token = RandomIdentity();
+  FUSECOMM_ASSIGN_OR_RETURN(Descriptor liveness_socket, Occupy(LivenessAddress(token)));
   WireWriter writer;
-  writer.Text(name).Text(SharingIdentity());
+  writer.Number(token).Text(SharingIdentity());
   for (const int listener : listeners) {
     if (const std::optional<SocketAddress> address = PublicAddressOf(listener))
       writer.Text({reinterpret_cast<const char*>(&address->storage), address->length});
@@ -20,8 +20,8 @@ absl::StatusOr<Whereabouts> OwnWhereabouts(std::span<const int> listeners) {
 
 bool IsProvenDead(std::string_view whereabouts) {
   WireReader reader(whereabouts);
-  const std::string_view name = reader.Text();
-  if (reader.Text() == SharingIdentity()) return IsVacant(LocalAddress(name));
+  const uint64_t token = reader.Number();
+  if (reader.Text() == SharingIdentity()) return IsVacant(LivenessAddress(token));
   // All must refuse, since one such as Docker's bridge may be this host's own address too.
   const Time deadline = Now() + std::chrono::milliseconds(50);
   bool is_dead = !reader.done();
@@ -36,7 +36,7 @@ bool IsProvenDead(std::string_view whereabouts) {
 
 bool MayComeWithinReach(std::string_view whereabouts) {
   WireReader reader(whereabouts);
-  reader.Text();
+  reader.Number();
   return reader.Text() != SharingIdentity() && !reader.done() && !IsProvenDead(whereabouts);
 }
 

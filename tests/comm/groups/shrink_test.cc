@@ -1,8 +1,6 @@
 #include <array>
 #include <csignal>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "tests/support/ranks.h"
 
 namespace fusecomm::test {
@@ -57,16 +55,13 @@ TEST_CASE("ranks of one machine with no transport in common do not take each oth
   const Pair transports = GENERATE(Pair{"self", "self"}, Pair{"tcp", "sm"});
   RunRanks("ab", [&transports](Rank& self) {
     setenv("UCX_TLS", transports[self.rank], 1);
-    const fusecomm_status barrier = fusecomm_barrier(self.comm(), nullptr, nullptr);
-    const std::string error = fusecomm_last_error();
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_PEER_LOST,
+                 "rank " + std::to_string(1 - self.rank) + " cannot be reached", "UCX_TLS");
     self.Meet();
     fusecomm_comm* shrunk = nullptr;
     const fusecomm_status shrink = fusecomm_comm_shrink(self.comm(), 0.3, nullptr, &shrunk);
     const cpp::Comm owner(shrunk);
     EXPECT(shrink == (self.rank == 0 ? FUSECOMM_OK : FUSECOMM_TIMEOUT));
-    EXPECT(barrier == FUSECOMM_PEER_LOST);
-    EXPECT(absl::StrContains(error, absl::StrCat("rank ", 1 - self.rank, " cannot be reached")));
-    EXPECT(absl::StrContains(error, "UCX_TLS"));
     self.Meet();
   });
 }

@@ -60,8 +60,11 @@ def _launched(ranks: int, program: str) -> list[str]:
     return [FUSECOMM, "run", "-n", str(ranks), "--", str(ROOT / "bazel-bin/benchmarks" / program)]
 
 
-def ours(ranks: int = 2, tcp: bool = False, name: str = "fusecomm") -> Contestant:
-    environment = {"FUSECOMM_BACKEND": "ucx", **UCX_OVER_TCP} if tcp else {}
+def ours(
+    ranks: int = 2, tcp: bool = False, name: str = "fusecomm", encrypt: bool = True
+) -> Contestant:
+    environment = {"FUSECOMM_BACKEND": "tcp"} if tcp else {}
+    environment["FUSECOMM_ENCRYPT"] = "on" if encrypt else "off"
     return Contestant(name, _launched(ranks, "time_fusecomm"), environment)
 
 
@@ -69,8 +72,9 @@ def bare_loop() -> Contestant:
     return Contestant("Limit", _launched(2, "time_bare_loop"))
 
 
-def bare_sockets() -> Contestant:
-    return Contestant("Limit", _launched(2, "time_bare_sockets"))
+def bare_sockets(encrypt: bool) -> Contestant:
+    environment = {"FUSECOMM_ENCRYPT": "on" if encrypt else "off"}
+    return Contestant("Limit", _launched(2, "time_bare_sockets"), environment)
 
 
 def torch_backend(backend: str, name: str, ranks: int = 2) -> Contestant:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 
 def why_not() -> str | None:
-    if not shutil.which("ip"):
-        return "network namespaces need iproute2"
+    if not (shutil.which("ip") and shutil.which("nft")):
+        return "network namespaces need iproute2 and nftables"
     name = f"fusecomm-{os.getpid()}-trial"
     if subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode != 0:
         return "this user may not make network namespaces"
@@ -39,12 +39,19 @@ class Hosts:
     def ip(self, host: int, arguments: str) -> None:
         subprocess.run(["ip", "-n", self._names[host], *arguments.split()], check=True)
 
+    def firewall(self, host: int, hook: str, rule: str) -> None:
+        """Replaces the host's rules with one, which may be empty. Needs nftables."""
+        chain = f"chain rules {{ type filter hook {hook} priority 0; {rule}\n}}"
+        script = f"flush ruleset\ntable inet test {{\n{chain}\n}}\n"
+        command = ["ip", "netns", "exec", self._names[host], "nft", "-f", "-"]
+        subprocess.run(command, input=script, text=True, check=True)
+
     def start(
         self, host: int, command: list[str], variables: dict[str, str] | None = None
     ) -> "subprocess.Popen[bytes]":
         process = subprocess.Popen(
             ["ip", "netns", "exec", self._names[host], *command],
-            env=os.environ | {"UCX_NET_DEVICES": "eth0", "UCX_TLS": "tcp"} | (variables or {}),
+            env=os.environ | (variables or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -72,6 +79,19 @@ class Hosts:
         for name in self._names[:-1]:
             subprocess.run(["tc", "-n", name, *shaping.split()], check=True)
 
+    def await_links(self) -> None:
+        """The kernel may take a second to report a link's carrier, and a bridge waits for that."""
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline and any(
+            " UP "
+            not in subprocess.check_output(
+                ["ip", "-n", name, "-brief", "link", "show", link], text=True
+            )
+            for host, own in enumerate(self._names[:-1])
+            for name, link in ((own, "eth0"), (self._names[-1], f"port{host}"))
+        ):
+            time.sleep(0.02)
+
     def _delay_first_link(self) -> None:
         self.ip(-1, "link add near up type bridge")
         self.ip(-1, "link set port0 master near")
@@ -97,7 +117,7 @@ class Hosts:
                 self.ip(host, "link set lo up")
             if self._delay_ms:
                 self._delay_first_link()
-            time.sleep(1.2)  # UCX ignores a link until the kernel reports its carrier.
+            self.await_links()
         except BaseException:
             self.__exit__()
             raise

@@ -46,6 +46,10 @@ def slow_link(_: int) -> str:
         "MPICH, float32": (mpich, "all_reduce"),
         "Gloo, float32": (gloo, "all_reduce"),
         "Gloo, DDP's float16 hook": (gloo, "float16_hook"),
+        "fusecomm, float32, not encrypted": (
+            contestants.ours(tcp=True, encrypt=False),
+            "all_reduce",
+        ),
         "fusecomm, float32": (own, "all_reduce"),
         "fusecomm, int8": (own, "int8_sync"),
     }
@@ -68,7 +72,7 @@ def int8_training(_: int) -> str:
     from matplotlib.figure import Figure  # noqa: PLC0415 (only this needs it)
 
     script = [sys.executable, str(ROOT / "examples/train_gpt.py")]
-    variables = os.environ | {"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    variables = os.environ | {"FUSECOMM_BACKEND": "tcp"}
     flags = ["--dp", "2", "--micro-batch", "16", "--steps", "300", "--json", "--wire-dtype"]
     losses = {
         wire: json.loads(subprocess.check_output([*script, *flags, wire], env=variables))["losses"]

@@ -20,7 +20,7 @@ from int8 import int8_training, slow_link
 from tables import cell, markdown
 
 DELAY_MS = 10
-OVER_TCP = {"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"}
+OVER_TCP = {"FUSECOMM_BACKEND": "tcp"}
 
 
 def run(arguments: str, *more: str, **variables: str) -> Any:
@@ -255,7 +255,7 @@ def unchanged(rounds: int) -> str:
 
 def scale(rounds: int) -> str:
     rows = []
-    for title, variables in (("shared memory", {}), ("UCX over TCP", OVER_TCP)):
+    for title, variables in (("shared memory", {}), ("TCP", OVER_TCP)):
         for ranks in (8, 64):
             runs = [
                 run(f"bench all_reduce --ranks {ranks} -b 8 -e 8 -n 1 --json", **variables)

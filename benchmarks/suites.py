@@ -150,10 +150,11 @@ def _all_reduces(sizes: list[int], own: Contestant, peers: list[Contestant]) -> 
     return Suite([size_name(size) for size in sizes], columns([own], cases), columns(peers, cases))
 
 
-def tcp(ranks: int) -> Suite:
+def _tcp(ranks: int, encrypt: bool) -> Suite:
     sizes = [8, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 32 * MIB]
-    suite = _all_reduces(sizes, contestants.ours(ranks, tcp=True), contestants.tcp_peers(ranks))
-    limit = [contestants.bare_sockets()] if ranks == 2 else []
+    own = contestants.ours(ranks, tcp=True, encrypt=encrypt)
+    suite = _all_reduces(sizes, own, contestants.tcp_peers(ranks))
+    limit = [contestants.bare_sockets(encrypt)] if ranks == 2 else []
     return replace(suite, marks=columns(limit, suite.ours[0].cases))
 
 
@@ -204,7 +205,8 @@ SUITES: dict[str, Callable[[int], Suite]] = {
     "collectives": collectives,
     "latency": latency,
     "send_recv": send_recv,
-    "tcp": tcp,
+    "tcp": lambda ranks: _tcp(ranks, encrypt=True),
+    "plain_tcp": lambda ranks: _tcp(ranks, encrypt=False),
     "torch": torch,
     "arrays": arrays,
     "4_ranks": lambda _: _crowded(4),

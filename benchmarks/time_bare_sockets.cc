@@ -1,10 +1,13 @@
 // The practical limit of loopback TCP: two ranks swap slices over one plain socket and add them,
-// with no checks. Start it with `fusecomm run -n 2`.
+// with no checks. Unless FUSECOMM_ENCRYPT is off, each slice is sealed with our transport's cipher,
+// in one call and without TLS. Start it with `fusecomm run -n 2`.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <openssl/evp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
@@ -16,6 +19,45 @@ namespace benchmarks {
 namespace {
 
 constexpr size_t kSliceBytes = size_t{120} << 10;
+
+constexpr int kTagBytes = 16;
+
+// One direction of AES-128-GCM. Its key protects nothing.
+class Cipher {
+ public:
+  explicit Cipher(bool seals) {
+    const std::array<unsigned char, 16> key{};
+    EVP_CipherInit_ex2(context_, EVP_aes_128_gcm(), key.data(), nullptr, seals ? 1 : 0, nullptr);
+  }
+
+  void Seal(const std::byte* in, size_t bytes, std::byte* out) {
+    Run(in, bytes, out);
+    Finish();
+    EVP_CIPHER_CTX_ctrl(context_, EVP_CTRL_AEAD_GET_TAG, kTagBytes, out + bytes);
+  }
+  void Open(std::byte* data, size_t bytes) {
+    Run(data, bytes, data);
+    EVP_CIPHER_CTX_ctrl(context_, EVP_CTRL_AEAD_SET_TAG, kTagBytes, data + bytes);
+    Finish();
+  }
+
+ private:
+  void Run(const std::byte* in, size_t bytes, std::byte* out) {
+    ++nonce_[0];
+    EVP_CipherInit_ex2(context_, nullptr, nullptr, reinterpret_cast<unsigned char*>(nonce_.data()),
+                       -1, nullptr);
+    EVP_CipherUpdate(context_, reinterpret_cast<unsigned char*>(out), &written_,
+                     reinterpret_cast<const unsigned char*>(in), static_cast<int>(bytes));
+  }
+  void Finish() {
+    if (EVP_CipherFinal_ex(context_, nullptr, &written_) != 1)
+      throw std::runtime_error("the cipher failed");
+  }
+
+  EVP_CIPHER_CTX* context_ = EVP_CIPHER_CTX_new();
+  std::array<uint64_t, 2> nonce_{};
+  int written_ = 0;
+};
 
 class BareSockets final : public Library {
  public:
@@ -58,17 +100,26 @@ class BareSockets final : public Library {
 
   void SwapAndAdd(std::byte* own, size_t bytes) {
     auto* const theirs = reinterpret_cast<std::byte*>(theirs_.data());
-    for (size_t sent = 0, got = 0; sent < bytes || got < bytes;) {
-      if (sent < bytes) sent += Check(send(socket_, own + sent, bytes - sent, MSG_DONTWAIT));
-      if (got < bytes) got += Check(recv(socket_, theirs + got, bytes - got, MSG_DONTWAIT));
+    if (encrypts_) sealer_.Seal(own, bytes, sealed_.data());
+    const std::byte* const out = encrypts_ ? sealed_.data() : own;
+    const size_t total = bytes + (encrypts_ ? kTagBytes : 0);
+    for (size_t sent = 0, got = 0; sent < total || got < total;) {
+      if (sent < total) sent += Check(send(socket_, out + sent, total - sent, MSG_DONTWAIT));
+      if (got < total) got += Check(recv(socket_, theirs + got, total - got, MSG_DONTWAIT));
     }
+    if (encrypts_) opener_.Open(theirs, bytes);
     for (size_t i = 0; i < bytes / sizeof(float); ++i)
       reinterpret_cast<float*>(own)[i] += theirs_[i];
   }
 
   int rank_ = std::stoi(std::getenv("FUSECOMM_RANK"));
   int socket_ = socket(AF_INET, SOCK_STREAM, 0);
-  std::vector<float> theirs_ = std::vector<float>(kSliceBytes / sizeof(float));
+  std::vector<float> theirs_ = std::vector<float>((kSliceBytes + kTagBytes) / sizeof(float));
+  bool encrypts_ = std::getenv("FUSECOMM_ENCRYPT") == nullptr ||
+                   std::getenv("FUSECOMM_ENCRYPT") != std::string("off");
+  std::vector<std::byte> sealed_ = std::vector<std::byte>(kSliceBytes + kTagBytes);
+  Cipher sealer_{true};
+  Cipher opener_{false};
 };
 
 }  // namespace

@@ -50,6 +50,8 @@ absl::StatusOr<RankInfo> RankInfoOf(const fusecomm_comm_options& options) {
   }
   if (options.rendezvous != nullptr) rank_info.rendezvous = options.rendezvous;
   if (options.secret != nullptr) rank_info.secret = options.secret;
+  if (!RankInfoIfLaunched().all_local)
+    rank_info.store_host = EnvironmentVariable("MASTER_ADDR").value_or("");
   FUSECOMM_RETURN_IF_ERROR(Validate(rank_info));
   return rank_info;
 }
@@ -61,7 +63,7 @@ namespace fusecomm::capi {
 absl::StatusOr<Settings> Override(Settings settings, const fusecomm_comm_options& options) {
   FUSECOMM_ASSIGN_OR_RETURN(const Duration timeout, TimeoutOf(options.timeout_seconds));
   if (timeout > Duration::zero()) settings.timeout = timeout;
-  if (options.backend < FUSECOMM_BACKEND_DEFAULT || options.backend > FUSECOMM_BACKEND_UCX) {
+  if (options.backend < FUSECOMM_BACKEND_DEFAULT || options.backend > FUSECOMM_BACKEND_TCP) {
     return Invalid("backend ", options.backend, " is not one of the FUSECOMM_BACKEND_* values");
   }
   if (options.backend != FUSECOMM_BACKEND_DEFAULT) {
@@ -121,7 +123,7 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
     if (known.store != nullptr) {
       FUSECOMM_REQUIRE(store.set);
       FUSECOMM_REQUIRE(store.get);
-      bootstrap = MakeStoreBootstrap(callbacks, rank_info.rank, rank_info.size);
+      bootstrap = MakeStoreBootstrap(callbacks, rank_info);
     } else {
       FUSECOMM_ASSIGN_OR_RETURN(bootstrap, MakeRendezvous(rank_info));
     }

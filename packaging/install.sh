@@ -14,21 +14,51 @@ patchelf() { "$environment/bin/patchelf" "$@"; }
 # Copies what $1 needs from the build environment, under names of our own, so that the loader never
 # takes a host program's Abseil for ours or ours for its. The C++ runtime stays the system's.
 bundle_dependencies() {
-  local file=$1 needed
+  local file=$1 needed changes=()
   for needed in $(patchelf --print-needed "$file"); do
-    [[ $needed =~ ^lib(absl_|hwy|icu|sodium|uc[mst]\.) ]] || continue
-    patchelf --replace-needed "$needed" "libfusecomm_${needed#lib}" "$file"
+    [[ $needed =~ ^lib(absl_|hwy|icu|uc[mst]\.|uct_ib|ibverbs|mlx5|efa|nl-) ]] || continue
+    changes+=(--replace-needed "$needed" "$(name_of_copy "$needed")")
     bundle "$needed"
   done
+  ((${#changes[@]} == 0)) || patchelf "${changes[@]}" "$file"
 }
 
+name_of_copy() { echo "libfusecomm_${1#lib}"; }
+
+# Usage: bundle SONAME [FILE]
 bundle() {
-  local copy=libfusecomm_${1#lib}
-  [[ -e $private/$copy ]] && return
-  install -m 755 "$environment/lib/$1" "$private/$copy"
-  patchelf --set-soname "$copy" "$private/$copy"
-  patchelf --set-rpath "\$ORIGIN" "$private/$copy"
-  bundle_dependencies "$private/$copy"
+  local copy file=${2:-$environment/lib/$1}
+  copy=$private/$(name_of_copy "$1")
+  [[ -e $copy ]] && return
+  [[ -e $file ]] || file=$environment/lib/ucx/$1
+  install -m 755 "$file" "$copy"
+  patchelf --set-soname "${copy##*/}" "$copy"
+  patchelf --set-rpath "\$ORIGIN:\$ORIGIN/.." "$copy"
+  bundle_dependencies "$copy"
+}
+
+# UCX's modules for RDMA, with rdma-core and its drivers, so that a device works with nothing else
+# installed. UCX loads modules from ucx/ beside itself, and a driver registers when it is loaded.
+bundle_rdma() {
+  local module driver file modules=(libuct_ib{,_mlx5,_efa}.so.0) drivers=() symbols=$private/symbols
+  mkdir -p "$private/ucx"
+  for module in "${modules[@]}"; do bundle "$module"; done
+  for module in "${modules[@]}"; do mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"; done
+  for driver in bnxt_re efa erdma hfi1verbs hns ionic irdma mana mlx4 mlx5 qedr rxe vmw_pvrdma; do
+    file=$(realpath "$environment/lib/libibverbs/lib$driver"-rdmav*.so)
+    driver=$(patchelf --print-soname "$file")
+    driver=${driver:-${file##*/}}
+    bundle "$driver" "$file"
+    drivers+=(--add-needed "$(name_of_copy "$driver")")
+  done
+  patchelf "${drivers[@]}" "$private/ucx/libuct_ib.so.0"
+  # An MPI or NCCL may have loaded the machine's rdma-core, and halves of the two must not meet.
+  nm -D --defined-only --without-symbol-versions "$private"/libfusecomm_{ibverbs,mlx?,efa,mana,hns,ionic}.so.* |
+    awk '$2 ~ /^[TDBR]$/ { print $3, "fusecomm_" $3 }' | sort -u >"$symbols"
+  for file in "$private"/ucx/* $(grep -l libfusecomm_ibverbs "$private"/libfusecomm_*); do
+    patchelf --rename-dynamic-symbols "$symbols" "$file"
+  done
+  rm "$symbols"
 }
 
 install_binary() {
@@ -43,14 +73,14 @@ install_template() {
 }
 
 mkdir -p "$private" "$target/include"
-rm -f "$private"/libfusecomm_*
+rm -rf "$private"/libfusecomm_* "$private/ucx"
 install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
 install -m 755 "$binaries/python/_direct.abi3.so" "$private"
 patchelf --add-needed libfusecomm.so.0 "$private/_direct.abi3.so"
-# For machines without a UCX of their own. It has TCP and shared memory, but no drivers for RDMA.
-bundle libucp.so.0
+bundle libucp.so.0 # For machines without a UCX of their own.
+bundle_rdma
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
 ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
 cp -RL "$root/capi/include/." "$target/include"
@@ -59,7 +89,7 @@ install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm
 install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"
 # A package's licences are only in the client's cache, which may have been cleaned.
-for package in cli11 icu inja libabseil libhwy libsodium nlohmann_json ucx; do
+for package in cli11 icu inja libabseil libhwy libnl libopenssl-static nlohmann_json rdma-core ucx; do
   cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "$environment/conda-meta/$package"-*.json)
   [[ -d $cached/info/licenses ]] || continue
   mkdir -p "$target/share/doc/fusecomm/licenses/$package"

@@ -31,6 +31,8 @@ struct Envelope {
 // What a link reports to.
 class LinkListener {
  public:
+  // Whether it fits what this rank has sent. A link that a network can disturb asks this first.
+  virtual bool Expects(int peer, const Envelope& envelope) = 0;
   // Any kind but kBody. `payload` lasts for the call.
   virtual void Delivered(int peer, const Envelope& envelope, const std::byte* payload) = 0;
   // Where the body that `peer` sends under `id` belongs, and that all of it is there.

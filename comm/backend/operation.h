@@ -80,6 +80,7 @@ struct Operation : Request {
     Operation* owner = nullptr;
     uint32_t id = 0;  // Of the offer, for a long message.
     bool done = false;
+    size_t awaited_bytes = 0;  // Of the accepted offer, until its body begins to arrive.
   };
 
   absl::Status OrderStream(void* stream) override;

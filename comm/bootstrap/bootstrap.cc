@@ -5,7 +5,8 @@
 namespace fusecomm {
 
 absl::StatusOr<std::vector<std::string>> Bootstrap::Share(const absl::Status& status,
-                                                          std::string_view text, Time deadline) {
+                                                          std::string_view text,
+                                                          Deadline& deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(std::vector<std::string> all,
                             AllGather(WireWriter().Status(status).Text(text).bytes(), deadline));
   absl::Status symptom;
@@ -21,14 +22,36 @@ absl::StatusOr<std::vector<std::string>> Bootstrap::Share(const absl::Status& st
   return all;
 }
 
-absl::Status Bootstrap::CheckPeer(uint64_t peer, uint64_t version, uint64_t size) const {
+std::string EncodeTable(const std::vector<std::string>& entries) {
+  WireWriter table;
+  table.Status(absl::OkStatus());
+  for (const std::string& entry : entries) table.Text(entry);
+  return table.bytes();
+}
+
+absl::StatusOr<std::vector<std::string>> DecodeTable(std::string_view frame, int size) {
+  WireReader reader(frame);
+  FUSECOMM_RETURN_IF_ERROR(reader.Status());
+  std::vector<std::string> entries(size);
+  for (std::string& entry : entries) entry = reader.Text();
+  return entries;
+}
+
+absl::Status Admission::SetKey(std::string_view bytes) {
+  const std::optional<Key> key = Key::FromBytes(bytes);
+  if (!key) return Mismatch("another rank sent a malformed key");
+  job_key = *key;
+  return absl::OkStatus();
+}
+
+absl::Status CheckPeer(uint64_t peer, uint64_t version, uint64_t size, int rank, int own_size) {
   if (version != kProtocolVersion) {
     return Mismatch("ranks disagree on the protocol version: rank ", peer, " has ", version,
-                    "; rank ", rank_, " has ", kProtocolVersion, ". Use one fusecomm release");
+                    "; rank ", rank, " has ", kProtocolVersion, ". Use one fusecomm release");
   }
-  if (size != static_cast<uint64_t>(size_)) {
-    return Mismatch("ranks disagree on the world size: rank ", peer, " has ", size, "; rank ",
-                    rank_, " has ", size_);
+  if (size != static_cast<uint64_t>(own_size)) {
+    return Mismatch("ranks disagree on the world size: rank ", peer, " has ", size, "; rank ", rank,
+                    " has ", own_size);
   }
   return absl::OkStatus();
 }

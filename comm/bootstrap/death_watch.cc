@@ -6,36 +6,63 @@
 #include "comm/core/numbers.h"
 #include "comm/core/wire.h"
 #include "comm/os/machine.h"
+#include "comm/os/processes.h"
 #include "comm/os/socket.h"
 
 namespace fusecomm {
 namespace {
 
-absl::Status DuplicateRank(int rank) { return Mismatch("two processes claim to be rank ", rank); }
+uint64_t WallTime() { return std::chrono::system_clock::now().time_since_epoch().count(); }
 
 }  // namespace
+
+absl::Status DuplicateRank(int rank) { return Mismatch("two processes claim to be rank ", rank); }
 
 DeathWatch::DeathWatch(Store& store, const std::string& prefix)
     : store_(store),
       host_(MixHash(0, SharingIdentity())),
-      tokens_key_(absl::StrCat(prefix, "host/", absl::Hex(host_))),
+      neighbours_key_(absl::StrCat(prefix, "host/", absl::Hex(host_))),
       failure_key_(prefix + "failure") {}
 
 absl::StatusOr<DeathWatch> DeathWatch::Join(Store& store, const std::string& prefix, int rank) {
   DeathWatch watch(store, prefix);
-  const uint64_t token = watch.local_tokens_[rank] = RandomIdentity();
-  watch.identity_ = WireWriter().Number(watch.host_).Number(token).bytes();
-  FUSECOMM_ASSIGN_OR_RETURN(watch.liveness_socket_, Occupy(LivenessAddress(token)));
+  const Neighbour own = watch.neighbours_[rank] = {RandomIdentity(), WallTime()};
+  watch.identity_ =
+      WireWriter().Number(watch.host_).Number(own.token).Number(own.listed_at).bytes();
+  FUSECOMM_ASSIGN_OR_RETURN(Descriptor socket, Occupy(LivenessAddress(own.token)));
+  watch.liveness_socket_ = PrivateSocket(std::move(socket));
   FUSECOMM_RETURN_IF_ERROR(watch.Refresh());
   return watch;
+}
+
+// Clocks that differ between hosts cost one more restart, or a wait for the deadline.
+absl::StatusOr<bool> DeathWatch::IsFromEarlierLaunch(Store& store, const std::string& prefix) {
+  const DeathWatch watch(store, prefix);
+  const uint64_t start = StartOfThisProcess().time_since_epoch().count();
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> failure,
+                            store.Get(watch.failure_key_));
+  if (failure) {
+    WireReader reader(*failure);
+    reader.Status().IgnoreError();
+    return reader.Number() < start;
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> value,
+                            store.Get(watch.neighbours_key_));
+  const std::string stored = value.value_or("");
+  for (WireReader reader(stored); !reader.done();) {
+    reader.Number();
+    const Neighbour neighbour{reader.Number(), reader.Number()};
+    if (neighbour.listed_at < start && IsVacant(LivenessAddress(neighbour.token))) return true;
+  }
+  return false;
 }
 
 absl::Status DeathWatch::RefuseDuplicate(Store& store, const std::string& prefix, int rank,
                                          std::string_view identity) {
   DeathWatch watch(store, prefix);
   watch.AddPeer(rank, identity);
-  const auto other = watch.local_tokens_.find(rank);
-  if (other == watch.local_tokens_.end() || IsVacant(LivenessAddress(other->second)))
+  const auto other = watch.neighbours_.find(rank);
+  if (other == watch.neighbours_.end() || IsVacant(LivenessAddress(other->second.token)))
     return absl::OkStatus();
   watch.Announce(DuplicateRank(rank)).IgnoreError();
   return DuplicateRank(rank);
@@ -43,29 +70,28 @@ absl::Status DeathWatch::RefuseDuplicate(Store& store, const std::string& prefix
 
 void DeathWatch::AddPeer(int rank, std::string_view identity) {
   if (WireReader reader(identity); reader.Number() == host_)
-    local_tokens_.emplace(rank, reader.Number());
+    neighbours_.emplace(rank, Neighbour{reader.Number(), reader.Number()});
 }
 
 // A store cannot append, so ranks may overwrite each other. Each puts back what it finds missing.
 absl::Status DeathWatch::Refresh() {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> value, store_.Get(tokens_key_));
+  FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> value, store_.Get(neighbours_key_));
   const std::string stored = value.value_or("");
   for (WireReader reader(stored); !reader.done();) {
     const auto rank = static_cast<int>(reader.Number());
-    const uint64_t token = reader.Number();
-    if (const auto [entry, added] = local_tokens_.emplace(rank, token);
-        !added && entry->second != token) {
+    const Neighbour listed{reader.Number(), reader.Number()};
+    if (neighbours_.emplace(rank, listed).first->second.token != listed.token)
       return Announce(DuplicateRank(rank));
-    }
   }
   WireWriter known;
-  for (const auto& [rank, token] : local_tokens_) known.Number(rank).Number(token);
-  return known.bytes() == stored ? absl::OkStatus() : store_.Set(tokens_key_, known.bytes());
+  for (const auto& [rank, each] : neighbours_)
+    known.Number(rank).Number(each.token).Number(each.listed_at);
+  return known.bytes() == stored ? absl::OkStatus() : store_.Set(neighbours_key_, known.bytes());
 }
 
 absl::Status DeathWatch::CheckLocalPeers() const {
-  for (const auto& [rank, token] : local_tokens_) {
-    if (IsVacant(LivenessAddress(token))) {
+  for (const auto& [rank, neighbour] : neighbours_) {
+    if (IsVacant(LivenessAddress(neighbour.token))) {
       return PeerLost("start-up: ", DescribeDeparture(rank, Departure::kVanished));
     }
   }
@@ -80,8 +106,11 @@ absl::Status DeathWatch::Announce(const absl::Status& failure) {
     const absl::Status death = CheckLocalPeers();
     return death.ok() ? failure : death;
   }
-  if (*earlier) return WireReader(**earlier).Status();
-  store_.Set(failure_key_, WireWriter().Status(failure).bytes()).IgnoreError();
+  if (*earlier) {
+    const absl::Status announced = WireReader(**earlier).Status();
+    return announced.ok() ? failure : announced;
+  }
+  store_.Set(failure_key_, WireWriter().Status(failure).Number(WallTime()).bytes()).IgnoreError();
   return failure;
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "comm/bootstrap/store.h"
-#include "comm/os/descriptor.h"
+#include "comm/os/private_socket.h"
 
 namespace fusecomm {
 
@@ -16,6 +16,9 @@ class DeathWatch {
  public:
   // `prefix` sets this start-up's keys apart.
   static absl::StatusOr<DeathWatch> Join(Store& store, const std::string& prefix, int rank);
+
+  // Whether that start-up had failed before this process began, as one before a restart has.
+  static absl::StatusOr<bool> IsFromEarlierLaunch(Store& store, const std::string& prefix);
 
   // Fails that start-up, and this call, if the holder of `identity` is on this host and still in
   // it.
@@ -37,15 +40,22 @@ class DeathWatch {
   absl::Status Announced();
 
  private:
+  struct Neighbour {
+    uint64_t token;      // In its address.
+    uint64_t listed_at;  // On the wall clock.
+  };
+
   DeathWatch(Store& store, const std::string& prefix);
 
   Store& store_;
   uint64_t host_;
   std::string identity_;
-  std::string tokens_key_;
+  std::string neighbours_key_;
   std::string failure_key_;
-  Descriptor liveness_socket_;
-  std::map<int, uint64_t> local_tokens_;  // The token in each local rank's address.
+  PrivateSocket liveness_socket_;
+  std::map<int, Neighbour> neighbours_;
 };
+
+absl::Status DuplicateRank(int rank);
 
 }  // namespace fusecomm

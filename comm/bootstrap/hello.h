@@ -1,5 +1,6 @@
-// The first two frames on a connection to the rendezvous. Rank 0 sends a challenge; the newcomer
-// says who it is, and signs that and the challenge with the job's secret, which never travels.
+// How a connection to the rendezvous or to a running job opens. The listener sends a greeting in
+// the clear, with the salt for the secret. Both then prove the secret in a TLS handshake, and the
+// newcomer says who it is.
 #pragma once
 
 #include <cstdint>
@@ -8,30 +9,29 @@
 #include <string_view>
 
 #include "comm/bootstrap/bootstrap.h"
-#include "comm/core/numbers.h"
+#include "comm/os/socket.h"
+#include "comm/security/acceptor.h"
 
 namespace fusecomm {
 
-inline constexpr size_t kMaxHelloBytes = kKiB;
-// Connections that have not said who they are, beyond one for each rank that is expected.
-inline constexpr size_t kMaxStrangers = 64;
-
-std::string NewChallenge();
-
-// The signature and the first three fields are the same in every protocol version.
+// The first three fields are the same in every protocol version.
 struct Hello {
   uint64_t version = kProtocolVersion;
   uint64_t rank = 0;
   uint64_t size = 0;
   uint64_t job_hash = 0;
   uint64_t milliseconds_left = 0;
-  uint64_t allocation_hash = 0;  // 0 if there is none.
-  bool knows_secret = false;     // Found by Decode.
+  std::string job_ids;
 
-  std::string Encode(std::string_view secret, std::string_view challenge) const;
-  // Nothing if it is not our protocol.
-  static std::optional<Hello> Decode(std::string_view frame, std::string_view secret,
-                                     std::string_view challenge);
+  std::string Encode() const;
+  static Hello Decode(std::string_view frame);
 };
+
+// Lets through those that know `secret`, of which `expected` may come at once.
+absl::StatusOr<Acceptor> AcceptorFor(Descriptor listener, std::string_view secret, size_t expected);
+
+// The newcomer's side, up to its hello. PeerLost if it is worth trying again.
+absl::StatusOr<FramedSocket> ProveSecret(Descriptor connection, const SocketAddress& address,
+                                         std::string_view secret, Deadline& deadline);
 
 }  // namespace fusecomm

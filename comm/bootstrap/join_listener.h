@@ -6,8 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "comm/bootstrap/frames.h"
-#include "comm/os/fork_guard.h"
+#include "comm/bootstrap/hello.h"
 
 namespace fusecomm {
 
@@ -27,24 +26,16 @@ class JoinListener {
   FramedSocket TakeJoiner();
 
  private:
-  struct Stranger {
-    FramedSocket socket;
-    std::string challenge;
-    bool is_trusted = false;
-  };
-
-  JoinListener(JoinTerms terms, Descriptor listener)
-      : terms_(std::move(terms)), listener_(std::move(listener)), fork_guard_({listener_.get()}) {}
-  // Whether to keep it.
-  bool Examine(Stranger& stranger) const;
+  JoinListener(JoinTerms terms, Acceptor acceptor)
+      : terms_(std::move(terms)), acceptor_(std::move(acceptor)) {}
+  absl::Status Check(const Hello& hello) const;
 
   const JoinTerms terms_;
-  Descriptor listener_;
-  ForkGuard fork_guard_;
-  std::deque<Stranger> strangers_;
+  Acceptor acceptor_;
+  std::deque<FramedSocket> joiners_;
 };
 
 // A connection to a rank that has been told who we are. PeerLost if no rank listens any more.
-absl::StatusOr<FramedSocket> AskToJoin(const JoinTerms& terms, Time deadline);
+absl::StatusOr<FramedSocket> AskToJoin(const JoinTerms& terms, Deadline& deadline);
 
 }  // namespace fusecomm

@@ -14,9 +14,9 @@ namespace {
 
 std::string Text(const char* variable) { return EnvironmentVariable(variable).value_or(""); }
 
+// Without the count of restarts, which torchrun keeps for each node.
 std::string TorchrunJob() {
-  return absl::StrCat(Text("TORCHELASTIC_RUN_ID"), "/", Text("TORCHELASTIC_RESTART_COUNT"), "/",
-                      Text("MASTER_PORT"));
+  return absl::StrCat(Text("TORCHELASTIC_RUN_ID"), "/", Text("MASTER_PORT"));
 }
 
 // Hydra names no job, but on one host all its ranks hold a socket to the same proxy.
@@ -67,11 +67,6 @@ absl::StatusOr<RankInfo> SeatFrom(const Launcher& launcher) {
                      .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
                      .job = launcher.job(),
                      .secret = Text("FUSECOMM_SECRET")};
-  for (const char* variable :
-       {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID"}) {
-    if (rank_info.secret.empty() && rank_info.allocation.empty())
-      rank_info.allocation = Text(variable);
-  }
   FUSECOMM_ASSIGN_OR_RETURN(rank_info.rank, Number(launcher.rank));
   FUSECOMM_ASSIGN_OR_RETURN(rank_info.size, Number(launcher.size));
   if (!absl::SimpleAtoi(Text(launcher.local_rank), &rank_info.local_rank))
@@ -90,7 +85,10 @@ absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment() {
   for (const Launcher& launcher : kLaunchers) {
     const bool has_rank = !Text(launcher.rank).empty();
     const bool has_size = !Text(launcher.size).empty();
-    if (has_rank && has_size) return SeatFrom(launcher);
+    // srun --mpi=pmi2 sets two of Hydra's variables as well.
+    const bool is_of_srun = launcher.job == HydraJob && Text(launcher.local_size).empty() &&
+                            !Text("SLURM_STEP_NUM_TASKS").empty();
+    if (has_rank && has_size && !is_of_srun) return SeatFrom(launcher);
     if (has_rank != has_size && &launcher == kLaunchers.data()) {
       return Invalid(has_rank ? launcher.size : launcher.rank, " is not set, though ",
                      has_rank ? launcher.rank : launcher.size, " is");

@@ -16,8 +16,7 @@ struct RankInfo {
   std::string rendezvous;  // host:port. May be empty if all ranks are local.
   std::string job;         // Tells this job from others on the same machine.
   std::string secret;      // What a rank must prove that it knows. May be empty.
-  // The id from a scheduler around the launcher, if there is no secret. Not every rank may know it.
-  std::string allocation;
+  std::string store_host;  // Where a host framework's store is likely to be, or nothing.
 };
 
 // Tries FUSECOMM_*, torchrun, Open MPI, MPICH and Slurm, in that order. Slurm is last because the

@@ -8,7 +8,8 @@
 
 namespace fusecomm {
 
+// Without a secret, it takes the user's key file.
 // Connects on first use. Rank 0 stops listening once all have joined, so the address can be reused.
-absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(const RankInfo& rank_info);
+absl::StatusOr<std::unique_ptr<Bootstrap>> MakeRendezvous(RankInfo rank_info);
 
 }  // namespace fusecomm

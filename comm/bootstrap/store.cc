@@ -1,128 +1,127 @@
 #include "comm/bootstrap/store.h"
 
-#include <thread>
-
-#include "comm/bootstrap/death_watch.h"
-#include "comm/core/text.h"
+#include "comm/bootstrap/store_attempt.h"
 #include "comm/core/wire.h"
+#include "comm/membership/job_ids.h"
+#include "comm/membership/secret.h"
+#include "comm/os/interfaces.h"
+#include "comm/security/key_pair.h"
 
 namespace fusecomm {
 namespace {
 
-constexpr std::chrono::milliseconds kLongestBetweenLooks(100);
+// What a rank brings to the first round.
+struct Introduction {
+  std::string_view public_key;  // New for each start-up.
+  std::string_view salt;        // Rank 0's counts.
+  std::string_view job_ids;
 
-// In a round, each rank sets its entry, and rank 0 joins them into a table that the others get. So
-// the store serves a number of requests that is linear in the ranks.
+  static Introduction Decode(std::string_view bytes) {
+    WireReader reader(bytes);
+    return {reader.Text(), reader.Text(), reader.Text()};
+  }
+};
+
+// The ranks first exchange public keys. Every later entry is signed with the secret, over those
+// keys, and rank 0's first one has a random key sealed for each rank. The job's key follows from
+// that and the secret, so that nothing in the store gives it away.
 class StoreBootstrap final : public Bootstrap {
  public:
-  StoreBootstrap(Store& store, int rank, int size) : Bootstrap(rank, size), store_(store) {}
+  StoreBootstrap(Store& store, const RankInfo& rank_info)
+      : Bootstrap(rank_info.rank, rank_info.size, {Key::Random()}),
+        store_(store),
+        secret_(rank_info.secret) {
+    if (!rank_info.store_host.empty() && size() > 1)
+      admission_.own_host = SourceAddressTowards(rank_info.store_host);
+  }
 
  private:
-  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
-    if (++round_ == 1) FUSECOMM_RETURN_IF_ERROR(Join());
-    absl::StatusOr<std::vector<std::string>> all = Exchange(own, deadline);
-    if (all.ok()) return all;
-    const absl::Status failure = watch_->Announce(all.status());
-    // The store may live in rank 0, and the others must hear of the failure before it goes.
-    if (rank() == 0) std::this_thread::sleep_for(3 * kLongestBetweenLooks);
-    return failure;
-  }
-
-  // Keys of earlier communicators stay in the store, so each attempt has its own.
-  absl::Status Join() {
-    const std::string key = absl::StrCat("fusecomm/attempts/", rank());
-    FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> earlier, store_.Get(key));
-    if (earlier) {
-      WireReader reader(*earlier);
-      attempt_ = reader.Number();
-      FUSECOMM_RETURN_IF_ERROR(
-          DeathWatch::RefuseDuplicate(store_, Prefix(), rank(), reader.Text()));
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
+                                                     Deadline& deadline) override {
+    const bool is_first = !attempt_;
+    if (is_first) {
+      FUSECOMM_ASSIGN_OR_RETURN(StoreAttempt first, StoreAttempt::Enter(store_, rank(), size()));
+      attempt_.emplace(std::move(first));
     }
-    ++attempt_;
-    FUSECOMM_ASSIGN_OR_RETURN(DeathWatch watch, DeathWatch::Join(store_, Prefix(), rank()));
-    watch_.emplace(std::move(watch));
-    return store_.Set(key, WireWriter().Number(attempt_).Text(watch_->identity()).bytes());
+    for (;;) {
+      absl::StatusOr<std::vector<std::string>> all =
+          is_first ? Meet(own, deadline) : GatherSigned(own, deadline);
+      if (all.ok()) return all;
+      if (!attempt_->is_superseded()) return attempt_->Abandon(all.status());
+      FUSECOMM_ASSIGN_OR_RETURN(StoreAttempt next, attempt_->EnterNext());
+      attempt_.emplace(std::move(next));
+    }
   }
 
-  absl::StatusOr<std::vector<std::string>> Exchange(std::string_view own, Time deadline) {
+  absl::StatusOr<std::vector<std::string>> Meet(std::string_view own, Deadline& deadline) {
+    FUSECOMM_ASSIGN_OR_RETURN(const KeyPair pair, KeyPair::Generate());
+    WireWriter introduction;
+    introduction.Text(pair.public_key()).Text(SaltFor(secret_)).Text(OwnJobIds());
+    FUSECOMM_ASSIGN_OR_RETURN(const std::vector<std::string> introductions,
+                              attempt_->Gather(introduction.bytes(), deadline));
+    const Introduction first = Introduction::Decode(introductions[0]);
+    FUSECOMM_ASSIGN_OR_RETURN(const Key secret, KeyOfSecret(secret_, first.salt));
+    signing_key_ = secret.For(EncodeTable(introductions));
+    signed_rounds_ = 0;
+
+    const Key random = Key::Random();
     WireWriter entry;
-    entry.Number(kProtocolVersion).Number(size()).Text(watch_->identity()).Text(own);
-    FUSECOMM_RETURN_IF_ERROR(store_.Set(Key(rank()), entry.bytes()));
-    if (rank() == 0) {
-      FUSECOMM_ASSIGN_OR_RETURN(const std::string entries, Collect(deadline));
-      FUSECOMM_RETURN_IF_ERROR(store_.Set(Key("table"), entries));
+    entry.Text(own);
+    for (int peer = 0; peer < size() && rank() == 0; ++peer) {
+      FUSECOMM_ASSIGN_OR_RETURN(
+          const std::string sealed,
+          KeyPair::Seal(random, Introduction::Decode(introductions[peer]).public_key));
+      entry.Text(sealed);
     }
-    FUSECOMM_ASSIGN_OR_RETURN(const std::string table, Await(Key("table"), deadline));
-    std::vector<std::string> all;
-    for (WireReader reader(table); !reader.done();) {
-      watch_->AddPeer(static_cast<int>(all.size()), reader.Text());
-      all.emplace_back(reader.Text());
+    FUSECOMM_ASSIGN_OR_RETURN(std::vector<std::string> all, GatherSigned(entry.bytes(), deadline));
+    // Only now is it certain that no introduction is left over from an earlier launch.
+    attempt_->NoteAllPresent();
+    for (int peer = 1; peer < size(); ++peer) {
+      FUSECOMM_RETURN_IF_ERROR(WithContext(
+          absl::StrCat("rank ", peer, " is of another job than rank 0"),
+          CheckSameJob(first.job_ids, Introduction::Decode(introductions[peer]).job_ids)));
     }
-    FUSECOMM_RETURN_IF_ERROR(CheckPeer(0, kProtocolVersion, all.size()));
+
+    WireReader sealed_keys(all[0]);
+    for (int skipped = 0; skipped <= rank(); ++skipped) sealed_keys.Text();
+    FUSECOMM_ASSIGN_OR_RETURN(const Key opened, pair.Open(sealed_keys.Text()));
+    admission_.job_key = signing_key_.For(opened.bytes());
+    for (std::string& each : all) each = std::string(WireReader(each).Text());
     return all;
   }
 
-  absl::StatusOr<std::string> Collect(Time deadline) {
-    WireWriter entries;
+  absl::StatusOr<std::vector<std::string>> GatherSigned(std::string_view own, Deadline& deadline) {
+    const auto claim = [round = ++signed_rounds_](int rank, std::string_view text) {
+      return WireWriter().Number(round).Number(rank).Text(text).bytes();
+    };
+    FUSECOMM_ASSIGN_OR_RETURN(
+        std::vector<std::string> all,
+        attempt_->Gather(WireWriter().Text(own).Text(signing_key_.Sign(claim(rank(), own))).bytes(),
+                         deadline));
     for (int peer = 0; peer < size(); ++peer) {
-      FUSECOMM_ASSIGN_OR_RETURN(const std::string entry, Await(Key(peer), deadline));
-      WireReader reader(entry);
-      const uint64_t version = reader.Number();
-      FUSECOMM_RETURN_IF_ERROR(CheckPeer(peer, version, reader.Number()));
-      const std::string_view identity = reader.Text();
-      entries.Text(identity).Text(reader.Text());
+      WireReader reader(all[peer]);
+      std::string text(reader.Text());
+      if (!signing_key_.Verify(claim(peer, text), reader.Text())) {
+        return Mismatch("rank ", peer, " and rank ", rank(),
+                        " have different keys. Unless they are ", "of different jobs, ",
+                        kHowToShareASecret);
+      }
+      all[peer] = std::move(text);
     }
-    return entries.bytes();
-  }
-
-  absl::StatusOr<std::string> Await(const std::string& key, Time deadline) {
-    constexpr std::chrono::milliseconds kLongestPause(20);
-    for (Duration pause = std::chrono::microseconds(100); Now() < deadline;
-         pause = std::min<Duration>(pause * 5 / 4, kLongestPause)) {
-      // First, since a rank that has finished is gone too, but then the key is there.
-      const absl::Status trouble = LookAround();
-      FUSECOMM_ASSIGN_OR_RETURN(std::optional<std::string> value, store_.Get(key));
-      if (value) return *std::move(value);
-      FUSECOMM_RETURN_IF_ERROR(trouble);
-      std::this_thread::sleep_for(pause);
-    }
-    std::vector<int> missing;
-    for (int peer = 0; peer < size(); ++peer) {
-      FUSECOMM_ASSIGN_OR_RETURN(const std::optional<std::string> entry, store_.Get(Key(peer)));
-      if (!entry) missing.push_back(peer);
-    }
-    if (missing.empty()) missing.push_back(0);
-    return TimedOut("start-up through the store timed out: ", NameRanks(missing),
-                    missing.size() == 1 ? " has" : " have", " not arrived");
-  }
-
-  // Often at first, when ranks overwrite each other's listing, and then seldom, to spare the store.
-  absl::Status LookAround() {
-    if (Now() < next_look_) return absl::OkStatus();
-    between_looks_ = std::min<Duration>(2 * between_looks_, kLongestBetweenLooks);
-    next_look_ = Now() + between_looks_;
-    FUSECOMM_RETURN_IF_ERROR(watch_->Announced());
-    FUSECOMM_RETURN_IF_ERROR(watch_->Refresh());
-    return watch_->CheckLocalPeers();
-  }
-
-  std::string Prefix() const { return absl::StrCat("fusecomm/", attempt_, "/"); }
-  std::string Key(const absl::AlphaNum& name) const {
-    return absl::StrCat(Prefix(), round_, "/", name);
+    return all;
   }
 
   Store& store_;
-  uint64_t attempt_ = 0;
-  int round_ = 0;
-  std::optional<DeathWatch> watch_;
-  Time next_look_;
-  Duration between_looks_ = std::chrono::microseconds(500);
+  const std::string secret_;
+  std::optional<StoreAttempt> attempt_;
+  Key signing_key_;
+  uint64_t signed_rounds_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Bootstrap> MakeStoreBootstrap(Store& store, int rank, int size) {
-  return std::make_unique<StoreBootstrap>(store, rank, size);
+std::unique_ptr<Bootstrap> MakeStoreBootstrap(Store& store, const RankInfo& rank_info) {
+  return std::make_unique<StoreBootstrap>(store, rank_info);
 }
 
 }  // namespace fusecomm

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "comm/bootstrap/bootstrap.h"
+#include "comm/bootstrap/launcher.h"
 
 namespace fusecomm {
 
@@ -18,6 +19,6 @@ class Store {
 };
 
 // The same ranks may use one store for one communicator after another.
-std::unique_ptr<Bootstrap> MakeStoreBootstrap(Store& store, int rank, int size);
+std::unique_ptr<Bootstrap> MakeStoreBootstrap(Store& store, const RankInfo& rank_info);
 
 }  // namespace fusecomm

@@ -14,7 +14,7 @@ namespace {
 class MemberBootstrap final : public Bootstrap {
  public:
   MemberBootstrap(Communicator& parent, std::span<const int> members, int rank)
-      : Bootstrap(rank, static_cast<int>(members.size())),
+      : Bootstrap(rank, static_cast<int>(members.size()), parent.backends().admission()),
         parent_(parent),
         members_(members),
         hub_(std::ranges::min(members)) {
@@ -28,7 +28,7 @@ class MemberBootstrap final : public Bootstrap {
 
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
-                                                     Time /*deadline*/) override {
+                                                     Deadline& /*deadline*/) override {
     const std::string entry = WireWriter().Number(order_hash_).Text(own).bytes();
     std::string table;
     if (parent_.rank() == hub_) {

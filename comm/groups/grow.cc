@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kMaxTableBytes = 1024 * kMiB;
 
 // A frame starts with the sponsor's status. Returns the rest.
-absl::StatusOr<std::string> HearSponsor(FramedSocket& sponsor, Time deadline) {
+absl::StatusOr<std::string> HearSponsor(FramedSocket& sponsor, Deadline& deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(const std::string frame, sponsor.Receive(kMaxTableBytes, deadline));
   FUSECOMM_RETURN_IF_ERROR(WireReader(frame).Status());
   return frame.substr(WireWriter().Status(absl::OkStatus()).bytes().size());
@@ -16,10 +16,12 @@ absl::StatusOr<std::string> HearSponsor(FramedSocket& sponsor, Time deadline) {
 
 class JoinerBootstrap final : public Bootstrap {
  public:
-  JoinerBootstrap(FramedSocket& sponsor, int size) : Bootstrap(size - 1, size), sponsor_(sponsor) {}
+  JoinerBootstrap(FramedSocket& sponsor, int size, Admission admission)
+      : Bootstrap(size - 1, size, std::move(admission)), sponsor_(sponsor) {}
 
  private:
-  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own, Time deadline) override {
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
+                                                     Deadline& deadline) override {
     sponsor_.Send(own, deadline).IgnoreError();  // A sponsor that has closed may have said why.
     FUSECOMM_ASSIGN_OR_RETURN(const std::string table, sponsor_.Receive(kMaxTableBytes, deadline));
     return DecodeTable(table, size());
@@ -30,15 +32,21 @@ class JoinerBootstrap final : public Bootstrap {
 
 absl::StatusOr<std::shared_ptr<Communicator>> JoinThrough(FramedSocket& sponsor,
                                                           const std::shared_ptr<Runtime>& runtime,
-                                                          const Settings& settings, Time deadline) {
+                                                          const Settings& settings,
+                                                          Deadline& deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(const std::string welcome, HearSponsor(sponsor, deadline));
   WireReader reader(welcome);
-  JoinerBootstrap bootstrap(sponsor, static_cast<int>(reader.Number()));
+  const auto size = static_cast<int>(reader.Number());
+  const uint64_t agreements = reader.Number();
+  Admission admission{.own_host = PublicHostOf(OwnAddressOf(sponsor.stream().socket()))};
+  FUSECOMM_RETURN_IF_ERROR(admission.SetKey(reader.Text()));
+  JoinerBootstrap bootstrap(sponsor, size, std::move(admission));
   FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> comm,
                             Communicator::Create(runtime, bootstrap, settings));
-  comm->agreements = reader.Number();
+  comm->agreements = agreements;
   sponsor.Send("", deadline).IgnoreError();
-  FUSECOMM_RETURN_IF_ERROR(HearSponsor(sponsor, Now() + settings.timeout).status());
+  Deadline for_the_verdict(settings.timeout);
+  FUSECOMM_RETURN_IF_ERROR(HearSponsor(sponsor, for_the_verdict).status());
   return comm;
 }
 
@@ -64,7 +72,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Grow(Communicator& comm, JoinListe
 absl::StatusOr<std::shared_ptr<Communicator>> Join(const std::shared_ptr<Runtime>& runtime,
                                                    const JoinTerms& terms,
                                                    const Settings& settings) {
-  for (const Time deadline = Now() + settings.timeout;;) {
+  for (Deadline deadline(settings.timeout);;) {
     FUSECOMM_ASSIGN_OR_RETURN(FramedSocket sponsor, AskToJoin(terms, deadline));
     absl::StatusOr<std::shared_ptr<Communicator>> comm =
         JoinThrough(sponsor, runtime, settings, deadline);

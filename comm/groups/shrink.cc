@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "comm/core/wire.h"
-#include "comm/groups/survivors.h"
+#include "comm/membership/survivors.h"
 
 namespace fusecomm {
 namespace {
@@ -14,25 +14,29 @@ constexpr std::chrono::seconds kJoinersTime(10);
 // The sponsor passes on what its joiner says, and sends it every table.
 class SurvivorsBootstrap final : public Bootstrap {
  public:
-  SurvivorsBootstrap(Survivors& survivors, int rank, int size, Duration patience,
-                     FramedSocket* joiner)
-      : Bootstrap(rank, size), survivors_(survivors), patience_(patience), joiner_(joiner) {}
+  SurvivorsBootstrap(Survivors& survivors, int rank, int size, Admission admission,
+                     Duration patience, FramedSocket* joiner)
+      : Bootstrap(rank, size, std::move(admission)),
+        survivors_(survivors),
+        patience_(patience),
+        joiner_(joiner) {}
 
   absl::StatusOr<std::string> HearJoiner() {
     absl::StatusOr<std::optional<std::string>> frame;
+    Deadline deadline(kJoinersTime);
     FUSECOMM_RETURN_IF_ERROR(survivors_.Await(
         [&] {
           frame = joiner_->TryReceive(kMaxEntryBytes);
           return !frame.ok() || frame->has_value();
         },
-        Now() + kJoinersTime));
+        deadline));
     if (!frame.ok()) return frame.status();
     return frame->value_or("");
   }
 
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
-                                                     Time /*deadline*/) override {
+                                                     Deadline& /*deadline*/) override {
     ++exchanges_;
     FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(rank()), own));
     if (joiner_ != nullptr) {
@@ -40,12 +44,12 @@ class SurvivorsBootstrap final : public Bootstrap {
       FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(size() - 1), theirs));
     }
     std::vector<std::string> all(size());
-    const Time deadline = Now() + patience_ + kJoinersTime;
+    Deadline deadline(patience_ + kJoinersTime);
     for (int member = 0; member < size(); ++member) {
       FUSECOMM_ASSIGN_OR_RETURN(all[member], survivors_.Hear(Topic(member), deadline));
     }
-    if (joiner_ != nullptr)
-      FUSECOMM_RETURN_IF_ERROR(joiner_->Send(EncodeTable(all), Now() + kJoinersTime));
+    if (Deadline to_send(kJoinersTime); joiner_ != nullptr)
+      FUSECOMM_RETURN_IF_ERROR(joiner_->Send(EncodeTable(all), to_send));
     return all;
   }
 
@@ -58,23 +62,29 @@ class SurvivorsBootstrap final : public Bootstrap {
 };
 
 absl::StatusOr<std::shared_ptr<Communicator>> TryRound(Communicator& old, const Regrouping& how,
-                                                       Survivors& survivors,
-                                                       const Survivors::Roster& roster,
+                                                       Survivors& survivors, const Roster& roster,
                                                        FramedSocket* joiner) {
   const auto rank =
       static_cast<int>(std::ranges::find(roster.members, old.rank()) - roster.members.begin());
   const int size = static_cast<int>(roster.members.size()) + (roster.sponsor >= 0 ? 1 : 0);
+  const Admission& admission = old.backends().admission();
   if (joiner != nullptr) {
-    const std::string welcome =
-        WireWriter().Status(absl::OkStatus()).Number(size).Number(roster.agreements).bytes();
-    FUSECOMM_RETURN_IF_ERROR(joiner->Send(welcome, Now() + kJoinersTime));
+    WireWriter welcome;
+    welcome.Status(absl::OkStatus()).Number(size).Number(roster.agreements);
+    FUSECOMM_RETURN_IF_ERROR(joiner->TrySend(welcome.Text(admission.job_key.bytes()).bytes()));
   }
-  SurvivorsBootstrap bootstrap(survivors, rank, size, how.patience, joiner);
+  SurvivorsBootstrap bootstrap(survivors, rank, size, admission, how.patience, joiner);
   FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> comm,
                             Communicator::Create(old.runtime(), bootstrap, how.settings));
   if (joiner != nullptr) FUSECOMM_RETURN_IF_ERROR(bootstrap.HearJoiner().status());
-  if (!survivors.Confirm(Now() + how.patience + kJoinersTime))
-    return PeerLost("shrink: another rank has begun again");
+  if (Deadline deadline(how.patience + kJoinersTime); !survivors.Confirm(deadline)) {
+    // Others may have gone on with it. They must not take its end here for a death without a vote.
+    const auto channel = comm->backends().TakeOutOfBandChannel();
+    const absl::Status recorded =
+        channel.ok() ? (*channel)->RecordVote(kVotesElsewhere) : channel.status();
+    return recorded.ok() ? PeerLost("shrink: another rank has begun again")
+                         : SystemFailure("shrink: ", recorded.message());
+  }
   comm->agreements = roster.agreements;
   return comm;
 }
@@ -96,15 +106,13 @@ absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const R
   // A round fails through the loss of a rank or a joiner, or follows one that did.
   for (int rounds_left = 2 * old.size() + 2;; --rounds_left) {
     FUSECOMM_ASSIGN_OR_RETURN(
-        const Survivors::Roster roster,
+        const Roster roster,
         survivors.Meet({old.agreements, is_growing, joiner.valid()}, how.patience));
     const bool is_sponsor = roster.sponsor == old.rank();
     absl::StatusOr<std::shared_ptr<Communicator>> comm =
         TryRound(old, how, survivors, roster, is_sponsor ? &joiner : nullptr);
     if (is_sponsor)
-      std::exchange(joiner, {})
-          .Send(WireWriter().Status(comm.status()).bytes(), Now())
-          .IgnoreError();
+      std::exchange(joiner, {}).TrySend(WireWriter().Status(comm.status()).bytes()).IgnoreError();
     is_growing = false;
     if (!comm.ok() && rounds_left > 0 && (roster.sponsor >= 0 || IsLossOfARank(comm.status())))
       continue;
@@ -113,8 +121,6 @@ absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const R
     for (const auto& group : dependents) group->backends().NoteReplaced();
     old.backends().NoteReplaced();
     old.monitor().board().Withdraw();
-    // A rank on another host that comes late must not take us for dead, and go on alone.
-    if (old.topology().host_count() > 1) (*comm)->backends().Keep(std::move(channel));
     return comm;
   }
 }

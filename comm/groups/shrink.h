@@ -3,14 +3,13 @@
 
 #include <memory>
 
-#include "comm/bootstrap/frames.h"
 #include "comm/communicator.h"
+#include "comm/security/framed_socket.h"
 
 namespace fusecomm {
 
 struct Regrouping {
-  // A rank that is neither known to be dead nor comes within this is left out, if the others
-  // outnumber such ranks.
+  // A rank that stays silent for this long is left out, if the others have a quorum.
   Duration patience;
   Settings settings;
   std::vector<int> excluded;  // They count as dead.

@@ -1,25 +1,21 @@
 #include "comm/init/backends.h"
 
 #include "comm/backend/hierarchical/backend.h"
+#include "comm/backend/hierarchical/out_of_band.h"
 #include "comm/backend/nccl/backend.h"
 #include "comm/backend/shm/out_of_band.h"
-#include "comm/backend/ucx/out_of_band.h"
-#include "comm/core/wire.h"
 #include "comm/init/peer_info.h"
 
 namespace fusecomm {
 namespace {
 
-absl::StatusOr<std::unique_ptr<ucx::Worker>> OpenWorker(Runtime& runtime) {
-  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<const ucx::Context> context, runtime.UcxContext());
-  return ucx::Worker::Create(std::move(context));
-}
-
 absl::StatusOr<std::unique_ptr<shm::Host>> OpenHost(Runtime& runtime, shm::Handshake& handshake,
                                                     std::span<const PeerInfo> peers,
-                                                    const std::vector<int>& ranks, int local_rank,
+                                                    const Topology& topology, int rank,
                                                     LinkListener& listener, Health& health,
                                                     Time deadline) {
+  const std::vector<int>& ranks = topology.RanksOn(topology.HostOf(rank));
+  const int local_rank = topology.LocalRankOf(rank);
   FUSECOMM_ASSIGN_OR_RETURN(shm::LocalResources resources,
                             handshake.Complete(local_rank, ranks, deadline));
   std::vector<std::shared_ptr<const ProcessHandles>> processes;
@@ -42,16 +38,20 @@ std::vector<BoardLayout::Member> MembersOf(std::span<const PeerInfo> peers,
                                            const Topology& topology) {
   std::vector<BoardLayout::Member> members;
   for (const PeerInfo& peer : peers) {
-    members.push_back({peer.runtime_id, static_cast<int32_t>(peer.pid),
-                       topology.HostOf(static_cast<int>(members.size()))});
+    members.push_back(
+        {peer.runtime_id, peer.process, topology.HostOf(static_cast<int>(members.size()))});
   }
   return members;
 }
 
 }  // namespace
 
-Backends::Backends(Topology topology) : topology_(std::move(topology)) {}
-Backends::~Backends() = default;
+Backends::Backends(Topology topology, Admission admission, const Health& health)
+    : topology_(std::move(topology)), admission_(std::move(admission)), health_(health) {}
+
+Backends::~Backends() {
+  if (across_ != nullptr && health_.ok() && !channel_taken_) network_->enlisted().Dismiss();
+}
 
 absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Bootstrap& bootstrap,
                                                            Settings& settings,
@@ -59,67 +59,70 @@ absl::StatusOr<std::unique_ptr<Backends>> Backends::Create(Runtime& runtime, Boo
                                                            ControlGroup& group) {
   OperationQueue& queue = dispatcher.QueueFor(MemoryKind::kHost);
   Health& health = dispatcher.health();
-  const Time deadline = Now() + settings.timeout;
+  Deadline deadline(settings.timeout);
   const int rank = bootstrap.rank();
-  const PeerInfo own = PeerInfo::Own(runtime.id(), settings, rank);
+  const PeerInfo own = PeerInfo::Own(runtime, settings);
+  const bool is_kept_apart =
+      settings.backend == BackendChoice::kTcp || settings.backend == BackendChoice::kUcx;
   shm::Handshake handshake;
+  shm::Handshake among_siblings;
+  absl::Status status = handshake.Open(own.token);
+  if (is_kept_apart) status.Update(among_siblings.Open(~own.token));
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<std::string> encoded,
-                            bootstrap.Share(handshake.Open(own.token), own.Encode(), deadline));
+                            bootstrap.Share(status, own.Encode(), deadline));
   std::vector<PeerInfo> peers;
   std::ranges::transform(encoded, std::back_inserter(peers), PeerInfo::Decode);
   FUSECOMM_ASSIGN_OR_RETURN(const Topology topology, TopologyOf(peers, settings.backend));
-  const std::vector<int>& local_ranks = topology.RanksOn(topology.HostOf(rank));
-  const int local_rank = topology.LocalRankOf(rank);
+  const Topology hosts = HostsOf(peers);
+  std::unique_ptr<Backends> backends(new Backends(topology, bootstrap.admission(), health));
 
-  absl::StatusOr<std::unique_ptr<ucx::Worker>> worker = nullptr;
-  if (topology.host_count() > 1) worker = OpenWorker(runtime);
-  // A failure takes the worker with it, so shrinking needs another.
-  absl::StatusOr<std::unique_ptr<ucx::Worker>> spare = nullptr;
-  if (topology.host_count() > 1) spare = OpenWorker(runtime);
-  WireWriter own_addresses;
-  for (const auto* each : {&worker, &spare})
-    own_addresses.Text(each->ok() && **each != nullptr ? (**each)->address() : "");
-  absl::Status status = worker.status();
-  status.Update(spare.status());
-  status.Update(handshake.Offer(peers[local_ranks[0]].token, local_rank, runtime.engine().handles(),
-                                deadline));
-  FUSECOMM_ASSIGN_OR_RETURN(std::vector<std::string> addresses,
-                            bootstrap.Share(status, own_addresses.bytes(), deadline));
+  if (topology.host_count() > 1) {
+    backends->network_ = std::make_unique<Network>(runtime, settings, peers, topology, rank);
+    status = backends->network_->Open(bootstrap.admission());
+  }
+  Network* const network = backends->network_.get();
+  const auto offer = [&](shm::Handshake& each, const Topology& among, uint64_t token_mask) {
+    const PeerInfo& leader = peers[among.leaders()[among.HostOf(rank)]];
+    return each.Offer(leader.token ^ token_mask, among.LocalRankOf(rank),
+                      runtime.engine().handles(), deadline.at());
+  };
+  status.Update(offer(handshake, topology, 0));
+  if (is_kept_apart) status.Update(offer(among_siblings, hosts, ~uint64_t{0}));
+  FUSECOMM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> addresses,
+      bootstrap.Share(status, network != nullptr ? network->Addresses() : "", deadline));
 
-  absl::StatusOr<std::unique_ptr<shm::Host>> local = OpenHost(
-      runtime, handshake, peers, local_ranks, local_rank, queue.listener(), health, deadline);
+  const auto open = [&](shm::Handshake& each, const Topology& among,
+                        std::unique_ptr<shm::Host>& host) {
+    FUSECOMM_ASSIGN_OR_RETURN(
+        host, OpenHost(runtime, each, peers, among, rank, queue.listener(), health, deadline.at()));
+    return absl::OkStatus();
+  };
+  status = open(handshake, topology, backends->local_);
+  if (is_kept_apart) status.Update(open(among_siblings, hosts, backends->siblings_));
   absl::StatusOr<std::unique_ptr<StatusBoard>> board =
-      local.ok() ? StatusBoard::Open((*local)->segment.file(), topology, rank) : local.status();
-  FUSECOMM_RETURN_IF_ERROR(bootstrap.Share(board.status(), "", deadline).status());
+      status.ok() ? StatusBoard::Open(backends->local_->segment.file(), topology, rank) : status;
+  FUSECOMM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> obstacles,
+      bootstrap.Share(board.status(), network != nullptr ? network->Introduce(addresses) : "",
+                      deadline));
   (*board)->Publish(peers[0].token, settings.is_group, MembersOf(peers, topology));
   dispatcher.monitor().Connect(*std::move(board));
 
-  std::unique_ptr<Backends> backends(new Backends(topology));
-  backends->local_ = *std::move(local);
-  std::vector<std::string> spare_addresses;
-  for (std::string& both : addresses) {
-    WireReader reader(both);
-    const std::string first(reader.Text());
-    spare_addresses.emplace_back(reader.Text());
-    both = first;
-  }
-  if (*spare != nullptr) {
-    (*spare)->Introduce(rank, spare_addresses);
-    backends->channel_ = ucx::MakeOutOfBandChannel(*std::move(spare), rank, bootstrap.size());
-  }
-  if (*worker == nullptr) {
+  if (network == nullptr) {
     backends->host_ = std::make_unique<shm::SharedMemoryBackend>(*backends->local_);
     dispatcher.Connect(backends->local_->local_peers);
   } else {
-    (*worker)->Introduce(rank, addresses);
     auto across = std::make_unique<hierarchical::HierarchicalBackend>(
-        rank, topology, *backends->local_, *std::move(worker), queue.listener(), health);
+        rank, topology, *backends->local_, network->Choose(obstacles, dispatcher.monitor().log),
+        queue.listener(), health);
     dispatcher.Connect(across->detector());
+    backends->across_ = across.get();
     backends->host_ = std::move(across);
   }
   queue.Connect(*backends->host_);
 
-  if (settings.local_rank < 0) settings.local_rank = local_rank;
+  if (settings.local_rank < 0) settings.local_rank = topology.LocalRankOf(rank);
   const auto meanwhile = [&engine = runtime.engine(), &dispatcher] {
     engine.Poll();
     return dispatcher.is_open() ? absl::OkStatus()
@@ -143,7 +146,10 @@ void Backends::NoteReplaced() { nccl_->LowerFailureFlag(); }
 absl::StatusOr<std::unique_ptr<OutOfBandChannel>> Backends::TakeOutOfBandChannel() {
   if (channel_taken_) return Invalid("the communicator has shrunk or grown already");
   channel_taken_ = true;
-  return channel_ != nullptr ? std::move(channel_) : shm::MakeOutOfBandChannel(*local_);
+  if (across_ == nullptr) return shm::MakeOutOfBandChannel(*local_);
+  return hierarchical::MakeOutOfBandChannel(
+      network_->TakeSpare(), (siblings_ != nullptr ? siblings_ : local_)->local_peers,
+      network_->enlisted(), *across_);
 }
 
 }  // namespace fusecomm

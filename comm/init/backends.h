@@ -4,17 +4,21 @@
 
 #include <memory>
 
-#include "comm/backend/out_of_band.h"
 #include "comm/bootstrap/bootstrap.h"
 #include "comm/core/topology.h"
+#include "comm/init/network.h"
 #include "comm/init/runtime.h"
 #include "comm/init/settings.h"
+#include "comm/membership/out_of_band.h"
 #include "comm/queue/dispatcher.h"
 #include "sharp/verdict.h"
 
 namespace fusecomm {
 namespace shm {
 struct Host;
+}
+namespace hierarchical {
+class HierarchicalBackend;
 }
 namespace nccl {
 class NcclBackend;
@@ -31,27 +35,30 @@ class Backends {
   ~Backends();
 
   const Topology& topology() const { return topology_; }
+  const Admission& admission() const { return admission_; }
 
   // Collective, once the communicator works.
   absl::Status RequestSharp(sharp::Mode mode, sharp::Use use);
   sharp::Report sharp() const;
 
-  // For shrinking. It works once.
+  // For shrinking. It works once, and the result must not outlive this.
   absl::StatusOr<std::unique_ptr<OutOfBandChannel>> TakeOutOfBandChannel();
   // Its failure no longer concerns the work on its GPU. Needs the engine's lock.
   void NoteReplaced();
-  void Keep(std::unique_ptr<OutOfBandChannel> used) { used_channel_ = std::move(used); }
 
  private:
-  explicit Backends(Topology topology);
+  Backends(Topology topology, Admission admission, const Health& health);
 
   const Topology topology_;
+  const Admission admission_;
+  const Health& health_;
+  std::unique_ptr<Network> network_;  // Only across hosts.
   std::unique_ptr<shm::Host> local_;
+  // Only where the settings keep this host's ranks from sharing memory: to see each other's ends.
+  std::unique_ptr<shm::Host> siblings_;
   std::unique_ptr<Backend> host_;  // Uses `local_`.
+  hierarchical::HierarchicalBackend* across_ = nullptr;
   std::unique_ptr<nccl::NcclBackend> nccl_;
-
-  std::unique_ptr<OutOfBandChannel> channel_;  // Across hosts; on one, it is made when needed.
-  std::unique_ptr<OutOfBandChannel> used_channel_;
   bool channel_taken_ = false;
 };
 

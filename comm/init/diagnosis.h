@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <optional>
-#include "comm/os/status.h"
+#include "comm/init/settings.h"
 
 namespace fusecomm {
 
@@ -17,7 +17,13 @@ struct BackendDiagnosis {
   std::vector<std::string> transports;
 };
 
-std::vector<BackendDiagnosis> DiagnoseBackends();
+std::vector<BackendDiagnosis> DiagnoseBackends(const Settings& settings);
+
+struct RdmaDiagnosis {
+  std::vector<std::string> devices;
+  absl::Status status;  // Why a job would not use them, and what to do.
+};
+RdmaDiagnosis DiagnoseRdma(const Settings& settings);
 
 // What on this machine keeps SHARP from any group, if anything is known to.
 std::optional<std::string> DiagnoseSharp();

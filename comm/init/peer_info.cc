@@ -3,9 +3,11 @@
 #include <set>
 
 #include "comm/backend/shm/segment.h"
-#include "comm/backend/ucx/context.h"
 #include "comm/core/wire.h"
 #include "comm/os/machine.h"
+#include "comm/transport/tcp/address.h"
+#include "comm/transport/ucx/defaults.h"
+#include "comm/transport/ucx/rdma_devices.h"
 
 namespace fusecomm {
 namespace {
@@ -13,6 +15,7 @@ namespace {
 std::string SharedSettings(const Settings& settings) {
   WireWriter writer;
   writer.Text("the back end").Text(Name(settings.backend));
+  writer.Text("FUSECOMM_ENCRYPT").Text(settings.encrypt ? "on" : "off");
   writer.Text("SHARP").Text(Name(settings.sharp));
   writer.Text("reproducible mode").Text(settings.reproducible ? "on" : "off");
   return writer.Text("comparing GPU calls").Text(settings.compare_gpu_calls ? "on" : "off").bytes();
@@ -41,28 +44,33 @@ std::string PeerInfo::Encode() const {
       .Text(cores)
       .Number(quota_millicores)
       .Text(ucx_segments)
-      .Number(pid)
+      .Number(std::bit_cast<uint64_t>(process))
+      .Number(network)
+      .Text(rdma_obstacle)
       .bytes();
 }
 
 PeerInfo PeerInfo::Decode(std::string_view bytes) {
   WireReader reader(bytes);
   const auto text = [&] { return std::string(reader.Text()); };
-  return {reader.Number(), reader.Number(), text(), text(),         text(),
-          text(),          reader.Number(), text(), reader.Number()};
+  return {reader.Number(), reader.Number(), text(),
+          text(),          text(),          text(),
+          reader.Number(), text(),          std::bit_cast<ProcessId>(reader.Number()),
+          reader.Number(), text()};
 }
 
-PeerInfo PeerInfo::Own(uint64_t runtime_id, const Settings& settings, int rank) {
-  PeerInfo info{.runtime_id = runtime_id,
+PeerInfo PeerInfo::Own(const Runtime& runtime, const Settings& settings) {
+  PeerInfo info{.runtime_id = runtime.id(),
                 .token = RandomIdentity(),
                 .shared_settings = SharedSettings(settings),
-                .host = settings.backend == BackendChoice::kUcx
-                            ? absl::StrCat(rank)
-                            : absl::StrCat(SharingIdentity(), "/", settings.host_name),
+                .host = absl::StrCat(SharingIdentity(), "/", settings.host_name),
                 .kernel = KernelIdentity(),
                 .quota_millicores = static_cast<uint64_t>(CoreQuota().value_or(1e9) * 1000),
-                .ucx_segments = ucx::SegmentSizes(),
-                .pid = static_cast<uint64_t>(getpid())};
+                .ucx_segments = settings.backend == BackendChoice::kUcx ? ucx::SegmentSizes() : "",
+                .process = ProcessId::Own(),
+                .network = tcp::OwnNetwork(),
+                .rdma_obstacle = runtime.rdma_obstacle()};
+  if (info.rdma_obstacle.empty()) info.rdma_obstacle = ucx::CheckRdmaDevices().message();
   for (const int core : AllowedCores()) {
     info.cores.resize(core / 8 + 1);
     info.cores.back() = static_cast<char>(info.cores.back() | 1 << core % 8);
@@ -85,12 +93,19 @@ bool IsCrowded(std::span<const PeerInfo> peers, std::string_view kernel) {
   return ranks > std::min(cores.size(), quota_millicores / 1000);
 }
 
+Topology HostsOf(std::span<const PeerInfo> peers) {
+  std::vector<std::string> hosts;
+  for (const PeerInfo& info : peers) hosts.push_back(info.host);
+  return Topology(hosts);
+}
+
 absl::StatusOr<Topology> TopologyOf(std::span<const PeerInfo> peers, BackendChoice backend) {
   std::vector<std::string> hosts;
   for (const PeerInfo& info : peers) {
     FUSECOMM_RETURN_IF_ERROR(CompareSettings(hosts.size(), WireReader(info.shared_settings),
                                              WireReader(peers[0].shared_settings)));
-    hosts.push_back(info.host);
+    const bool is_alone = backend == BackendChoice::kUcx || backend == BackendChoice::kTcp;
+    hosts.push_back(is_alone ? absl::StrCat(hosts.size()) : info.host);
   }
   Topology topology(hosts);
   if (backend == BackendChoice::kShm && topology.host_count() > 1) {
@@ -103,9 +118,8 @@ absl::StatusOr<Topology> TopologyOf(std::span<const PeerInfo> peers, BackendChoi
     return Mismatch("ranks disagree on UCX's segments: rank ", rank, " has ",
                     peers[rank].ucx_segments, "; rank 0 has ", peers[0].ucx_segments);
   }
-  if (topology.most_on_a_host() > shm::kMaxLocalRanks) {
-    return Invalid(topology.most_on_a_host(), " ranks share a host; the limit is ",
-                   shm::kMaxLocalRanks);
+  if (const int most = HostsOf(peers).most_on_a_host(); most > shm::kMaxLocalRanks) {
+    return Invalid(most, " ranks share a host; the limit is ", shm::kMaxLocalRanks);
   }
   return topology;
 }

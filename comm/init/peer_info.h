@@ -5,7 +5,9 @@
 #include <string>
 
 #include "comm/core/topology.h"
+#include "comm/init/runtime.h"
 #include "comm/init/settings.h"
+#include "comm/os/processes.h"
 
 namespace fusecomm {
 
@@ -18,9 +20,11 @@ struct PeerInfo {
   std::string cores;  // One bit each.
   uint64_t quota_millicores;
   std::string ucx_segments;
-  uint64_t pid;
+  ProcessId process;
+  uint64_t network;
+  std::string rdma_obstacle;  // Empty if RDMA is worth trying.
 
-  static PeerInfo Own(uint64_t runtime_id, const Settings& settings, int rank);
+  static PeerInfo Own(const Runtime& runtime, const Settings& settings);
   static PeerInfo Decode(std::string_view bytes);
   std::string Encode() const;
 };
@@ -28,7 +32,10 @@ struct PeerInfo {
 // Whether the ranks under `kernel` outnumber the cores that they have between them.
 bool IsCrowded(std::span<const PeerInfo> peers, std::string_view kernel);
 
-// Fails if the ranks disagree on their settings.
+// Which ranks could share memory.
+Topology HostsOf(std::span<const PeerInfo> peers);
+
+// Which ranks do. Fails if the ranks disagree on their settings.
 absl::StatusOr<Topology> TopologyOf(std::span<const PeerInfo> peers, BackendChoice backend);
 
 }  // namespace fusecomm

@@ -1,7 +1,5 @@
 #include "comm/init/runtime.h"
 
-#include "comm/backend/ucx/worker.h"
-
 namespace fusecomm {
 
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::Create() {
@@ -28,13 +26,24 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
   return runtime;
 }
 
-absl::StatusOr<std::shared_ptr<const ucx::Context>> Runtime::UcxContext() {
+absl::StatusOr<std::shared_ptr<ucx::Context>> Runtime::UcxContext(
+    const ucx::Context::Options& options) {
   const MutexLock lock(mutex_);
-  if (ucx_context_ == nullptr) {
-    FUSECOMM_ASSIGN_OR_RETURN(ucx_context_, ucx::Context::Create());
-    FUSECOMM_RETURN_IF_ERROR(ucx::ReadRoutes(ucx_context_));
+  std::shared_ptr<ucx::Context>& context = ucx_contexts_[options.use];
+  if (context == nullptr) {
+    FUSECOMM_ASSIGN_OR_RETURN(context, ucx::Context::Create(options));
   }
-  return ucx_context_;
+  return context;
+}
+
+std::string Runtime::rdma_obstacle() const {
+  const MutexLock lock(mutex_);
+  return rdma_obstacle_;
+}
+
+void Runtime::NoteRdmaObstacle(std::string obstacle) {
+  const MutexLock lock(mutex_);
+  rdma_obstacle_ = std::move(obstacle);
 }
 
 }  // namespace fusecomm

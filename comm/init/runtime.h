@@ -5,14 +5,14 @@
 #include <memory>
 
 #include "comm/backend/shm/handshake.h"
+#include "comm/membership/witness_link.h"
 #include "comm/os/machine.h"
 #include "comm/os/mutex.h"
 #include "comm/progress/engine.h"
+#include "comm/transport/tcp/listener.h"
+#include "comm/transport/ucx/context.h"
 
 namespace fusecomm {
-namespace ucx {
-class Context;
-}  // namespace ucx
 
 class Runtime {
  public:
@@ -25,15 +25,24 @@ class Runtime {
   uint64_t id() const { return id_; }
   Engine& engine() const { return *engine_; }
   shm::ProcessHandleCache& processes() { return processes_; }
-  // Starts UCX on first use.
-  absl::StatusOr<std::shared_ptr<const ucx::Context>> UcxContext();
+  tcp::Listener& listener() { return listener_; }
+  WitnessLink& witness() { return witness_; }
+
+  // Starts UCX for that use the first time.
+  absl::StatusOr<std::shared_ptr<ucx::Context>> UcxContext(const ucx::Context::Options& options);
+  // Why RDMA has failed this process, if it has, so that later communicators need not try again.
+  std::string rdma_obstacle() const;
+  void NoteRdmaObstacle(std::string obstacle);
 
  private:
   const uint64_t id_ = RandomIdentity();
   const std::shared_ptr<Engine> engine_;
   shm::ProcessHandleCache processes_;
-  Mutex mutex_;
-  std::shared_ptr<const ucx::Context> ucx_context_ ABSL_GUARDED_BY(mutex_);
+  tcp::Listener listener_{[this] { engine_->WakeSleeper(); }};
+  WitnessLink witness_;
+  mutable Mutex mutex_;
+  std::map<ucx::Use, std::shared_ptr<ucx::Context>> ucx_contexts_ ABSL_GUARDED_BY(mutex_);
+  std::string rdma_obstacle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fusecomm

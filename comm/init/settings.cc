@@ -7,12 +7,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "comm/os/machine.h"
 
 namespace fusecomm {
 namespace {
 
-constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "shm", "ucx"});
+constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "shm", "ucx", "tcp"});
 
 // Leaves `choice` alone if the variable is unset, and otherwise sets it to the word's position.
 template <typename Choice>
@@ -35,6 +36,18 @@ absl::Status ReadSwitch(const char* variable, bool& on) {
   return ReadChoice(variable, std::to_array<std::string_view>({"off", "on"}), on);
 }
 
+absl::Status ReadPorts(const char* variable, tcp::PortRange& ports) {
+  const std::optional<std::string> text = EnvironmentVariable(variable);
+  if (!text) return absl::OkStatus();
+  const std::vector<std::string> ends = absl::StrSplit(*text, absl::ByAnyChar("-:"));
+  if (ends.size() <= 2 && absl::SimpleAtoi(ends.front(), &ports.first) &&
+      absl::SimpleAtoi(ends.back(), &ports.last) && 0 < ports.first && ports.first <= ports.last &&
+      ports.last <= 65535)
+    return absl::OkStatus();
+  return Invalid(variable, " is '", *text,
+                 "'; it must be ports from 1 to 65535, as in 40000-40015");
+}
+
 }  // namespace
 
 std::string_view Name(BackendChoice choice) { return kBackendNames[static_cast<size_t>(choice)]; }
@@ -42,6 +55,11 @@ std::string_view Name(BackendChoice choice) { return kBackendNames[static_cast<s
 absl::StatusOr<Settings> Settings::FromEnvironment() {
   Settings settings{.host_name = EnvironmentVariable("FUSECOMM_HOST").value_or("")};
   FUSECOMM_RETURN_IF_ERROR(ReadChoice("FUSECOMM_BACKEND", kBackendNames, settings.backend));
+  FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_ENCRYPT", settings.encrypt));
+  FUSECOMM_RETURN_IF_ERROR(ReadPorts("FUSECOMM_PORT_RANGE", settings.ports));
+  FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_UCX_WAKEUP", settings.ucx_wakeup));
+  settings.interfaces = absl::StrSplit(EnvironmentVariable("FUSECOMM_INTERFACE").value_or(""),
+                                       absl::ByAnyChar(", "), absl::SkipWhitespace());
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_PROGRESS_THREAD", settings.progress_thread));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_REPRODUCIBLE", settings.reproducible));
   FUSECOMM_RETURN_IF_ERROR(ReadSwitch("FUSECOMM_COMPARE_GPU_CALLS", settings.compare_gpu_calls));

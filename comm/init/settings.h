@@ -8,13 +8,14 @@
 #include "comm/monitor/logger.h"
 #include "comm/os/clock.h"
 #include "comm/os/status.h"
+#include "comm/transport/tcp/listener.h"
 #include "sharp/policy.h"
 
 namespace fusecomm {
 
 class Tracer;
 
-enum class BackendChoice : uint8_t { kAuto, kShm, kUcx };
+enum class BackendChoice : uint8_t { kAuto, kShm, kUcx, kTcp };
 std::string_view Name(BackendChoice choice);
 
 struct Settings {
@@ -24,6 +25,11 @@ struct Settings {
   // Ranks with different names count as being on different hosts.
   std::string host_name;
   bool is_group = false;
+
+  bool encrypt = true;
+  std::vector<std::string> interfaces;  // The only ones that other hosts may use; empty for all.
+  tcp::PortRange ports;
+  bool ucx_wakeup = true;
 
   int gpu = -1;         // Negative: the local rank's.
   int local_rank = -1;  // In the whole job. Negative until it is known.

@@ -59,16 +59,16 @@ std::vector<CallView> CallsIn(CallLog log) {
 
 }  // namespace
 
-std::vector<BoardReader> BoardReader::FindAll(std::span<const int> pids) {
+std::vector<BoardReader> BoardReader::FindAll(std::span<const ProcessId> processes) {
   std::map<ino_t, BoardReader> found;
   for (const ProcessInfo& process : ProcessesOfThisUser()) {
-    if (!pids.empty() && std::ranges::count(pids, process.own_pid) == 0) continue;
+    if (!processes.empty() && std::ranges::count(processes, process.own_id) == 0) continue;
     for (const std::string& path : OpenFilesNamed(process.pid, "/memfd:fusecomm (deleted)")) {
       struct stat file{};
       if (stat(path.c_str(), &file) != 0) continue;
       BoardReader& board = found[file.st_ino];
       if (!board.file_.valid()) board.file_ = Descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
-      board.holders_[process.own_pid] = process;
+      board.holders_[process.own_id] = process;
     }
   }
   std::vector<BoardReader> boards;
@@ -88,18 +88,18 @@ CommView BoardReader::Read() const {
   for (const auto& member : ReadArray<BoardLayout::Member>(file_, sizeof(header_), header_.size)) {
     const auto rank = static_cast<int>(comm.pids.size());
     comm.runtime_ids.push_back(member.runtime_id);
-    comm.pids.push_back(member.pid);
+    comm.pids.push_back(member.process.pid);
     comm.hosts.push_back(member.host);
     if (member.host != header_.host) continue;
     const BoardLayout::Record& record = records.at(comm.ranks.size());
     RankView& view = comm.ranks.emplace_back(RankView{.rank = rank,
-                                                      .pid = member.pid,
+                                                      .pid = member.process.pid,
                                                       .process = ProcessState::kGone,
                                                       .has_left = record.has_left,
                                                       .failure = record.failure.data(),
                                                       .collectives = record.calls.collectives,
                                                       .calls = CallsIn(record.calls)});
-    if (const auto holder = holders_.find(member.pid); holder != holders_.end()) {
+    if (const auto holder = holders_.find(member.process); holder != holders_.end()) {
       view.pid = holder->second.pid;
       view.process = holder->second.is_stopped ? ProcessState::kStopped : ProcessState::kRunning;
     }

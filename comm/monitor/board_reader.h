@@ -13,8 +13,8 @@ namespace fusecomm {
 
 class BoardReader {
  public:
-  // Those of the processes that know themselves by `pids`, or of all if there are none.
-  static std::vector<BoardReader> FindAll(std::span<const int> pids = {});
+  // Those of `processes`, or of all if there are none.
+  static std::vector<BoardReader> FindAll(std::span<const ProcessId> processes = {});
 
   uint64_t id() const { return header_.id; }
   CommView Read() const;
@@ -31,7 +31,7 @@ class BoardReader {
 
   Descriptor file_;
   BoardLayout::Header header_{};
-  std::map<int, ProcessInfo> holders_;  // By their own ids.
+  std::map<ProcessId, ProcessInfo> holders_;
 };
 
 }  // namespace fusecomm

@@ -76,7 +76,7 @@ void StatusBoard::Ask(Backend& backend, const FailureDetector& detector, bool ev
       if (every_rank == (topology_.LocalRankOf(peer) > 0)) backend.SendStatusMessage({peer});
     } else if (every_rank && detector.ConnectionFaultOf(peer).empty()) {
       departed.ranks.push_back({.rank = peer,
-                                .pid = members()[peer].pid,
+                                .pid = members()[peer].process.pid,
                                 .process = ProcessState::kGone,
                                 .has_left = departure == Departure::kClosed});
     }
@@ -85,11 +85,11 @@ void StatusBoard::Ask(Backend& backend, const FailureDetector& detector, bool ev
 }
 
 std::string StatusBoard::DescribeHost() const {
-  std::vector<int> pids;
+  std::vector<ProcessId> processes;
   for (const int rank : topology_.RanksOn(topology_.HostOf(rank_)))
-    pids.push_back(members()[rank].pid);
+    processes.push_back(members()[rank].process);
   std::vector<CommView> comms;
-  for (const BoardReader& board : BoardReader::FindAll(pids)) comms.push_back(board.Read());
+  for (const BoardReader& board : BoardReader::FindAll(processes)) comms.push_back(board.Read());
   return Encode(comms);
 }
 

@@ -12,6 +12,7 @@
 #include "comm/backend/shm/shared_file.h"
 #include "comm/core/topology.h"
 #include "comm/monitor/flight_recorder.h"
+#include "comm/os/processes.h"
 
 namespace fusecomm {
 
@@ -19,7 +20,7 @@ namespace fusecomm {
 struct BoardLayout {
   struct Member {
     uint64_t runtime_id;  // The same in all of a process's communicators.
-    int32_t pid;
+    ProcessId process;
     int32_t host;
   };
   struct Record {
@@ -27,7 +28,7 @@ struct BoardLayout {
     std::array<char, 503> failure;
     CallLog calls;
   };
-  static constexpr uint64_t kMagic = 0xf05e'c033'0001'0000 + sizeof(Record);
+  static constexpr uint64_t kMagic = 0xf05e'c033'0002'0000 + sizeof(Record);
   struct Header {
     uint64_t magic;
     uint64_t id;

@@ -13,11 +13,15 @@ using std::chrono::milliseconds;
 // A ping starts this long before a deadline, so that the answers are in when it passes.
 constexpr milliseconds kPingTime(400);
 constexpr std::chrono::seconds kStallTime(60);
+// Between the checks of a rank that runs and waits.
+constexpr milliseconds kLongestGap(500);
 
 }  // namespace
 
 absl::Status Watchdog::CheckHealth(Time now, std::span<const Pending* const> all,
                                    FailureDetector& detector) {
+  if (now - last_check_ > kLongestGap) [[unlikely]]
+    Postpone(now - last_check_, all);
   for (const Pending* pending : all) {
     for (const Operation* batch = pending->on_links.front(); batch != nullptr;
          batch = batch->next) {
@@ -31,6 +35,23 @@ absl::Status Watchdog::CheckHealth(Time now, std::span<const Pending* const> all
   }
   last_check_ = now;
   return CheckDeadlines(now, all, detector);
+}
+
+// Time in which this rank did not look says nothing of its peers, which may have been stopped too.
+void Watchdog::Postpone(Duration gap, std::span<const Pending* const> all) {
+  gap -= kLongestGap / 2;
+  for (const Pending* pending : all) {
+    for (const OperationList* list : {&pending->in_order, &pending->on_links}) {
+      for (Operation* operation = list->front(); operation != nullptr;
+           operation = operation->next) {
+        for (std::optional<Time>* time : {&operation->deadline, &operation->outlasts_peer_since}) {
+          if (*time) **time += gap;
+        }
+      }
+    }
+  }
+  last_check_ += gap;
+  pinged_at_.reset();
 }
 
 Duration Watchdog::TimeoutOf(const Operation& operation) const {

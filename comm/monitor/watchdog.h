@@ -22,6 +22,7 @@ class Watchdog {
   Duration TimeoutOf(const Operation& operation) const;
 
  private:
+  void Postpone(Duration gap, std::span<const Pending* const> all);
   void NoteWait(Time now, const Operation* waiting, const Backend& backend);
   absl::Status CheckDeparted(Time now, Operation& running, const Backend& backend,
                              FailureDetector& detector) const;

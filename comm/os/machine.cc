@@ -75,13 +75,15 @@ const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++fork_generation
 
 std::string KernelIdentity() { return FirstLine("/proc/sys/kernel/random/boot_id"); }
 
-std::string SharingIdentity() {
+std::string NetworkIdentity() {
   struct stat network{};
   stat("/proc/self/ns/net", &network);
   // Clones of one virtual machine can share a boot id, and differ only in name.
   return absl::StrCat(KernelIdentity(), "/", FirstLine("/proc/sys/kernel/hostname"), "/",
-                      network.st_ino, "/", geteuid());
+                      network.st_ino);
 }
+
+std::string SharingIdentity() { return absl::StrCat(NetworkIdentity(), "/", geteuid()); }
 
 std::vector<int> AllowedCores() {
   std::vector<int> cores;

@@ -14,6 +14,9 @@ namespace fusecomm {
 // Equal for processes under one running kernel, which therefore compete for its cores.
 std::string KernelIdentity();
 
+// Equal for processes that share a loopback interface.
+std::string NetworkIdentity();
+
 // Equal for processes that can hand each other memory: one kernel, network namespace and user.
 std::string SharingIdentity();
 

@@ -1,7 +1,7 @@
 #include "comm/os/process_handles.h"
 
-#include <fcntl.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 
 #include <array>
@@ -11,13 +11,14 @@ namespace fusecomm {
 absl::StatusOr<ProcessHandles> ProcessHandles::ForThisProcess() {
   ProcessHandles handles{.doorbell = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
   if (!handles.doorbell.valid()) return ErrnoError("create an event descriptor");
-  // A process descriptor is better than a pipe, which a forked child would keep open.
+  // A process descriptor is better than a socket, which a child of a raw clone() keeps open.
   handles.liveness = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
   if (!handles.liveness.valid()) {
     std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError("create a pipe");
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+      return ErrnoError("open a socket");
     handles.liveness = Descriptor(ends[0]);
-    handles.liveness_writer = Descriptor(ends[1]);
+    handles.liveness_writer = PrivateSocket(Descriptor(ends[1]));
   }
   return handles;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/os/descriptor.h"
+#include "comm/os/private_socket.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
@@ -9,8 +10,8 @@ namespace fusecomm {
 struct ProcessHandles {
   Descriptor doorbell;  // Readable once rung.
   Descriptor liveness;  // Readable once the process has ended.
-  Descriptor
-      liveness_writer;  // Only in the owner, and only where `liveness` is a pipe: its other end.
+  // Only in the owner, and only where `liveness` is one of a pair of sockets: the other.
+  PrivateSocket liveness_writer;
 
   static absl::StatusOr<ProcessHandles> ForThisProcess();
 

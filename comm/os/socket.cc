@@ -37,15 +37,6 @@ SocketAddress NameOf(const Descriptor& socket, decltype(getsockname) query) {
   return address;
 }
 
-int ErrorOfConnecting(const Descriptor& connection, const SocketAddress& address, Time deadline) {
-  int error = connect(connection.get(), Raw(address), address.length) == 0 ? 0 : errno;
-  if (error != EINPROGRESS) return error;
-  if (!WaitUntilReady(connection.get(), POLLOUT, deadline)) return ETIMEDOUT;
-  socklen_t length = sizeof(error);
-  getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &length);
-  return error;
-}
-
 bool IsAcceptablePeer(const Descriptor& socket) {
   const SocketAddress own = NameOf(socket, getsockname);
   if (own.storage.ss_family == AF_UNIX) {
@@ -94,18 +85,22 @@ SocketAddress LocalAddress(std::string_view name) {
   return address;
 }
 
+std::string JoinHostPort(std::string_view host, int port) {
+  return host.find(':') == std::string_view::npos ? absl::StrCat(host, ":", port)
+                                                  : absl::StrCat("[", host, "]:", port);
+}
+
 absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& host, int port) {
-  const addrinfo hints{.ai_flags = AI_PASSIVE | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  const int error = getaddrinfo(host.empty() ? nullptr : host.c_str(), std::to_string(port).c_str(),
-                                &hints, &found);
+  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
   if (error != 0) return Invalid("cannot resolve the host '", host, "': ", gai_strerror(error));
   std::vector<SocketAddress> addresses;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
     SocketAddress& address = addresses.emplace_back();
     std::memcpy(&address.storage, entry->ai_addr, entry->ai_addrlen);
     address.length = entry->ai_addrlen;
-    address.text = absl::StrCat(host.empty() ? "*" : host, ":", port);
+    address.text = JoinHostPort(host, port);
   }
   freeaddrinfo(found);
   std::ranges::stable_partition(
@@ -113,8 +108,35 @@ absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& hos
   return addresses;
 }
 
+SocketAddress LoopbackAddress(int port) {
+  SocketAddress address{.length = sizeof(sockaddr_in), .text = absl::StrCat("127.0.0.1:", port)};
+  *reinterpret_cast<sockaddr_in*>(&address.storage) = {
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  return address;
+}
+
+SocketAddress WildcardAddress(int port) {
+  const bool has_ipv6 = OpenSocket(AF_INET6).ok();
+  SocketAddress address{
+      .length = static_cast<socklen_t>(has_ipv6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in)),
+      .text = absl::StrCat("*:", port)};
+  // Both families keep these two in the same place.
+  address.storage.ss_family = has_ipv6 ? AF_INET6 : AF_INET;
+  reinterpret_cast<sockaddr_in*>(&address.storage)->sin_port = htons(port);
+  return address;
+}
+
+SocketAddress OwnAddressOf(const Descriptor& socket) { return NameOf(socket, getsockname); }
+
+int PortOf(const Descriptor& socket) {
+  const SocketAddress bound = OwnAddressOf(socket);
+  return ntohs(reinterpret_cast<const sockaddr_in*>(&bound.storage)->sin_port);
+}
+
 absl::StatusOr<Descriptor> Listen(const SocketAddress& address, bool shares_port) {
   FUSECOMM_ASSIGN_OR_RETURN(Descriptor listener, OpenSocket(address.storage.ss_family));
+  if (const int off = 0; address.storage.ss_family == AF_INET6)
+    setsockopt(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
   if (const int on = 1; shares_port)
     setsockopt(listener.get(), SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
   if (bind(listener.get(), Raw(address), address.length) != 0 ||
@@ -138,29 +160,26 @@ absl::StatusOr<Descriptor> Accept(const Descriptor& listener) {
   }
 }
 
-bool Refuses(const SocketAddress& address, Time deadline) {
-  const absl::StatusOr<Descriptor> probe = OpenSocket(address.storage.ss_family);
-  return probe.ok() && ErrorOfConnecting(*probe, address, deadline) == ECONNREFUSED;
+absl::StatusOr<Descriptor> StartConnecting(const SocketAddress& address, int& error) {
+  FUSECOMM_ASSIGN_OR_RETURN(Descriptor connection, OpenSocket(address.storage.ss_family));
+  error = connect(connection.get(), Raw(address), address.length) == 0 ? 0 : errno;
+  if (error == 0 && !IsAcceptablePeer(connection)) error = ECONNREFUSED;
+  return connection;
 }
 
-std::optional<SocketAddress> PublicAddressOf(int listener) {
-  SocketAddress address{.length = sizeof(sockaddr_storage)};
-  if (getsockname(listener, reinterpret_cast<sockaddr*>(&address.storage), &address.length) != 0)
-    return std::nullopt;
-  const in_addr_t v4 =
-      ntohl(reinterpret_cast<const sockaddr_in*>(&address.storage)->sin_addr.s_addr);
-  const in6_addr& v6 = reinterpret_cast<const sockaddr_in6*>(&address.storage)->sin6_addr;
-  const bool is_public = address.storage.ss_family == AF_INET
-                             ? v4 != INADDR_ANY && v4 >> IN_CLASSA_NSHIFT != IN_LOOPBACKNET
-                             : address.storage.ss_family == AF_INET6 &&
-                                   !IN6_IS_ADDR_LOOPBACK(&v6) && !IN6_IS_ADDR_UNSPECIFIED(&v6);
-  return is_public ? std::optional(address) : std::nullopt;
+int ErrorOfConnecting(const Descriptor& connection, Time deadline) {
+  if (!WaitUntilReady(connection.get(), POLLOUT, deadline)) return EINPROGRESS;
+  int error = 0;
+  socklen_t length = sizeof(error);
+  getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  return error == 0 && !IsAcceptablePeer(connection) ? ECONNREFUSED : error;
 }
 
 absl::StatusOr<Descriptor> Connect(const SocketAddress& address, Time deadline) {
-  FUSECOMM_ASSIGN_OR_RETURN(Descriptor connection, OpenSocket(address.storage.ss_family));
-  int error = ErrorOfConnecting(connection, address, deadline);
-  if (error == 0 && !IsAcceptablePeer(connection)) error = ECONNREFUSED;
+  int error = 0;
+  FUSECOMM_ASSIGN_OR_RETURN(Descriptor connection, StartConnecting(address, error));
+  if (error == EINPROGRESS) error = ErrorOfConnecting(connection, deadline);
+  if (error == EINPROGRESS) error = ETIMEDOUT;
   if (error != 0) {
     return PeerLost(ErrnoError(absl::StrCat("connect to ", address.text), error).message());
   }
@@ -233,14 +252,12 @@ bool IsVacant(const SocketAddress& address) {
 }
 
 absl::StatusOr<ReservedPort> ReserveLoopbackPort() {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<SocketAddress> any_port,
-                            ResolveAddress("127.0.0.1", 0));
+  const SocketAddress any_port = LoopbackAddress(0);
   FUSECOMM_ASSIGN_OR_RETURN(Descriptor holder, OpenSocket(AF_INET));
-  if (bind(holder.get(), Raw(any_port[0]), any_port[0].length) != 0) {
+  if (bind(holder.get(), Raw(any_port), any_port.length) != 0) {
     return ErrnoError("reserve a loopback port");
   }
-  const SocketAddress bound = NameOf(holder, getsockname);
-  const int port = ntohs(reinterpret_cast<const sockaddr_in*>(&bound.storage)->sin_port);
+  const int port = PortOf(holder);
   return ReservedPort{.holder = std::move(holder), .port = port};
 }
 

@@ -24,7 +24,14 @@ struct SocketAddress {
 // An address in the abstract namespace: it has no file, and is private to a network namespace.
 SocketAddress LocalAddress(std::string_view name);
 
-// IPv4 addresses come first. An empty `host` means every interface.
+SocketAddress LoopbackAddress(int port);
+// Every interface, over IPv4 and IPv6.
+SocketAddress WildcardAddress(int port);
+
+// "node1:29500" or "[::1]:29500".
+std::string JoinHostPort(std::string_view host, int port);
+
+// IPv4 addresses come first.
 absl::StatusOr<std::vector<SocketAddress>> ResolveAddress(const std::string& host, int port);
 
 // With `shares_port`, this user's other processes may listen there too, and each connection goes to
@@ -38,10 +45,13 @@ absl::StatusOr<Descriptor> Accept(const Descriptor& listener);
 // Fails with PeerLost if nobody listens at `address`, or if another user does at a local one.
 absl::StatusOr<Descriptor> Connect(const SocketAddress& address, Time deadline);
 
-// Whether the host at `address` answers by then that nobody listens there.
-bool Refuses(const SocketAddress& address, Time deadline);
-// Where other hosts reach a listening socket; nothing for one on loopback.
-std::optional<SocketAddress> PublicAddressOf(int listener);
+// Connect() in two steps that need not wait. `error` and the second one's result are 0 once it is
+// connected, EINPROGRESS until that is known, and otherwise the errno.
+absl::StatusOr<Descriptor> StartConnecting(const SocketAddress& address, int& error);
+int ErrorOfConnecting(const Descriptor& connection, Time deadline = Time());
+
+SocketAddress OwnAddressOf(const Descriptor& socket);
+int PortOf(const Descriptor& socket);
 
 // These three fail with PeerLost if the other side has closed, and with TimedOut at `deadline`.
 absl::Status SendAll(const Descriptor& socket, std::string_view bytes, Time deadline);

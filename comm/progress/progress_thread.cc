@@ -1,10 +1,6 @@
 #include "comm/progress/progress_thread.h"
 
-#include <pthread.h>
-
-#include <csignal>
-
-#include "absl/cleanup/cleanup.h"
+#include "comm/os/thread.h"
 
 namespace fusecomm {
 namespace {
@@ -31,14 +27,8 @@ ProgressThread::~ProgressThread() {
 void ProgressThread::Launch(std::function<void()> work) {
   const MutexLock lock(shared_->mutex);
   if (running_) return;
-  // The thread inherits this mask, and so leaves the program's signals to the program's threads.
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
-  thread_ = std::thread([shared = shared_, work = std::move(work)] { Loop(*shared, work); });
-  pthread_setname_np(thread_.native_handle(), "fusecomm");
+  thread_ =
+      StartThread("fusecomm", [shared = shared_, work = std::move(work)] { Loop(*shared, work); });
   running_ = true;
 }
 

@@ -17,6 +17,15 @@ class MatchList {
     recent_.emplace_back(Key{tag, peer, added_++}, std::move(item));
   }
 
+  // Only for a list whose entries all name their peer.
+  bool Has(uint64_t tag, int peer) {
+    if (indexed_.empty() && !recent_.empty() && Matches(recent_.front().first, tag, peer))
+      return true;
+    Index();
+    const auto first = indexed_.lower_bound({tag, peer, 0});
+    return first != indexed_.end() && Matches(first->first, tag, peer);
+  }
+
   std::optional<Item> Take(uint64_t tag, int peer) {
     // Usually things match in the order of their coming, and are never indexed.
     if (indexed_.empty() && !recent_.empty() && Matches(recent_.front().first, tag, peer)) {
@@ -24,7 +33,7 @@ class MatchList {
       recent_.pop_front();
       return item;
     }
-    for (; !recent_.empty(); recent_.pop_front()) indexed_.insert(std::move(recent_.front()));
+    Index();
     auto oldest = indexed_.end();
     for (auto first = indexed_.lower_bound({tag, kAnySource, 0});
          first != indexed_.end() && first->first.tag == tag;) {
@@ -47,6 +56,9 @@ class MatchList {
     auto operator<=>(const Key&) const = default;
   };
 
+  void Index() {
+    for (; !recent_.empty(); recent_.pop_front()) indexed_.insert(std::move(recent_.front()));
+  }
   static bool Matches(const Key& key, uint64_t tag, int peer) {
     return key.tag == tag && (key.peer == peer || key.peer == kAnySource || peer == kAnySource);
   }

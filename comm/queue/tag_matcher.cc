@@ -36,6 +36,25 @@ void TagMatcher::PostRecv(Transfer& recv) {
   Match(recv, early->peer, early->envelope, early->payload.data());
 }
 
+bool TagMatcher::Expects(int peer, const Envelope& envelope) {
+  switch (envelope.kind) {
+    case Envelope::Kind::kEager:
+      return envelope.bytes <= kEagerMessageBytes;
+    case Envelope::Kind::kOffer:
+      return envelope.bytes > kEagerMessageBytes && envelope.bytes <= kMaxBufferBytes;
+    case Envelope::Kind::kAccept:
+      return offered_.Has(envelope.id, peer);
+    case Envelope::Kind::kBody: {
+      const auto recv = accepted_.find({peer, envelope.id});
+      // A body comes once.
+      return recv != accepted_.end() && envelope.bytes != 0 &&
+             std::exchange(recv->second->awaited_bytes, 0) == envelope.bytes;
+    }
+    default:
+      return false;
+  }
+}
+
 void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
   if (envelope.kind == Envelope::Kind::kAccept || envelope.kind == Envelope::Kind::kTaken) {
     Transfer& send = *offered_.Take(envelope.id, peer).value_or(nullptr);
@@ -71,7 +90,9 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
     return Complete(recv);
   }
   recv.id = envelope.id;
-  accepted_[{peer, envelope.id}] = &recv;
+  recv.awaited_bytes = envelope.bytes;
+  if (!accepted_.emplace(std::pair(peer, envelope.id), &recv).second)
+    return health_.Fail(PeerLost("rank ", peer, " is cut off: it has offered one message twice"));
   backend_->LinkTo(peer)->Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr,
                                nullptr);
 }

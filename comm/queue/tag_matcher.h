@@ -35,6 +35,7 @@ class TagMatcher final : public LinkListener {
     std::vector<std::byte> payload;
   };
 
+  bool Expects(int peer, const Envelope& envelope) override;
   void Delivered(int peer, const Envelope& envelope, const std::byte* payload) override;
   std::byte* BodyTarget(int peer, uint32_t id) override;
   void BodyLanded(int peer, uint32_t id) override;

@@ -25,6 +25,16 @@ void Limit(int resource, rlim_t value) {
   EXPECT(setrlimit(resource, &limit) == 0);
 }
 
+void Forbid(uint32_t system_call, uint32_t error) {
+  auto filter = std::to_array<sock_filter>(
+      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+       BPF_JUMP(BPF_JMP | BPF_JEQ, system_call, 1, 0), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+       BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | error)});
+  const sock_fprog program{filter.size(), filter.data()};
+  EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+}
+
 void RunLargeAndSmall(Rank& self) {
   const Subject subject(self.comm());
   for (const char* collective : {"all_reduce", "sendrecv", "alltoall"}) {
@@ -35,20 +45,18 @@ void RunLargeAndSmall(Rank& self) {
 
 TEST_CASE("every limit on open files works or is a clear error") {
   const int files = GENERATE(5, 6, 7, 8, 9, 10, 12, 14, 18, 24, 32, 36, 40, 48);
-  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "2").With("UCX_LOG_LEVEL", "fatal"),
-           [files](Rank& self) {
-             Limit(RLIMIT_NOFILE, files);
-             fusecomm_comm* comm = nullptr;
-             fusecomm_status status = fusecomm_comm_create(nullptr, &comm);
-             if (status == FUSECOMM_OK) status = fusecomm_barrier(comm, nullptr, nullptr);
-             if (status != FUSECOMM_OK)
-               Expect(
-                   std::string(fusecomm_last_error()).find("ulimit -n") != std::string::npos ||
-                       std::string(fusecomm_last_error())
-                               .find("rank " + std::to_string(1 - self.rank)) != std::string::npos,
-                   fusecomm_last_error(), __FILE__, __LINE__);
-             fusecomm_comm_destroy(comm);
-           });
+  RunRanks(World(GENERATE("aa", "ab")).With("FUSECOMM_TIMEOUT", "2"), [files](Rank& self) {
+    Limit(RLIMIT_NOFILE, files);
+    fusecomm_comm* comm = nullptr;
+    fusecomm_status status = fusecomm_comm_create(nullptr, &comm);
+    if (status == FUSECOMM_OK) status = fusecomm_barrier(comm, nullptr, nullptr);
+    if (status != FUSECOMM_OK)
+      Expect(std::string(fusecomm_last_error()).find("ulimit -n") != std::string::npos ||
+                 std::string(fusecomm_last_error()).find("rank " + std::to_string(1 - self.rank)) !=
+                     std::string::npos,
+             fusecomm_last_error(), __FILE__, __LINE__);
+    fusecomm_comm_destroy(comm);
+  });
 }
 
 TEST_CASE("memory that one rank may not have is an error on all, and harms nothing") {
@@ -68,10 +76,13 @@ TEST_CASE("memory that one rank may not have is an error on all, and harms nothi
 }
 
 #ifndef __SANITIZE_ADDRESS__  // Its own allocator cannot work under such a limit.
-TEST_CASE("a rank with little address space for UCX works, or is named with the cause") {
+TEST_CASE("a rank with little address space for the network works, or is named with the cause") {
   const size_t spare = GENERATE(as<size_t>(), 0, 4, 16, 40, 100) * kMiB;
   const bool from_the_start = GENERATE(false, true);
-  const World world = World("ab").With("FUSECOMM_TIMEOUT", "2").With("MALLOC_ARENA_MAX", "1");
+  const World world = World("ab")
+                          .With("FUSECOMM_BACKEND", GENERATE("auto", "ucx"))
+                          .With("FUSECOMM_TIMEOUT", "2")
+                          .With("MALLOC_ARENA_MAX", "1");
   RunRanks(world, [=](Rank& self) {
     std::vector<float> data(300'000);
     fusecomm_comm* comm = nullptr;
@@ -95,14 +106,7 @@ TEST_CASE("a rank with little address space for UCX works, or is named with the 
 
 TEST_CASE("nothing needs cross-memory attach") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
-    auto filter = std::to_array<sock_filter>(
-        {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
-         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
-         BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)});
-    const sock_fprog program{filter.size(), filter.data()};
-    EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+    for (const int call : {SYS_process_vm_readv, SYS_process_vm_writev}) Forbid(call, EPERM);
     // A receiver first tries it on its second long message.
     for (int turn = 0; turn < 3; ++turn) RunLargeAndSmall(self);
   });
@@ -138,6 +142,25 @@ TEST_CASE("a rank that is frozen for most of each period, as under a CPU quota, 
   });
 }
 
+TEST_CASE("a job that is suspended for longer than its timeout goes on") {
+  const bool in_start_up = GENERATE(false, true);
+  RunRanks(GENERATE(World("aa"), World("ab")).With("FUSECOMM_TIMEOUT", "2"), [=](Rank& self) {
+    const pid_t rank = getpid();
+    const int waiter = self.world.hosts == "aa" ? 0 : 1;
+    if (!in_start_up) ExpectWorking(self.comm());
+    self.Meet();
+    const pid_t scheduler = fork();
+    if (scheduler == 0) {
+      SleepMs(200);
+      kill(rank, SIGSTOP);
+      SleepMs(self.rank == waiter ? 2200 : 2800);
+      _exit(kill(rank, SIGCONT));
+    }
+    if (self.rank != waiter) waitpid(scheduler, nullptr, 0);
+    ExpectWorking(self.comm());
+  });
+}
+
 TEST_CASE("a forked child cannot use or tear down its parent's communicator") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     cpp::Wait(cpp::Create(fusecomm_barrier, self.comm(), nullptr));
@@ -157,7 +180,9 @@ TEST_CASE("a forked child cannot use or tear down its parent's communicator") {
 TEST_CASE("a forked child does not hide its parent's death") {
   World world = GENERATE(from_range(EveryBackend(3)));
   world.may_die = 2;
-  RunRanks(world, [](Rank& self) {
+  const bool has_pidfd = GENERATE(true, false);
+  RunRanks(world, [has_pidfd](Rank& self) {
+    if (!has_pidfd) Forbid(SYS_pidfd_open, ENOSYS);
     ExpectWorking(self.comm());
     self.Meet();
     if (self.rank == 2) {

@@ -20,7 +20,6 @@ def on_ranks(size, **variables):
     def run_rank(body, rank, port):
         os.environ.update(
             variables,
-            UCX_TLS="tcp",
             FUSECOMM_RANK=str(rank),
             FUSECOMM_WORLD_SIZE=str(size),
             FUSECOMM_RENDEZVOUS=f"127.0.0.1:{port}",
@@ -46,7 +45,7 @@ def on_ranks(size, **variables):
     return run
 
 
-@pytest.mark.parametrize("backend", ["shm", "ucx"])
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
 @pytest.mark.parametrize("kind", ["plain", "bucket", "strided", "async"])
 def test_every_collective(backend, kind):
     @on_ranks(3, FUSECOMM_BACKEND=backend)

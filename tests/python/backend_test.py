@@ -19,7 +19,7 @@ REDUCIBLE = [
     torch.int32,
     torch.int64,
 ]
-on_both_backends = pytest.mark.parametrize("backend", ["shm", "ucx"])
+on_both_backends = pytest.mark.parametrize("backend", ["shm", "tcp"])
 
 
 def values(rank, count=6, dtype=torch.float32):

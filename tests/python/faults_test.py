@@ -13,7 +13,7 @@ import fusecomm
 from fusecomm.torch import DataParallel, Options
 from torch_ranks import on_ranks
 
-pytestmark = pytest.mark.parametrize("backend", ["shm", "ucx"])
+pytestmark = pytest.mark.parametrize("backend", ["shm", "tcp"])
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

@@ -14,7 +14,7 @@ from fusecomm.sync import Sync
 from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer
 from torch_ranks import on_ranks
 
-APART = {"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"}
+APART = {"FUSECOMM_BACKEND": "tcp"}
 
 
 def make(wire=torch.int8, reduce_scatter=False, **options):

@@ -76,8 +76,9 @@ def main(kind, count, calls=1 << 30):
     except fusecomm.Error as error:
         report = {"error": str(error), "at": time.monotonic()}
         shrunk = ctypes.c_void_p()
-        library.fusecomm_comm_shrink(comm, ctypes.c_double(1.5), None, ctypes.byref(shrunk))
+        library.fusecomm_comm_shrink(comm, ctypes.c_double(2.5), None, ctypes.byref(shrunk))
         report["size"] = library.fusecomm_comm_size(shrunk)
+        report["why"] = None if shrunk else library.fusecomm_last_error().decode()
     print(json.dumps(report), flush=True)
     input()
 

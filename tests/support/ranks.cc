@@ -37,8 +37,8 @@ struct Board {
       {"FUSECOMM_TIMEOUT", "100"},
       // NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
       {"NCCL_HOSTID", std::to_string(rank)},
-      {"UCX_TLS", "tcp"},
-      {"UCX_NET_DEVICES", "lo"}};
+      {"HOME", getenv("TEST_TMPDIR") != nullptr ? getenv("TEST_TMPDIR") : "/nonexistent"}};
+  if (!IsOverRdma()) variables.emplace_back("UCX_NET_DEVICES", "lo");
   variables.insert(variables.end(), world.variables.begin(), world.variables.end());
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
   try {
@@ -77,9 +77,12 @@ World World::With(const std::string& name, const std::string& value) const {
   return changed;
 }
 
+bool IsOverRdma() { return getenv("TEST_RDMA") != nullptr; }
+
 std::vector<World> EveryBackend(int ranks) {
-  std::vector<World> worlds = {{std::string(ranks, 'a'), {}},
-                               {std::string(ranks, 'a'), {{"FUSECOMM_BACKEND", "ucx"}}}};
+  const World together(std::string(ranks, 'a'), {});
+  std::vector<World> worlds = {together,
+                               together.With("FUSECOMM_BACKEND", IsOverRdma() ? "ucx" : "tcp")};
   if (ranks > 2) worlds.push_back({"aa" + std::string(ranks - 2, 'b'), {}});
   return worlds;
 }
@@ -87,6 +90,7 @@ std::vector<World> EveryBackend(int ranks) {
 fusecomm_comm* Rank::comm() {
   if (comm_ != nullptr) return comm_.get();
   comm_ = cpp::Create(fusecomm_comm_create, nullptr);
+  if (IsOverRdma()) EXPECT(!BackendOf(comm_.get()).ends_with("tcp"));
   if (world.memory == FUSECOMM_DEVICE) tools::OpenGpu(comm_.get());
   return comm_.get();
 }
@@ -144,12 +148,19 @@ void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   CHECK(failures.empty());
 }
 
+std::string BackendOf(fusecomm_comm* comm) {
+  fusecomm_comm_info info{.struct_size = sizeof(info)};
+  EXPECT_OK(fusecomm_comm_get_info(comm, &info));
+  return info.backend;
+}
+
 void ExpectWorking(fusecomm_comm* comm) {
   const int size = fusecomm_comm_size(comm);
   int32_t value = fusecomm_comm_rank(comm) + 1;
   EXPECT_OK(
       fusecomm_all_reduce(comm, &value, &value, 1, FUSECOMM_INT32, FUSECOMM_SUM, nullptr, nullptr));
   EXPECT(value == size * (size + 1) / 2);
+  if (IsOverRdma()) EXPECT(!BackendOf(comm).ends_with("tcp"));
 }
 
 void SleepMs(int milliseconds) {

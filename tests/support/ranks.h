@@ -28,7 +28,7 @@ void ExpectStatus(fusecomm_status actual, fusecomm_status wanted,
                   std::initializer_list<std::string> words, const char* file, int line);
 
 // Where ranks are. One letter for each names its host: "aab" puts ranks 0 and 1 on one host and
-// rank 2 on another. Hosts talk through UCX over loopback TCP.
+// rank 2 on another. Hosts talk over loopback.
 struct World {
   World(const char* host_letters) : hosts(host_letters) {}  // NOLINT(google-explicit-constructor)
   World(std::string host_letters, std::vector<std::pair<std::string, std::string>> environment)
@@ -44,7 +44,10 @@ struct World {
   int may_die = -1;  // This rank may end any way, and is killed if it outlasts the others.
 };
 
-// Shared memory alone, UCX alone, and the two together.
+// In the emulated machine of tests/rdma, where every job on several hosts must choose RDMA.
+bool IsOverRdma();
+
+// Shared memory alone, the transport between hosts alone, and the two together.
 std::vector<World> EveryBackend(int ranks);
 
 class Rank {
@@ -75,6 +78,8 @@ class Rank {
 
 // Fails the current test unless every rank finishes `body` without a failed expectation.
 void RunRanks(const World& world, const std::function<void(Rank&)>& body);
+
+std::string BackendOf(fusecomm_comm* comm);
 
 // All-reduces rank + 1, and expects the right sum.
 void ExpectWorking(fusecomm_comm* comm);

@@ -95,9 +95,8 @@ class Job:
         if self.places:
             with open(f"/run/netns/{self.places[slot][0]}") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            os.environ["UCX_NET_DEVICES"] = "eth0"
         where = "FUSECOMM_JOIN" if joins else "FUSECOMM_RENDEZVOUS"
-        os.environ.update({where: self._addresses, "FUSECOMM_SECRET": "s", "UCX_TLS": "tcp"})
+        os.environ.update({where: self._addresses, "FUSECOMM_SECRET": "5" * 64})
         os.environ.update(NCCL_HOSTID=str(os.getpid()), **variables)
         rank, size = (0, 1) if joins else (slot, self.size)
         store = dist.HashStore() if joins else dist.FileStore(str(self.folder / "store"), size)

@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 
 def _run_rank(body, rank, size, file, options, variables):
     # NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
-    os.environ.update({"UCX_TLS": "tcp", "NCCL_HOSTID": str(rank), **variables})
+    os.environ.update({"NCCL_HOSTID": str(rank), **variables})
     # After a fork PyTorch makes its thread pool anew, and autograd's threads would race to do it.
     torch.set_num_threads(1)
     torch.manual_seed(0)

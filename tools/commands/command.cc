@@ -97,8 +97,7 @@ Outcome JobFlags::Run(const std::function<Outcome()>& body) const {
   if (sharp == 2 && memory == FUSECOMM_HOST)
     return Unsupported("SHARP is required, but it works only on a GPU; add --device cuda");
   if (ranks > 0)
-    return RunRanks(ranks, /*bind=*/true, /*pass_bad_usage=*/true,
-                    [&] { return ExitStatusOf(body); });
+    return RunRanks({.ranks = ranks}, /*pass_bad_usage=*/true, [&] { return ExitStatusOf(body); });
   FUSECOMM_ASSIGN_OR_RETURN(const std::optional<RankInfo> rank_info, RankInfoFromEnvironment());
   if (!rank_info)
     return Invalid("give --ranks N, or start this with fusecomm run, torchrun, mpirun or srun");
@@ -113,10 +112,10 @@ BenchmarkGroup JobFlags::Join() const {
           memory};
 }
 
-Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body,
-                 std::optional<int> respawns) {
+Outcome RunRanks(const LaunchOptions& options, bool pass_bad_usage,
+                 const std::function<int()>& body) {
   constexpr int kShellSignalBase = 128;
-  FUSECOMM_ASSIGN_OR_RETURN(const JobEnd end, LaunchRanks(ranks, bind, body, respawns));
+  FUSECOMM_ASSIGN_OR_RETURN(const JobEnd end, LaunchRanks(options, body));
   if (end.ok()) return 0;
   if (end.interrupt != 0) {
     Complain(end.Describe() + "; all ranks were ended", false);

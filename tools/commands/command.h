@@ -10,6 +10,7 @@
 #include "fusecomm.hpp"
 #include "fusion/plan/plan.h"
 #include "tools/commands/options.h"
+#include "tools/launch/launch.h"
 #include "tools/measure/benchmark_group.h"
 
 namespace fusecomm::tools {
@@ -74,8 +75,8 @@ struct JobFlags {
 
 // Starts ranks and waits. Reports the first failure; with `pass_bad_usage`, a rank's exit status of
 // kExitBadUsage becomes ours.
-Outcome RunRanks(int ranks, bool bind, bool pass_bad_usage, const std::function<int()>& body,
-                 std::optional<int> respawns = std::nullopt);
+Outcome RunRanks(const LaunchOptions& options, bool pass_bad_usage,
+                 const std::function<int()>& body);
 
 // 1234567 as "1,234,567".
 std::string WithCommas(size_t number);

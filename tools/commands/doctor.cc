@@ -6,6 +6,7 @@
 #include "comm/core/text.h"
 #include "comm/init/diagnosis.h"
 #include "comm/init/settings.h"
+#include "comm/membership/secret.h"
 #include "comm/memory/host/targets.h"
 #include "comm/os/machine.h"
 #include "tools/commands/command.h"
@@ -32,22 +33,24 @@ void Print(const BackendDiagnosis& diagnosis) {
     absl::PrintF("%-14s transports: %s\n", "", absl::StrJoin(diagnosis.transports, " "));
 }
 
-std::vector<std::string> Warnings() {
-  const absl::StatusOr<std::optional<RankInfo>> rank_info = RankInfoFromEnvironment();
+bool HasSecret() { return !IsBlank(EnvironmentVariable("FUSECOMM_SECRET").value_or("")); }
+
+std::vector<std::string> Warnings(const Settings& settings, const RdmaDiagnosis& rdma) {
   std::vector<std::string> warnings;
-  for (const absl::Status& status : {rank_info.status(), Settings::FromEnvironment().status()}) {
+  for (const absl::Status& status :
+       {RankInfoFromEnvironment().status(), Settings::FromEnvironment().status()}) {
     if (!status.ok()) warnings.emplace_back(status.message());
   }
-  const RankInfo own = rank_info.value_or(std::nullopt).value_or(RankInfo());
-  const std::string rendezvous =
-      EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(own.rendezvous);
-  const bool loopback = rendezvous.starts_with("127.") || rendezvous.starts_with("localhost:") ||
-                        rendezvous.starts_with("[::1]");
-  const bool spans_hosts = !own.all_local && !loopback && (own.size > 1 || !rendezvous.empty());
-  if (spans_hosts && !EnvironmentVariable("FUSECOMM_SECRET")) {
+  if (!rdma.devices.empty() && !rdma.status.ok()) {
+    warnings.push_back(absl::StrCat("RDMA (", absl::StrJoin(rdma.devices, ", "),
+                                    ") is not used: ", rdma.status.message()));
+  }
+  if (!settings.encrypt)
     warnings.emplace_back(
-        "this job may span hosts, and has no secret: anyone who reaches the rendezvous could join "
-        "it; set FUSECOMM_SECRET alike on all ranks");
+        "FUSECOMM_ENCRYPT is off: others on the network can read and change the data");
+  if (std::error_code ignored; !HasSecret() && std::filesystem::exists(KeyFilePath(), ignored)) {
+    if (const absl::Status key = SecretOfUser().status(); !key.ok())
+      warnings.emplace_back(key.message());
   }
   return warnings;
 }
@@ -57,13 +60,16 @@ class DoctorCommand final : public Command {
   void Declare(CLI::App& app) override { DeclareJson(app, json_); }
 
   Outcome Run() override {
-    const std::vector<BackendDiagnosis> diagnoses = DiagnoseBackends();
+    const Settings settings = Settings::FromEnvironment().value_or(Settings());
+    const std::vector<BackendDiagnosis> diagnoses = DiagnoseBackends(settings);
+    const RdmaDiagnosis rdma = DiagnoseRdma(settings);
+    const std::string key = HasSecret() ? "FUSECOMM_SECRET" : KeyFilePath();
     const std::string_view vector_target = kernels::AvailableTargets().front().name;
     const size_t room = AvailableMemoryBytes();
     const size_t cores = AllowedCores().size();
     const std::optional<std::string> obstacle = DiagnoseSharp();
-    const std::string_view requested = sharp::kModeNames[static_cast<size_t>(
-        Settings::FromEnvironment().value_or(Settings()).data_parallel_sharp)];
+    const std::string_view requested =
+        sharp::kModeNames[static_cast<size_t>(settings.data_parallel_sharp)];
     const std::string sharp = obstacle.value_or(
         "nothing here stands in its way; prove it with: fusecomm bench all_reduce --device cuda "
         "--sharp require, on two nodes or more");
@@ -75,7 +81,10 @@ class DoctorCommand final : public Command {
       for (const BackendDiagnosis& diagnosis : diagnoses)
         report["backends"][diagnosis.backend] = ToJson(diagnosis);
       report["sharp"] = {{"requested", requested}, {"available", !obstacle}, {"reason", sharp}};
-      report["warnings"] = Warnings();
+      report["rdma"] = {
+          {"devices", rdma.devices}, {"used", rdma.status.ok()}, {"reason", rdma.status.message()}};
+      report["key"] = key;
+      report["warnings"] = Warnings(settings, rdma);
       PrintJson(report);
       return 0;
     }
@@ -84,9 +93,15 @@ class DoctorCommand final : public Command {
     absl::PrintF("%-14s room for %s; the size of /dev/shm does not matter\n", "shared memory",
                  FormatBytes(room));
     std::ranges::for_each(diagnoses, Print);
+    absl::PrintF("%-14s %s\n%-14s from %s\n", "rdma",
+                 rdma.status.ok() ? absl::StrCat(absl::StrJoin(rdma.devices, ", "),
+                                                 ", used if all hosts have it")
+                                  : absl::StrCat("missing: ", rdma.status.message()),
+                 "key", key);
     absl::PrintF("%-14s %s%s\n%-14s FUSECOMM_SHARP: %s\n", "sharp", obstacle ? "missing: " : "",
                  sharp, "", requested);
-    for (const std::string& warning : Warnings()) absl::PrintF("%-14s %s\n", "warning", warning);
+    for (const std::string& warning : Warnings(settings, rdma))
+      absl::PrintF("%-14s %s\n", "warning", warning);
     return 0;
   }
 

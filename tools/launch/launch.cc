@@ -2,32 +2,23 @@
 
 #include <sched.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
+#include <sys/signalfd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
-#include <map>
-#include <sstream>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/numbers.h"
+#include "comm/membership/secret.h"
 #include "comm/os/machine.h"
 #include "comm/os/socket.h"
+#include "tools/launch/job.h"
 
 namespace fusecomm::tools {
 namespace {
-
-using std::chrono::milliseconds;
-
-// After a failure, the other ranks get this long to report what they saw, then SIGTERM, then
-// SIGKILL.
-constexpr milliseconds kTimeToReport(1000);
-constexpr milliseconds kTimeToTerminate(2000);
 
 // Hardware threads of one core come together, so that a share holds whole cores.
 std::vector<int> CoresByPosition() {
@@ -54,115 +45,17 @@ void BindToShare(const std::vector<int>& cores, size_t rank, size_t ranks) {
   sched_setaffinity(0, sizeof(share), &share);
 }
 
-// The ranks and all that they started. As a subreaper, we stay the ancestor even of their orphans.
-std::vector<pid_t> Descendants() {
-  std::multimap<pid_t, pid_t> children;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    pid_t pid = 0;
-    if (!absl::SimpleAtoi(entry.path().filename().string(), &pid)) continue;
-    std::string stat;
-    std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
-    char state = 0;
-    pid_t parent = 0;
-    if (std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent)
-      children.emplace(parent, pid);
-  }
-  std::vector<pid_t> found = {getpid()};
-  for (size_t i = 0; i < found.size(); ++i) {
-    const auto [first, last] = children.equal_range(found[i]);
-    for (auto child = first; child != last; ++child) found.push_back(child->second);
-  }
-  found.erase(found.begin());
-  return found;
-}
-
-class Job {
- public:
-  explicit Job(const sigset_t& signals) : signals_(signals), earlier_(Descendants()) {}
-
-  void Add(pid_t pid, int rank) { running_[pid] = rank; }
-  // From now on, it is told of each rank that fails while others go on.
-  void Tolerate(std::function<void(const JobEnd&)> on_loss) { on_loss_ = std::move(on_loss); }
-
-  JobEnd Supervise() {
-    while (!running_.empty() && end_.ok()) HandleNextSignal(Time::max());
-    if (end_.ok()) return end_;
-    if (end_.interrupt == 0) WaitForRanks(kTimeToReport);
-    End();
-    return end_;
-  }
-
-  void End() {
-    SignalAll(SIGTERM);
-    SignalAll(SIGCONT);
-    WaitForRanks(kTimeToTerminate);
-    SignalAll(SIGKILL);
-    while (!running_.empty()) HandleNextSignal(Time::max());
-  }
-
- private:
-  void SignalAll(int signal) const {
-    std::vector<pid_t> targets = Descendants();
-    if (targets.empty())
-      std::ranges::transform(running_, std::back_inserter(targets),
-                             [](const auto& rank) { return rank.first; });
-    for (const pid_t pid : targets) {
-      if (std::ranges::find(earlier_, pid) == earlier_.end()) kill(pid, signal);
-    }
-  }
-
-  void WaitForRanks(Duration patience) {
-    for (const Time until = Now() + patience; !running_.empty() && Now() < until;)
-      HandleNextSignal(until);
-  }
-
-  void HandleNextSignal(Time until) {
-    const std::chrono::nanoseconds left =
-        std::clamp<Duration>(until - Now(), {}, milliseconds(999));
-    const timespec timeout{.tv_nsec = left.count()};
-    siginfo_t info{};
-    const int signal = sigtimedwait(&signals_, &info, &timeout);
-    if (signal > 0 && signal != SIGCHLD && end_.ok()) end_.interrupt = signal;
-    // Signals merge, and the one that is kept is that of the first child to end.
-    if (signal == SIGCHLD) Reap(info.si_pid);
-    while (Reap(-1)) {
-    }
-  }
-
-  bool Reap(pid_t wanted) {
-    int status = 0;
-    const pid_t pid = waitpid(wanted, &status, WNOHANG);
-    const auto rank = running_.extract(pid);
-    if (rank.empty() || !end_.ok()) return pid > 0;
-    const JobEnd failure{.failed_rank = rank.mapped(),
-                         .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                         .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
-    const bool was_too_late = on_loss_ && failure.exit_code == kExitTooLate && first_loss_;
-    if (status == 0) {
-      any_finished_ = true;
-    } else if (any_finished_) {
-      if (!was_too_late) end_ = failure;
-    } else if (const bool goes_on = on_loss_ && !running_.empty(); !goes_on) {
-      end_ = first_loss_.value_or(failure);
-    } else if (!was_too_late) {
-      first_loss_ = first_loss_.value_or(failure);
-      on_loss_(failure);
-    }
-    return true;
-  }
-
-  sigset_t signals_;
-  std::vector<pid_t> earlier_;  // Children from before the job, as a shell's exec leaves them.
-  std::map<pid_t, int> running_;
-  JobEnd end_;
-  std::function<void(const JobEnd&)> on_loss_;
-  std::optional<JobEnd> first_loss_;
-  bool any_finished_ = false;
-};
-
 void SetVariable(const char* name, const absl::AlphaNum& value) {
   setenv(name, absl::StrCat(value).c_str(), 1);
+}
+
+// Launchers of several hosts do not meet, so they can only share the user's key.
+absl::Status ProvideSecret(int hosts) {
+  if (!IsBlank(EnvironmentVariable("FUSECOMM_SECRET").value_or(""))) return absl::OkStatus();
+  FUSECOMM_ASSIGN_OR_RETURN(const std::string secret,
+                            hosts > 1 ? SecretOfUser() : Key::Random().Hex());
+  SetVariable("FUSECOMM_SECRET", secret);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -176,9 +69,10 @@ std::string JobEnd::Describe() const {
   return absl::StrCat("rank ", failed_rank, " exited with status ", exit_code);
 }
 
-absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int()>& body,
-                                   std::optional<int> respawns) {
+absl::StatusOr<JobEnd> LaunchRanks(const LaunchOptions& options, const std::function<int()>& body) {
+  FUSECOMM_RETURN_IF_ERROR(WithContext("FUSECOMM_SECRET is not set", ProvideSecret(options.hosts)));
   FUSECOMM_ASSIGN_OR_RETURN(ReservedPort rendezvous, ReserveLoopbackPort());
+  FUSECOMM_ASSIGN_OR_RETURN(Witness witness, Witness::Open());
   const std::vector<int> cores = CoresByPosition();
   sigset_t signals;
   sigset_t original;
@@ -196,12 +90,13 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::fflush(nullptr);
 
-  Job job(signals);
-  if (!EnvironmentVariable("FUSECOMM_SECRET"))
-    SetVariable("FUSECOMM_SECRET", absl::StrCat(absl::Hex(RandomIdentity(), absl::kZeroPad16),
-                                                absl::Hex(RandomIdentity(), absl::kZeroPad16)));
+  Descriptor signal_reader(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  if (!signal_reader.valid()) return ErrnoError("watch for signals");
+  Job job(std::move(signal_reader), witness);
   const pid_t launcher = getpid();
-  const std::string address = absl::StrCat("127.0.0.1:", rendezvous.port);
+  const std::string address = options.hosts > 1 ? JoinHostPort(options.first_host, options.port)
+                                                : JoinHostPort("127.0.0.1", rendezvous.port);
+  const int first_rank = options.host * options.ranks;
   const auto start = [&](int rank, bool joins) {
     const pid_t pid = fork();
     if (pid < 0) return ErrnoError("start another rank");
@@ -213,22 +108,31 @@ absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int
     if (getppid() != launcher) _exit(1);
     sigprocmask(SIG_SETMASK, &original, nullptr);
     rendezvous.holder = {};
-    if (bind) BindToShare(cores, rank, ranks);
-    for (const char* name : {"FUSECOMM_RANK", "FUSECOMM_LOCAL_RANK"}) SetVariable(name, rank);
-    for (const char* name : {"FUSECOMM_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"})
-      SetVariable(name, ranks);
+    if (options.bind) BindToShare(cores, rank - first_rank, options.ranks);
+    SetVariable("FUSECOMM_RANK", rank);
+    SetVariable("FUSECOMM_WORLD_SIZE", options.hosts * options.ranks);
+    SetVariable("FUSECOMM_LOCAL_RANK", rank - first_rank);
+    SetVariable("FUSECOMM_LOCAL_SIZE", options.ranks);
     SetVariable("FUSECOMM_RENDEZVOUS", address);
-    if (joins) SetVariable("FUSECOMM_JOIN", address);
+    SetVariable(kWitnessVariable, witness.address());
+    if (joins) {
+      // The first host may be this one, with no rank left.
+      std::string addresses = address;
+      for (const std::string& host :
+           options.hosts > 1 ? witness.other_hosts() : std::vector<std::string>())
+        absl::StrAppend(&addresses, ",", JoinHostPort(host, options.port));
+      SetVariable("FUSECOMM_JOIN", addresses);
+    }
     std::exit(body());
   };
-  for (int rank = 0; rank < ranks; ++rank) {
+  for (int rank = first_rank; rank < first_rank + options.ranks; ++rank) {
     if (const absl::Status status = start(rank, /*joins=*/false); !status.ok()) {
       job.End();
       return status;
     }
   }
-  if (!respawns) return job.Supervise();
-  job.Tolerate([&, left = *respawns](const JobEnd& loss) mutable {
+  if (!options.respawns) return job.Supervise();
+  job.Tolerate(options.hosts > 1, [&, left = *options.respawns](const JobEnd& loss) mutable {
     const bool again = left-- > 0 && start(loss.failed_rank, /*joins=*/true).ok();
     std::fprintf(stderr, "fusecomm: %s; %s\n", loss.Describe().c_str(),
                  again ? "it is started again" : "the others go on without it");

@@ -24,13 +24,23 @@ struct JobEnd {
   std::string Describe() const;
 };
 
-// Forks `ranks` processes, each with the FUSECOMM_* variables of its rank, and with its share of
-// the cores if `bind` and they fit. Each exits with what `body` returns. The caller must have no
-// threads.
-//
-// With `respawns`, a rank that fails while others run does not fail the job. That many of them are
-// started again, with FUSECOMM_JOIN.
-absl::StatusOr<JobEnd> LaunchRanks(int ranks, bool bind, const std::function<int()>& body,
-                                   std::optional<int> respawns = std::nullopt);
+struct LaunchOptions {
+  int ranks = 0;     // On this host.
+  bool bind = true;  // Each to its share of the cores, if they fit.
+  // With this, a rank that fails while others run does not fail the job. That many of them are
+  // started again, with FUSECOMM_JOIN.
+  std::optional<int> respawns;
+
+  // Every host has a launcher of its own, and as many ranks.
+  int hosts = 1;
+  int host = 0;
+  // The rendezvous, for several hosts.
+  std::string first_host;
+  int port = 0;
+};
+
+// Forks this host's ranks, each with the FUSECOMM_* variables of its place. Each exits with what
+// `body` returns. The caller must have no threads.
+absl::StatusOr<JobEnd> LaunchRanks(const LaunchOptions& options, const std::function<int()>& body);
 
 }  // namespace fusecomm::tools

@@ -18,9 +18,10 @@ typedef struct fusecomm_comm fusecomm_comm;
 typedef int32_t fusecomm_backend;
 enum {
   FUSECOMM_BACKEND_DEFAULT = 0, /* FUSECOMM_BACKEND, or else auto. */
-  FUSECOMM_BACKEND_AUTO = 1,    /* Shared memory inside a host, UCX between hosts. */
+  FUSECOMM_BACKEND_AUTO = 1,    /* Shared memory inside a host, RDMA or else TCP between hosts. */
   FUSECOMM_BACKEND_SHM = 2,
-  FUSECOMM_BACKEND_UCX = 3 /* Inside a host too. */
+  FUSECOMM_BACKEND_UCX = 3, /* Inside a host too, with whatever the UCX_* settings allow. */
+  FUSECOMM_BACKEND_TCP = 4  /* Our own TCP transport, inside a host too. */
 };
 
 /* A host framework's key-value store, used only during fusecomm_comm_create(). The same ranks may
@@ -68,7 +69,8 @@ typedef struct fusecomm_comm_options {
   fusecomm_backend backend;
   int32_t no_progress_thread; /* Operations then advance only inside the library's calls. */
   const char* host_name; /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
-  const char* secret;    /* What ranks prove to the rendezvous. Default: FUSECOMM_SECRET. */
+  const char* secret; /* What ranks prove to each other. Default: FUSECOMM_SECRET; without that or a
+                         store, the key in ~/.fusecomm/key. */
   fusecomm_log_callback log; /* Told of start-up, stalls, SHARP fallbacks and failures. */
   void* log_context;
   int32_t gpu; /* FUSECOMM_GPU(n). Default: the local rank's. */
@@ -89,9 +91,10 @@ fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
 
 /* After a failure: every survivor calls this, and gets a communicator without the ranks that are
- * gone, in the old order. A rank that has not called it after `wait_seconds` (0: the timeout) is
- * left out, provided that the others outnumber such ranks. It aborts `comm` if that has not failed;
- * destroy it afterwards. `options` are as for a group. recovery.h has more. */
+ * gone, in the old order. A rank that is cut off, or has not called it after `wait_seconds` (0: the
+ * timeout), is left out, provided that the others are a majority of those not seen to die. It
+ * aborts `comm` if that has not failed; destroy it afterwards. `options` are as for a group.
+ * recovery.h has more. */
 fusecomm_status fusecomm_comm_shrink(fusecomm_comm* comm, double wait_seconds,
                                      const fusecomm_comm_options* options, fusecomm_comm** shrunk);
 
@@ -105,12 +108,12 @@ int fusecomm_comm_size(const fusecomm_comm* comm);
 
 typedef struct fusecomm_comm_info {
   size_t struct_size;
-  const char* backend; /* "shm", "ucx" or "shm+ucx". */
+  const char* backend; /* "shm", "tcp", "ucx", "shm+tcp" or "shm+ucx". */
   int32_t hosts;
   int32_t host; /* This rank's, counted in the order of the hosts' first ranks. */
   int32_t local_rank;
   int32_t local_size;
-  int64_t connections; /* Ranks that this one has connected to over UCX so far. */
+  int64_t connections; /* Ranks that this one has a connection with so far. */
   int32_t gpu;         /* Its ordinal, or -1 until it is open. */
   int32_t reserved;
 } fusecomm_comm_info;

@@ -2,10 +2,15 @@
 
 namespace fusecomm::hierarchical {
 
+// The C ABI hands it out, for as long as the caller likes.
+const char* HierarchicalBackend::name() const {
+  if (hierarchy_.topology.flat()) return transport_->name();
+  return transport_->name() == std::string_view("tcp") ? "shm+tcp" : "shm+ucx";
+}
+
 int HierarchicalBackend::connections() const {
   int count = 0;
-  for (int peer = 0; peer < hierarchy_.size(); ++peer)
-    count += worker_->ConnectionTo(peer).is_used() ? 1 : 0;
+  for (int peer = 0; peer < hierarchy_.size(); ++peer) count += transport_->IsUsed(peer) ? 1 : 0;
   return count;
 }
 
@@ -22,7 +27,7 @@ void HierarchicalBackend::Finished(uint64_t sequence) {
 bool HierarchicalBackend::Awaits(int peer) const {
   return hierarchy_.IsLocal(peer)
              ? SharedMemoryBackend::Awaits(hierarchy_.topology.LocalRankOf(peer))
-             : worker_->CollectiveNeeds(peer);
+             : transport_->CollectiveNeeds(peer);
 }
 
 Duration HierarchicalBackend::LagBehind(int peer, Departure departure,
@@ -30,12 +35,12 @@ Duration HierarchicalBackend::LagBehind(int peer, Departure departure,
   if (hierarchy_.IsLocal(peer))
     return SharedMemoryBackend::LagBehind(hierarchy_.topology.LocalRankOf(peer), departure,
                                           running);
-  return worker_->CollectiveNeeds(peer) ? Duration() : Duration::max();
+  return transport_->CollectiveNeeds(peer) ? Duration() : Duration::max();
 }
 
 bool HierarchicalBackend::Progress(bool messages) {
-  if (worker_->closed()) return false;
-  bool worked = worker_->Progress();
+  if (transport_->closed()) return false;
+  bool worked = transport_->Progress();
   worked |= control_.Progress();
   return SharedMemoryBackend::Progress(messages) || worked;
 }
@@ -52,12 +57,11 @@ Task HierarchicalBackend::Leave(absl::Status reason, const OperationList& /*pend
 
 Time HierarchicalBackend::PrepareToSleep(std::vector<pollfd>& descriptors) {
   const Time until = SharedMemoryBackend::PrepareToSleep(descriptors);
-  if (worker_->closed()) return until;
-  descriptors.push_back({.fd = worker_->event_fd(), .events = POLLIN});
-  const absl::StatusOr<bool> armed = worker_->Arm();
-  if (!armed.ok())
-    hierarchy_.health.Fail(WithContext(absl::StrCat("rank ", hierarchy_.rank), armed.status()));
-  return armed.value_or(true) ? until : Time();
+  if (transport_->closed()) return until;
+  const absl::StatusOr<Time> theirs = transport_->PrepareToSleep(descriptors);
+  if (!theirs.ok())
+    hierarchy_.health.Fail(WithContext(absl::StrCat("rank ", hierarchy_.rank), theirs.status()));
+  return std::min(until, theirs.value_or(until));
 }
 
 }  // namespace fusecomm::hierarchical

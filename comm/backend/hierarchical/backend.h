@@ -1,4 +1,4 @@
-// The back end for ranks on several hosts: shared memory inside a host, UCX between them.
+// The back end for ranks on several hosts: shared memory inside a host, a transport between them.
 #pragma once
 
 #include <memory>
@@ -12,21 +12,26 @@ namespace fusecomm::hierarchical {
 class HierarchicalBackend final : public shm::SharedMemoryBackend {
  public:
   HierarchicalBackend(int rank, Topology topology, shm::Host& local,
-                      std::unique_ptr<ucx::Worker> worker, LinkListener& listener, Health& health)
+                      std::shared_ptr<Transport> transport, LinkListener& listener, Health& health)
       : SharedMemoryBackend(local),
-        worker_(std::move(worker)),
-        hierarchy_{rank, std::move(topology), local, *worker_, health},
+        transport_(std::move(transport)),
+        hierarchy_{rank, std::move(topology), local, *transport_, health},
         collectives_(hierarchy_),
-        control_(*worker_, hierarchy_.size(), listener, health),
+        control_(*transport_, hierarchy_.size(), listener, health),
         detector_(hierarchy_, control_) {}
   // Transfers point into the other members.
-  ~HierarchicalBackend() override { worker_->Close(); }
+  ~HierarchicalBackend() override { transport_->Close(); }
 
   FailureDetector& detector() { return detector_; }
 
-  const char* name() const override { return hierarchy_.topology.flat() ? "ucx" : "shm+ucx"; }
+  const Hierarchy& hierarchy() const { return hierarchy_; }
+  const ControlMessages& control() const { return control_; }
+  // This rank will vote on a successor, so that its leaving is not its end.
+  void NoteRegrouping() { control_.NoteRegrouping(); }
+
+  const char* name() const override;
   int connections() const override;
-  uint64_t network_bytes() const override { return worker_->sent_bytes(); }
+  uint64_t network_bytes() const override { return transport_->sent_bytes(); }
   bool BeginSmall(const Operation& /*operation*/) override { return false; }
   void Finished(uint64_t sequence) override;
   bool Awaits(int peer) const override;
@@ -42,8 +47,11 @@ class HierarchicalBackend final : public shm::SharedMemoryBackend {
 
  private:
   Task RunCollective(const Call& call, uint64_t sequence) override;
+  std::shared_ptr<void> Register(std::span<std::byte> memory) override {
+    return transport_->Register(memory);
+  }
 
-  std::unique_ptr<ucx::Worker> worker_;
+  std::shared_ptr<Transport> transport_;
   Hierarchy hierarchy_;
   Collectives collectives_;
   ControlMessages control_;

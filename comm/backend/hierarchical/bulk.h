@@ -32,6 +32,6 @@ Task BulkAllGather(Workspace& workspace, const Call& call);
 Task BulkBroadcast(Workspace& workspace, const Call& call);
 // Every piece straight from its sender to its receiver.
 Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
-                ucx::Outstanding& outstanding);
+                Outstanding& outstanding);
 
 }  // namespace fusecomm::hierarchical

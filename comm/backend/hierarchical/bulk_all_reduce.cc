@@ -4,9 +4,9 @@ namespace fusecomm::hierarchical {
 namespace {
 
 size_t SliceBytes(int hosts) {
-  // With its headers, it fits two of TCP's 64 KiB bursts. That is faster than ucx::kMessageBytes.
+  // With its headers, it fits two of TCP's 64 KiB bursts. That is faster than kMessageBytes.
   constexpr size_t kSwappedBytes = 120 * kKiB;
-  return hosts == 2 ? kSwappedBytes : std::min(hosts * ucx::kMessageBytes, kSlotScratchBytes);
+  return hosts == 2 ? kSwappedBytes : std::min(hosts * kMessageBytes, kSlotScratchBytes);
 }
 
 // A chunk has one slice for each rail, and local rank l of every host carries rail l. Inside the
@@ -57,8 +57,9 @@ class AllReduceSteps {
     const int me = hierarchy_.host();
     const int other = CarrierOn(1 - me);
     std::byte* const theirs = slot.scratch.Reserve(slice.bytes);
-    hierarchy_.worker.Recv(other, slot.first_channel, theirs, slice.bytes, slot.first);
-    hierarchy_.worker.Send(other, slot.first_channel, in + slice.offset, slice.bytes, slot.first);
+    hierarchy_.transport.Recv(other, slot.first_channel, theirs, slice.bytes, slot.first);
+    hierarchy_.transport.Send(other, slot.first_channel, in + slice.offset, slice.bytes,
+                              slot.first);
     co_await slot.first.Done();
     std::array<const std::byte*, 2> sources = {theirs, theirs};
     sources[me] = in + slice.offset;
@@ -89,18 +90,19 @@ class AllReduceSteps {
       if (between.dtype != result.dtype) Narrow(slice, sum.share, between, result);
     }
 
-    ucx::Worker& worker = hierarchy_.worker;
+    Transport& transport = hierarchy_.transport;
     for (auto level = levels.rbegin(); level != levels.rend(); ++level) {
       for (const auto& [share, host] : level->handoffs) {
         const std::span<std::byte> bytes = BytesOf(slice, share, result);
-        worker.Recv(CarrierOn(host), slot.second_channel, bytes.data(), bytes.size(), slot.second);
+        transport.Recv(CarrierOn(host), slot.second_channel, bytes.data(), bytes.size(),
+                       slot.second);
       }
       for (const auto& [share, hosts] : level->sums) {
         const std::span<std::byte> bytes = BytesOf(slice, share, result);
         for (const int host : hosts) {
           if (host == hierarchy_.host()) continue;
-          worker.Send(CarrierOn(host), slot.second_channel, bytes.data(), bytes.size(),
-                      slot.second);
+          transport.Send(CarrierOn(host), slot.second_channel, bytes.data(), bytes.size(),
+                         slot.second);
         }
       }
       co_await slot.second.Done();
@@ -118,16 +120,16 @@ class AllReduceSteps {
     for (const auto& [share, hosts] : level.sums) {
       for (const int host : hosts) {
         if (host != hierarchy_.host()) {
-          hierarchy_.worker.Recv(CarrierOn(host), slot.first_channel, cell,
-                                 BytesOf(slice, share, from).size(), slot.first);
+          hierarchy_.transport.Recv(CarrierOn(host), slot.first_channel, cell,
+                                    BytesOf(slice, share, from).size(), slot.first);
         }
         cell += cell_bytes;
       }
     }
     for (const auto& [share, host] : level.handoffs) {
       const std::span<std::byte> bytes = BytesOf(slice, share, from);
-      hierarchy_.worker.Send(CarrierOn(host), slot.first_channel, bytes.data(), bytes.size(),
-                             slot.first);
+      hierarchy_.transport.Send(CarrierOn(host), slot.first_channel, bytes.data(), bytes.size(),
+                                slot.first);
     }
     co_await slot.first.Done();
 

@@ -8,13 +8,13 @@ namespace {
 // the carriers hand it to their neighbours, so a part crosses to each host only once.
 struct AllGatherSteps {
   Piece WindowOf(int owner, size_t chunk) const {
-    return workspace.layout.recvs[owner].Slice(chunk * ucx::kMessageBytes, ucx::kMessageBytes);
+    return workspace.layout.recvs[owner].Slice(chunk * kMessageBytes, kMessageBytes);
   }
 
   Task Before(size_t chunk, ChunkSlot& /*slot*/) const {
     const Piece own = WindowOf(workspace.hierarchy.rank, chunk);
     if (own.bytes > 0) {
-      kernels::Copy(call.out_bytes() + own.offset, call.in_bytes() + chunk * ucx::kMessageBytes,
+      kernels::Copy(call.out_bytes() + own.offset, call.in_bytes() + chunk * kMessageBytes,
                     own.bytes);
     }
     return {};
@@ -29,11 +29,11 @@ struct AllGatherSteps {
       for (const int owner : topology.RanksOn(host)) {
         if (topology.CarrierOn(hierarchy.host(), owner) != hierarchy.rank) continue;
         const Piece window = WindowOf(owner, chunk);
-        hierarchy.worker.Recv(owner, slot.first_channel, call.out_bytes() + window.offset,
-                              window.bytes, slot.first);
+        hierarchy.transport.Recv(owner, slot.first_channel, call.out_bytes() + window.offset,
+                                 window.bytes, slot.first);
       }
-      hierarchy.worker.Send(topology.CarrierOn(host, hierarchy.rank), slot.first_channel,
-                            call.out_bytes() + own.offset, own.bytes, slot.first);
+      hierarchy.transport.Send(topology.CarrierOn(host, hierarchy.rank), slot.first_channel,
+                               call.out_bytes() + own.offset, own.bytes, slot.first);
     }
     co_await slot.first.Done();
   }
@@ -64,9 +64,9 @@ struct AllGatherSteps {
 // Chunks flow from the root through its carriers on the other hosts: along a chain, in which each
 // sends every byte once, or down a binary tree if there are too few chunks to fill a chain.
 struct BroadcastSteps {
-  size_t chunks() const { return CeilDiv(call.bytes(), ucx::kMessageBytes); }
+  size_t chunks() const { return CeilDiv(call.bytes(), kMessageBytes); }
   Piece WindowOf(size_t chunk) const {
-    return Piece{0, call.bytes()}.Slice(chunk * ucx::kMessageBytes, ucx::kMessageBytes);
+    return Piece{0, call.bytes()}.Slice(chunk * kMessageBytes, kMessageBytes);
   }
 
   Task Before(size_t chunk, ChunkSlot& /*slot*/) const {
@@ -92,13 +92,13 @@ struct BroadcastSteps {
     const Piece window = WindowOf(chunk);
     std::byte* const data = call.out_bytes() + window.offset;
     if (position > 0) {
-      hierarchy.worker.Recv(carrier((position - 1) / fan_out), slot.first_channel, data,
-                            window.bytes, slot.first);
+      hierarchy.transport.Recv(carrier((position - 1) / fan_out), slot.first_channel, data,
+                               window.bytes, slot.first);
       co_await slot.first.Done();
     }
     for (int child = position * fan_out + 1; child <= (position + 1) * fan_out && child < hosts;
          ++child) {
-      hierarchy.worker.Send(carrier(child), slot.first_channel, data, window.bytes, slot.first);
+      hierarchy.transport.Send(carrier(child), slot.first_channel, data, window.bytes, slot.first);
     }
     co_await slot.first.Done();
   }
@@ -123,7 +123,7 @@ struct BroadcastSteps {
 
 Task BulkAllGather(Workspace& workspace, const Call& call) {
   return workspace.pipeline.Run(AllGatherSteps{workspace, call},
-                                CeilDiv(workspace.layout.longest, ucx::kMessageBytes));
+                                CeilDiv(workspace.layout.longest, kMessageBytes));
 }
 
 Task BulkBroadcast(Workspace& workspace, const Call& call) {
@@ -132,7 +132,7 @@ Task BulkBroadcast(Workspace& workspace, const Call& call) {
 }
 
 Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
-                ucx::Outstanding& outstanding) {
+                Outstanding& outstanding) {
   Hierarchy& hierarchy = workspace.hierarchy;
   const Layout& layout = workspace.layout;
   Layout& local = workspace.local_layout;
@@ -145,10 +145,8 @@ Task BulkDirect(Workspace& workspace, const std::byte* in, std::byte* out,
       local.sends[hierarchy.topology.LocalRankOf(peer)] = send;
       local.recvs[hierarchy.topology.LocalRankOf(peer)] = recv;
     } else {
-      hierarchy.worker.Recv(peer, ucx::kFirstBulkChannel, out + recv.offset, recv.bytes,
-                            outstanding);
-      hierarchy.worker.Send(peer, ucx::kFirstBulkChannel, in + send.offset, send.bytes,
-                            outstanding);
+      hierarchy.transport.Recv(peer, kFirstBulkChannel, out + recv.offset, recv.bytes, outstanding);
+      hierarchy.transport.Send(peer, kFirstBulkChannel, in + send.offset, send.bytes, outstanding);
     }
   }
   co_await workspace.InsideHost(in, out);

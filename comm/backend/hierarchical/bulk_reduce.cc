@@ -22,7 +22,7 @@ class ReducePartsSteps {
         waves_(CeilDiv(topology_.most_on_a_host(), topology_.fewest_on_a_host())),
         cells_(topology_.host_count() * (topology_.flat() ? 1 : waves_ + 1)),
         window_(RoundDown(
-            std::min(std::clamp(kSlotScratchBytes / cells_, kShortestWindow, ucx::kMessageBytes),
+            std::min(std::clamp(kSlotScratchBytes / cells_, kShortestWindow, kMessageBytes),
                      workspace.layout.longest + kCacheLineBytes),
             kCacheLineBytes)) {}
 
@@ -51,12 +51,12 @@ class ReducePartsSteps {
     const size_t owned = WindowOf(me, chunk).bytes;
     for (int host = 0; host < topology_.host_count(); ++host) {
       if (host == hierarchy_.host()) continue;
-      hierarchy_.worker.Recv(topology_.CarrierOn(host, me), slot.first_channel, Cell(slot, host),
-                             owned, slot.first);
+      hierarchy_.transport.Recv(topology_.CarrierOn(host, me), slot.first_channel, Cell(slot, host),
+                                owned, slot.first);
       for (const int owner : topology_.RanksOn(host)) {
         if (topology_.CarrierOn(hierarchy_.host(), owner) != me) continue;
-        hierarchy_.worker.Send(owner, slot.first_channel, PartialFor(owner, chunk, slot),
-                               WindowOf(owner, chunk).bytes, slot.first);
+        hierarchy_.transport.Send(owner, slot.first_channel, PartialFor(owner, chunk, slot),
+                                  WindowOf(owner, chunk).bytes, slot.first);
       }
     }
     co_await slot.first.Done();

@@ -6,9 +6,9 @@
 #include <array>
 #include <memory>
 
-#include "comm/backend/ucx/worker.h"
 #include "comm/core/numbers.h"
 #include "comm/core/task.h"
+#include "comm/transport/transport.h"
 
 namespace fusecomm::hierarchical {
 
@@ -36,17 +36,17 @@ class Scratch {
 struct ChunkSlot {
   Scratch scratch;
   Scratch partials;
-  ucx::Channel first_channel;
-  ucx::Channel second_channel;
-  ucx::Outstanding first;
-  ucx::Outstanding second;
+  Channel first_channel;
+  Channel second_channel;
+  Outstanding first;
+  Outstanding second;
 };
 
 class ChunkPipeline {
  public:
   ChunkPipeline() {
     for (size_t i = 0; i < kChunkSlots; ++i) {
-      slots_[i].first_channel = ucx::kFirstBulkChannel + 2 * i;
+      slots_[i].first_channel = kFirstBulkChannel + 2 * i;
       slots_[i].second_channel = slots_[i].first_channel + 1;
     }
   }

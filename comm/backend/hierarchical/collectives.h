@@ -30,7 +30,7 @@ class Collectives {
   Workspace workspace_;
   std::vector<std::byte> table_;
   std::vector<size_t> announced_counts_;
-  ucx::Outstanding outstanding_;
+  Outstanding outstanding_;
 };
 
 }  // namespace fusecomm::hierarchical

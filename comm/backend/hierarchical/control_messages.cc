@@ -16,12 +16,12 @@ constexpr milliseconds kLingerAfterSuccess(5000);
 }  // namespace
 
 void ControlMessages::Send(int peer, const Header& header, std::span<const std::byte> rest,
-                           ucx::Outstanding* outstanding) {
-  worker_.SendJoined(peer, ucx::kControlChannel, std::as_bytes(std::span(&header, 1)), rest,
-                     outstanding);
+                           Outstanding* outstanding) {
+  transport_.SendJoined(peer, kControlChannel, std::as_bytes(std::span(&header, 1)), rest,
+                        outstanding);
 }
 
-ucx::Outstanding& ControlMessages::Track(void* token, int peer, uint32_t id) {
+Outstanding& ControlMessages::Track(void* token, int peer, uint32_t id) {
   underway_.push_front({{.when_done = &arrived_}, token, peer, id});
   underway_.front().position = underway_.begin();
   return underway_.front();
@@ -31,50 +31,60 @@ void ControlMessages::Post(int peer, const Envelope& envelope, const std::byte* 
                            void* token) {
   const Header header{.topic = Topic::kMessage, .envelope = envelope};
   if (token == nullptr) return Send(peer, header);
-  ucx::Outstanding& outstanding = Track(token);
+  Outstanding& outstanding = Track(token);
   if (envelope.kind == Envelope::Kind::kBody) {
     Send(peer, header);
-    worker_.Send(peer, ucx::BodyChannel(envelope.id), payload, envelope.bytes, outstanding);
+    transport_.Send(peer, BodyChannel(envelope.id), payload, envelope.bytes, outstanding);
   } else {
     Send(peer, header, {payload, envelope.bytes}, &outstanding);
   }
 }
 
-void ControlMessages::Handle(int peer, const Header& header, std::span<const std::byte> rest) {
+bool ControlMessages::Handle(int peer, const Header& header, std::span<const std::byte> rest) {
   const Envelope& envelope = header.envelope;
-  heard_from_[peer] = true;
+  const std::string_view text(reinterpret_cast<const char*>(rest.data()), rest.size());
   switch (header.topic) {
-    case Topic::kWatching:
-      return;
     case Topic::kMessage:
+      if (rest.size() != (envelope.kind == Envelope::Kind::kEager ? envelope.bytes : 0) ||
+          !listener_.Expects(peer, envelope))
+        return false;
       if (envelope.kind != Envelope::Kind::kBody) {
-        return listener_.Delivered(peer, envelope, rest.data());
+        listener_.Delivered(peer, envelope, rest.data());
+        return true;
       }
-      return worker_.Recv(peer, ucx::BodyChannel(envelope.id),
-                          listener_.BodyTarget(peer, envelope.id), envelope.bytes,
-                          Track(nullptr, peer, envelope.id));
+      transport_.Recv(peer, BodyChannel(envelope.id), listener_.BodyTarget(peer, envelope.id),
+                      envelope.bytes, Track(nullptr, peer, envelope.id));
+      return true;
     case Topic::kLeaving:
       closed_at_[peer] = Now();
-      return health_.Fail({static_cast<absl::StatusCode>(header.number),
-                           {reinterpret_cast<const char*>(rest.data()), rest.size()}});
+      has_left_for_good_[peer] = header.finished == 0;
+      health_.Fail({static_cast<absl::StatusCode>(header.number & 0xff), text});
+      return true;
     case Topic::kStatus:
-      return statuses_.push_back({peer, {reinterpret_cast<const char*>(rest.data()), rest.size()}});
+      statuses_.push_back({peer, std::string(text)});
+      return true;
     case Topic::kPing:
-      return Send(peer, {.topic = Topic::kPong, .number = started_, .finished = finished_});
+      Send(peer, {.topic = Topic::kPong, .number = started_, .finished = finished_});
+      return true;
     case Topic::kPong:
       answers_[peer] = {.responsive = true, .started = header.number, .finished = header.finished};
+      return true;
   }
+  return false;
 }
 
 bool ControlMessages::Progress() {
   bool worked = false;
-  while (const std::optional<ucx::Worker::ControlMessage> message = worker_.NextControlMessage()) {
+  while (const std::optional<Transport::ControlMessage> message = transport_.NextControlMessage()) {
     Header header;
-    std::memcpy(&header, message->bytes.data(), sizeof(header));
-    Handle(message->sender, header, message->bytes.subspan(sizeof(header)));
+    const bool has_header = message->bytes.size() >= sizeof(header);
+    if (has_header) std::memcpy(&header, message->bytes.data(), sizeof(header));
+    if (!has_header || !Handle(message->sender, header, message->bytes.subspan(sizeof(header))))
+      health_.Fail(
+          PeerLost("rank ", message->sender, " is cut off: a message of its is malformed"));
     worked = true;
   }
-  for (const ucx::Outstanding* done : arrived_) {
+  for (const Outstanding* done : arrived_) {
     const auto& message = static_cast<const Underway&>(*done);
     message.token != nullptr ? listener_.Sent(message.token)
                              : listener_.BodyLanded(message.peer, message.id);
@@ -85,13 +95,8 @@ bool ControlMessages::Progress() {
   return worked;
 }
 
-void ControlMessages::Watch(int peer) {
-  if (!worker_.ConnectionTo(peer).is_used()) Send(peer, {.topic = Topic::kWatching});
-}
-
 Departure ControlMessages::DepartureOf(int peer) const {
-  const std::optional<Time> since =
-      closed_at_[peer] ? closed_at_[peer] : worker_.ConnectionTo(peer).lost_at();
+  const std::optional<Time> since = closed_at_[peer] ? closed_at_[peer] : transport_.LostAt(peer);
   if (!since || Now() < *since + kStragglerTime) return Departure::kNone;
   return closed_at_[peer] ? Departure::kClosed : Departure::kVanished;
 }
@@ -102,16 +107,25 @@ void ControlMessages::Ping(int peer) {
 }
 
 Task ControlMessages::Leave(absl::Status reason) {
-  const Header header{.topic = Topic::kLeaving, .number = static_cast<uint64_t>(reason.code())};
+  const Header header{.topic = Topic::kLeaving,
+                      .number = static_cast<uint64_t>(reason.code()),
+                      .finished = !reason.ok() || is_regrouping_ ? 1U : 0U};
+  transport_.Progress();  // Takes the connections that have only just come.
   for (int peer = 0; peer < static_cast<int>(closed_at_.size()); ++peer) {
-    const bool listens = heard_from_[peer] && !closed_at_[peer];
-    if (!worker_.ConnectionTo(peer).is_used() && !listens) continue;
+    if (!transport_.IsUsed(peer)) continue;
     Send(peer, header, std::as_bytes(std::span(reason.message())));
-    worker_.Flush(peer, flushes_);
+    transport_.Flush(peer, flushes_);
   }
   const Time deadline = Now() + (reason.ok() ? kLingerAfterSuccess : kLingerAfterFailure);
   co_await Until([this, deadline] { return flushes_.count == 0 || Now() > deadline; });
-  worker_.Close();
+  // A failure makes them leave too. Once they have, none of their later calls can succeed.
+  for (int peer = 0; peer < static_cast<int>(closed_at_.size()) && !reason.ok(); ++peer) {
+    co_await Until([this, peer, deadline] {
+      return !transport_.IsUsed(peer) || closed_at_[peer] || transport_.LostAt(peer) ||
+             Now() > deadline;
+    });
+  }
+  transport_.Close();
 }
 
 }  // namespace fusecomm::hierarchical

@@ -16,23 +16,24 @@ class Detector final : public FailureDetector {
     remote_.NoteStarted(started);
     for (int peer = 0; peer < hierarchy_.size(); ++peer) {
       // A connection that this rank could not open looks like one that the peer broke.
-      if (hierarchy_.worker.CollectiveNeeds(peer) && hierarchy_.worker.ConnectionTo(peer).lost_at())
+      if (hierarchy_.transport.CollectiveNeeds(peer) && hierarchy_.transport.LostAt(peer))
         return hierarchy_.health.Fail(CheckOwnResources());
     }
   }
   absl::Status CheckOwnResources() const override {
-    return WithContext(absl::StrCat("rank ", hierarchy_.rank), ucx::CheckResourcesToGoOn());
+    return WithContext(absl::StrCat("rank ", hierarchy_.rank),
+                       hierarchy_.transport.CheckOwnResources());
   }
 
   void Watch(int peer) override {
-    if (!hierarchy_.IsLocal(peer)) remote_.Watch(peer);
+    if (!hierarchy_.IsLocal(peer)) hierarchy_.transport.Connect(peer);
   }
   Departure DepartureOf(int peer) const override {
     return hierarchy_.IsLocal(peer) ? local_.DepartureOf(hierarchy_.topology.LocalRankOf(peer))
                                     : remote_.DepartureOf(peer);
   }
   std::string ConnectionFaultOf(int peer) const override {
-    return hierarchy_.worker.ConnectionTo(peer).DescribeFault();
+    return hierarchy_.transport.FaultOf(peer);
   }
 
   void PingAll() override {

@@ -3,10 +3,10 @@
 
 #include "comm/backend/hierarchical/share_tree.h"
 #include "comm/backend/shm/host.h"
-#include "comm/backend/ucx/worker.h"
 #include "comm/core/health.h"
 #include "comm/core/topology.h"
 #include "comm/memory/host/reduce.h"
+#include "comm/transport/transport.h"
 
 namespace fusecomm::hierarchical {
 
@@ -20,7 +20,7 @@ struct Hierarchy {
   int rank;
   Topology topology;
   shm::Host& local;
-  ucx::Worker& worker;
+  Transport& transport;
   Health& health;
   ShareTree share_tree{topology.host_count(), topology.HostOf(rank)};
 

@@ -63,11 +63,12 @@ class QuantisedSteps {
     for (const Stripe& stripe : stripes) bytes += QuantisedBytes(stripe.count);
     std::byte* const cells = slot.scratch.Reserve(2 * bytes);
     const int other = CarrierOn(1 - me_);
-    hierarchy_.worker.Recv(other, slot.first_channel, cells + (1 - me_) * bytes, bytes, slot.first);
+    hierarchy_.transport.Recv(other, slot.first_channel, cells + (1 - me_) * bytes, bytes,
+                              slot.first);
     std::byte* next = cells + me_ * bytes;
     for (const Stripe& stripe : stripes) next = QuantisePartial(stripe, next);
     co_await PartialsAreSound();
-    hierarchy_.worker.Send(other, slot.first_channel, cells + me_ * bytes, bytes, slot.first);
+    hierarchy_.transport.Send(other, slot.first_channel, cells + me_ * bytes, bytes, slot.first);
     co_await slot.first.Done();
     const std::byte* blocks = cells;
     for (const Stripe& stripe : stripes) {
@@ -97,12 +98,12 @@ class QuantisedSteps {
     for (const Stripe& stripe : stripes)
       next[stripe.owner] = QuantisePartial(stripe, next[stripe.owner]);
     co_await PartialsAreSound();
-    ucx::Worker& worker = hierarchy_.worker;
+    Transport& transport = hierarchy_.transport;
     for (int step = 1; step < hosts_; ++step) {
       const int host = (me_ + step) % hosts_;
-      worker.Recv(CarrierOn(host), slot.first_channel, cells + host * owned, owned, slot.first);
-      worker.Send(CarrierOn(host), slot.first_channel, by_owner + starts[host], bytes_of(host),
-                  slot.first);
+      transport.Recv(CarrierOn(host), slot.first_channel, cells + host * owned, owned, slot.first);
+      transport.Send(CarrierOn(host), slot.first_channel, by_owner + starts[host], bytes_of(host),
+                     slot.first);
     }
     co_await slot.first.Done();
 
@@ -116,9 +117,10 @@ class QuantisedSteps {
     }
     for (int step = 1; step < hosts_; ++step) {
       const int host = (me_ + step) % hosts_;
-      worker.Recv(CarrierOn(host), slot.second_channel, by_owner + starts[host], bytes_of(host),
-                  slot.second);
-      worker.Send(CarrierOn(host), slot.second_channel, by_owner + starts[me_], owned, slot.second);
+      transport.Recv(CarrierOn(host), slot.second_channel, by_owner + starts[host], bytes_of(host),
+                     slot.second);
+      transport.Send(CarrierOn(host), slot.second_channel, by_owner + starts[me_], owned,
+                     slot.second);
     }
     co_await slot.second.Done();
 

@@ -8,12 +8,12 @@
 #include "comm/memory/host/copy.h"
 
 namespace fusecomm::hierarchical {
-static_assert(ucx::kMessageBytes <= kLargestUnwatchedBytes);
+static_assert(kMessageBytes <= kLargestUnwatchedBytes);
 
 // Two lone ranks move no more bytes this way than any other, so for them it pays for longer.
 SignatureExchange::SignatureExchange(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
-      capacity_(hierarchy.size() == 2 ? ucx::kMessageBytes : shm::kSlotBytes),
+      capacity_(hierarchy.size() == 2 ? kMessageBytes : shm::kSlotBytes),
       partial_(2 * capacity_),  // Room for 16-bit floats as float32.
       theirs_(sizeof(Signature) + partial_.size()) {}
 
@@ -77,12 +77,12 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
     const int stride = static_cast<int>(std::bit_floor(wave)) * sibling_size;
     const int source = leaders[wave == 0 ? sibling + position : host - stride];
     if (wave == 0) {
-      hierarchy_.worker.SendJoined(leaders[sibling + position], ucx::kSignatureChannel,
-                                   std::as_bytes(std::span(&signature, 1)), {partial, bytes},
-                                   &outstanding_);
+      hierarchy_.transport.SendJoined(leaders[sibling + position], kSignatureChannel,
+                                      std::as_bytes(std::span(&signature, 1)), {partial, bytes},
+                                      &outstanding_);
     }
-    hierarchy_.worker.Recv(source, ucx::kSignatureChannel, theirs_.data(), theirs_.size(),
-                           outstanding_);
+    hierarchy_.transport.Recv(source, kSignatureChannel, theirs_.data(), theirs_.size(),
+                              outstanding_);
     co_await outstanding_.Done();
 
     if (std::memcmp(theirs_.data(), &signature.key, sizeof(CallKey)) != 0) {
@@ -92,8 +92,8 @@ Task SignatureExchange::AmongLeaders(const Call& call, uint64_t sequence,
       co_await hierarchy_.health.Halt(DescribeMismatch(sequence, ranks, both));
     }
     for (int step = std::max(2 * stride, sibling_size); position + step < block_size; step *= 2) {
-      hierarchy_.worker.Send(leaders[host + step], ucx::kSignatureChannel, theirs_.data(),
-                             sizeof(Signature) + bytes, outstanding_);
+      hierarchy_.transport.Send(leaders[host + step], kSignatureChannel, theirs_.data(),
+                                sizeof(Signature) + bytes, outstanding_);
     }
     co_await outstanding_.Done();
     std::array<const std::byte*, 2> sources = {partial, theirs_.data() + sizeof(Signature)};

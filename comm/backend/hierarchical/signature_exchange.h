@@ -30,7 +30,7 @@ class SignatureExchange {
   size_t capacity_;
   std::vector<std::byte> partial_;
   std::vector<std::byte> theirs_;  // A Signature, and then a partial result.
-  ucx::Outstanding outstanding_;
+  Outstanding outstanding_;
 };
 
 }  // namespace fusecomm::hierarchical

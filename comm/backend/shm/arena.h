@@ -24,7 +24,10 @@ class SharedAllocation final : public Allocation {
     memory = {parts_.data() + segment.rank() * part_bytes, part_bytes};
   }
   SharedAllocation(const SharedAllocation&) = delete;
-  ~SharedAllocation() override { segment_.file().Release(id_ + own_offset(), memory.size()); }
+  ~SharedAllocation() override {
+    registration = nullptr;
+    segment_.file().Release(id_ + own_offset(), memory.size());
+  }
 
   // Until this succeeds, the part has addresses but no memory.
   absl::Status Reserve() const {
@@ -34,6 +37,8 @@ class SharedAllocation final : public Allocation {
   uint64_t id() const { return id_; }
   std::byte* parts() const { return parts_.data(); }
   size_t own_offset() const { return memory.data() - parts(); }
+
+  std::shared_ptr<void> registration;  // With the network.
 
  private:
   const Segment& segment_;

@@ -10,7 +10,19 @@ absl::StatusOr<std::unique_ptr<Allocation>> SharedMemoryBackend::Allocate(Contro
   absl::StatusOr<std::unique_ptr<SharedAllocation>> allocation = host_.arena.Prepare(bytes);
   FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, allocation.status()));
   FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, (*allocation)->Reserve()));
+  (*allocation)->registration = Register((*allocation)->memory);
   return allocation;
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> SharedMemoryBackend::AllocateLocally(size_t bytes) {
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory, host_.arena.AllocateLocally(bytes));
+  std::shared_ptr<void> registration = Register({memory.get(), bytes});
+  if (registration == nullptr) return memory;
+  // A pair's second goes first.
+  return std::shared_ptr<std::byte>(
+      std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(memory,
+                                                                                registration),
+      memory.get());
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> SharedMemoryBackend::AllocateForHost(ControlGroup& group,

@@ -16,9 +16,7 @@ class SharedMemoryBackend : public Backend {
   const char* name() const override { return "shm"; }
   Memory* memory() const final { return &HostMemory(); }
   absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group, size_t bytes) final;
-  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes) final {
-    return host_.arena.AllocateLocally(bytes);
-  }
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes) final;
   absl::StatusOr<std::shared_ptr<std::byte>> AllocateForHost(ControlGroup& group,
                                                              size_t bytes) final;
   Allocations& allocations() final { return host_.arena.allocations(); }
@@ -51,6 +49,8 @@ class SharedMemoryBackend : public Backend {
   virtual Task RunCollective(const Call& call, uint64_t sequence) {
     return host_.collectives.Run(call, sequence);
   }
+  // As Transport::Register().
+  virtual std::shared_ptr<void> Register(std::span<std::byte> /*memory*/) { return nullptr; }
   Task RunBetweenCopies(const Operation& operation);
 
   Host& host_;

@@ -42,10 +42,13 @@ absl::StatusOr<std::shared_ptr<std::byte>> LocalArena::Allocate(size_t bytes) {
   std::byte* const data = own_part_.data() + start;
   const size_t offset = kFileOffset + (data - parts());
   FUSECOMM_RETURN_IF_ERROR(file_.Reserve(offset, bytes, data));
-  return std::shared_ptr<std::byte>(
-      data, [arena = shared_from_this(), offset, bytes, generation = ForkGeneration()](std::byte*) {
-        if (generation == ForkGeneration()) arena->file_.Release(offset, bytes);
-      });
+  return std::shared_ptr<std::byte>(data, [arena = shared_from_this(), offset, bytes,
+                                           generation = ForkGeneration()](std::byte* freed) {
+    if (generation != ForkGeneration()) return;
+    // UCX watches this call, but would keep the pages of a punched hole pinned.
+    madvise(freed, bytes, MADV_DONTNEED);
+    arena->file_.Release(offset, bytes);
+  });
 }
 
 }  // namespace fusecomm::shm

@@ -65,6 +65,17 @@ void LocalPeers::CheckHealth(uint64_t started) {
   Settle();  // A rank that left because of a failure has reported it first, and is not to blame.
 }
 
+Deaths LocalPeers::Ended() const {
+  Deaths ended;
+  for (int peer = 0; peer < segment_.size(); ++peer) {
+    const RankState& state = segment_.StateOf(peer);
+    if (state.destroyed.Read() != 0 ||
+        WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time()))
+      ended[ranks_[peer]] = state.last_vote.Read();
+  }
+  return ended;
+}
+
 void LocalPeers::PingAll() {
   for (int peer = 0; peer < segment_.size(); ++peer) {
     heartbeats_at_ping_[peer] = segment_.StateOf(peer).heartbeat.Read();

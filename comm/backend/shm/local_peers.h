@@ -9,6 +9,7 @@
 #include "comm/backend/failure_detector.h"
 #include "comm/backend/shm/segment.h"
 #include "comm/core/health.h"
+#include "comm/membership/quorum.h"
 #include "comm/os/process_handles.h"
 
 namespace fusecomm::shm {
@@ -45,11 +46,10 @@ class LocalPeers final : public FailureDetector {
 
   void CheckHealth(uint64_t started) override;
   Departure DepartureOf(int peer) const override { return departures_[peer]; }
-  // Whether its process or its communicator has, whatever it did before.
-  bool HasEnded(int peer) const {
-    return segment_.StateOf(peer).destroyed.Read() != 0 ||
-           WaitUntilReady(processes_[peer]->liveness.get(), POLLIN, Time());
-  }
+  // By the communicator's numbers: those whose process or communicator has, whatever they did
+  // before.
+  Deaths Ended() const;
+  void RecordVote(Vote vote) { own_.last_vote.Raise(vote); }
   void PingAll() override;
   PeerStatus StatusOf(int peer) const override;
 

@@ -7,7 +7,7 @@ namespace {
 
 class SharedMemoryChannel final : public OutOfBandChannel {
  public:
-  SharedMemoryChannel(const Host& host, Mapping buffers)
+  SharedMemoryChannel(Host& host, Mapping buffers)
       : host_(host), segment_(host.segment), buffers_(std::move(buffers)), read_(segment_.size()) {}
 
   absl::Status Broadcast(std::string_view text) override {
@@ -31,15 +31,21 @@ class SharedMemoryChannel final : public OutOfBandChannel {
     return messages;
   }
 
-  bool IsGone(int rank) const override { return host_.local_peers.HasEnded(rank); }
   void Deliver(const std::vector<int>& /*ranks*/) override {}
+
+  Reach ReachOf(int /*rank*/) const override { return Reach::kReached; }
+  Deaths KnownDeaths() const override { return host_.local_peers.Ended(); }
+  absl::Status RecordVote(Vote vote) override {
+    host_.local_peers.RecordVote(vote);
+    return absl::OkStatus();
+  }
 
  private:
   char* BufferOf(int rank) const {
     return reinterpret_cast<char*>(buffers_.data()) + rank * kOutOfBandBytes;
   }
 
-  const Host& host_;
+  Host& host_;
   const Segment& segment_;
   Mapping buffers_;
   std::vector<size_t> read_;
@@ -47,7 +53,7 @@ class SharedMemoryChannel final : public OutOfBandChannel {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<OutOfBandChannel>> MakeOutOfBandChannel(const Host& host) {
+absl::StatusOr<std::unique_ptr<OutOfBandChannel>> MakeOutOfBandChannel(Host& host) {
   const Segment& segment = host.segment;
   const size_t own = segment.rank() * kOutOfBandBytes;
   FUSECOMM_ASSIGN_OR_RETURN(Mapping buffers, segment.file().Map(segment.OutOfBandOffset(),

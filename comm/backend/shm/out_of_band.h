@@ -4,12 +4,12 @@
 
 #include <memory>
 
-#include "comm/backend/out_of_band.h"
 #include "comm/backend/shm/host.h"
+#include "comm/membership/out_of_band.h"
 
 namespace fusecomm::shm {
 
 // `host` must outlive the result.
-absl::StatusOr<std::unique_ptr<OutOfBandChannel>> MakeOutOfBandChannel(const Host& host);
+absl::StatusOr<std::unique_ptr<OutOfBandChannel>> MakeOutOfBandChannel(Host& host);
 
 }  // namespace fusecomm::shm

@@ -1,4 +1,4 @@
-// The one suite that shared memory, UCX and the two together all pass.
+// The one suite that shared memory, each transport, and the two together all pass.
 #include <list>
 
 #include "comm/core/numbers.h"
@@ -19,14 +19,32 @@ constexpr int kTrials = 1200;
 constexpr const char* kUcxSharedMemory = "sm,self";
 #endif
 
-World OverUcxSharedMemory() {
-  return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", kUcxSharedMemory}}};
+World OverUcx(const char* transports) {
+  return {"aaa", {{"FUSECOMM_BACKEND", "ucx"}, {"UCX_TLS", transports}}};
 }
 
 TEST_CASE("random collectives match the reference bit for bit") {
-  const World world = GENERATE(values<World>(
-      {"a", "aa", "aaa", "aaaa", "aaaaa", "aaaaaa", "aaaaaaa", "aaaaaaaa", "ab", "abc", "abcde",
-       "abcdef", "aabb", "abab", "aab", "abbb", "abacbaa", OverUcxSharedMemory()}));
+  const World world = GENERATE(values<World>({"a",
+                                              "aa",
+                                              "aaa",
+                                              "aaaa",
+                                              "aaaaa",
+                                              "aaaaaa",
+                                              "aaaaaaa",
+                                              "aaaaaaaa",
+                                              "ab",
+                                              "abc",
+                                              "abcde",
+                                              "abcdef",
+                                              "aabb",
+                                              "abab",
+                                              "aab",
+                                              "abbb",
+                                              "abacbaa",
+                                              World("ab").With("FUSECOMM_ENCRYPT", "off"),
+                                              World("aabc").With("FUSECOMM_ENCRYPT", "off"),
+                                              OverUcx(kUcxSharedMemory),
+                                              OverUcx("tcp")}));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm());
     std::mt19937_64 random(MixHash(0, self.world.hosts));

@@ -72,9 +72,10 @@ TEST_CASE("ranks that are threads do not race in shared memory") {
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       try {
-        fusecomm_comm comm{Communicator::Create(Runtime::Create().value(),
-                                                *MakeStoreBootstrap(store, rank, size), {})
-                               .value()};
+        fusecomm_comm comm{
+            Communicator::Create(Runtime::Create().value(),
+                                 *MakeStoreBootstrap(store, {.rank = rank, .size = size}), {})
+                .value()};
         const Subject subject(&comm);
         std::mt19937_64 random(size);
         for (int i = 0; i < 300; ++i)

@@ -1,10 +1,10 @@
 // How ranks find each other.
 #include <map>
 
-#include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/rendezvous_address.h"
 #include "comm/core/wire.h"
+#include "comm/membership/secret.h"
 #include "tests/support/ranks.h"
 
 namespace fusecomm::test {
@@ -23,7 +23,7 @@ RendezvousAddress VenueWith(const Variables& variables, int rank, int size) {
   const RankInfo rank_info = SeatWith(variables).value().value_or(RankInfo());
   CHECK(rank_info.rank == rank);
   CHECK(rank_info.size == size);
-  return RendezvousAddressOf(rank_info).value();
+  return RendezvousAddress::Of(rank_info).value();
 }
 
 TEST_CASE("each launcher's variables give the rank and the size") {
@@ -31,21 +31,24 @@ TEST_CASE("each launcher's variables give the rank and the size") {
   CHECK(!SeatWith({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})->has_value());  // A batch script.
   const Variables slurm = {
       {"SLURM_PROCID", "3"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_TASKS_PER_NODE", "4"}};
-  CHECK(VenueWith(slurm, 3, 4).listen.storage.ss_family == AF_UNIX);
+  CHECK(VenueWith(slurm, 3, 4).is_local_socket());
   CHECK(VenueWith({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}}, 1, 2)
-            .listen.storage.ss_family == AF_UNIX);
+            .is_local_socket());
+  Variables pmi2 = {{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}};
+  pmi2.insert(slurm.begin(), slurm.end());
+  CHECK(VenueWith(pmi2, 3, 4).is_local_socket());
   Variables torchrun = {{"RANK", "5"},
                         {"WORLD_SIZE", "8"},
                         {"LOCAL_WORLD_SIZE", "4"},
                         {"MASTER_ADDR", "127.0.0.2"},
                         {"MASTER_PORT", "29500"}};
   torchrun.insert(slurm.begin(), slurm.end());
-  CHECK(VenueWith(torchrun, 5, 8).listen.text == "127.0.0.2:29501");
+  CHECK(VenueWith(torchrun, 5, 8).text() == "127.0.0.2:29501");
   const Variables local = {{"OMPI_COMM_WORLD_RANK", "1"},
                            {"OMPI_COMM_WORLD_SIZE", "2"},
                            {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
                            {"FUSECOMM_RENDEZVOUS", "node7:1234"}};
-  CHECK(VenueWith(local, 1, 2).listen.text == "127.0.0.1:1234");
+  CHECK(VenueWith(local, 1, 2).text() == "127.0.0.1:1234");
 }
 
 TEST_CASE("bad variables are named") {
@@ -55,7 +58,9 @@ TEST_CASE("bad variables are named") {
       {"FUSECOMM_WORLD_SIZE", "", "FUSECOMM_WORLD_SIZE is not set"},
       {"FUSECOMM_RENDEZVOUS", "", "set FUSECOMM_RENDEZVOUS"},
       {"FUSECOMM_RENDEZVOUS", "localhost", "host:port"},
-      {"FUSECOMM_BACKEND", "mpi", "auto, shm, ucx"},
+      {"FUSECOMM_BACKEND", "mpi", "auto, shm, ucx, tcp"},
+      {"FUSECOMM_ENCRYPT", "maybe", "off, on"},
+      {"FUSECOMM_PORT_RANGE", "9-8", "FUSECOMM_PORT_RANGE is '9-8'"},
       {"FUSECOMM_TIMEOUT", "-1", "FUSECOMM_TIMEOUT is '-1'"},
   }));
   RunRanks({"aa", {{name, value}}}, [words = words](Rank&) {
@@ -72,13 +77,25 @@ fusecomm_status TryToCreate(fusecomm_comm_options options = {}) {
   return status;
 }
 
-FramedSocket ConnectToHub() {
-  const SocketAddress hub =
-      RendezvousAddressOf(RankInfoFromEnvironment().value().value_or(RankInfo()))->connect[0];
-  for (;; SleepMs(1)) {
+RendezvousAddress OwnRendezvous() {
+  return RendezvousAddress::Of(RankInfoFromEnvironment().value().value_or(RankInfo())).value();
+}
+
+Descriptor ConnectToHub() {
+  for (const SocketAddress hub = OwnRendezvous().Resolve().value()[0];; SleepMs(1)) {
     if (absl::StatusOr<Descriptor> socket = Connect(hub, Time::max()); socket.ok())
-      return FramedSocket(*std::move(socket));
+      return *std::move(socket);
   }
+}
+
+TEST_CASE("torchrun's nodes meet though they have counted different restarts") {
+  RunRanks("ab", [](Rank& self) {
+    setenv("RANK", getenv("FUSECOMM_RANK"), 1);
+    setenv("WORLD_SIZE", "2", 1);
+    setenv("TORCHELASTIC_RESTART_COUNT", getenv("FUSECOMM_RANK"), 1);
+    for (const char* name : {"FUSECOMM_RANK", "FUSECOMM_WORLD_SIZE"}) unsetenv(name);
+    EXPECT(fusecomm_comm_size(self.comm()) == 2);
+  });
 }
 
 TEST_CASE("a rank that never joins is named") {
@@ -123,23 +140,23 @@ TEST_CASE("another protocol version is named") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 0)
       return EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "protocol version: rank 1 has 99");
-    FramedSocket hub = ConnectToHub();
-    const std::string challenge = hub.Receive(4096, Time::max()).value();
-    EXPECT(hub.Send(Hello{99, 1, 2}.Encode("", challenge), Time::max()).ok());
-    while (hub.Receive(4096, Time::max()).ok()) {
+    Deadline deadline(std::chrono::minutes(1));
+    FramedSocket hub = ProveSecret(ConnectToHub(), {}, SecretOfUser().value(), deadline).value();
+    EXPECT(hub.Send(Hello{99, 1, 2}.Encode(), deadline).ok());
+    while (hub.Receive(4096, deadline).ok()) {
     }
   });
 }
 
 TEST_CASE("garbage, oversized frames and idle connections do not disturb the rendezvous") {
   RunRanks("aa", [](Rank& self) {
-    std::vector<FramedSocket> strangers;
+    std::vector<Descriptor> strangers;
     for (int i = 0; i < 100 && self.rank == 1; ++i) {
-      const FramedSocket& stranger = strangers.emplace_back(ConnectToHub());
+      const Descriptor& stranger = strangers.emplace_back(ConnectToHub());
       const std::array<std::string, 4> noises = {
           "", "GET / HTTP/1.1\r\n\r\n", std::string(8, '\xff'), WireWriter().Text("hello").bytes()};
       const std::string& noise = noises[i % noises.size()];
-      EXPECT(write(stranger.fd(), noise.data(), noise.size()) >= 0);
+      EXPECT(write(stranger.get(), noise.data(), noise.size()) >= 0);
     }
     EXPECT_OK(TryToCreate());
   });
@@ -150,25 +167,19 @@ TEST_CASE("only ranks that hold the secret are admitted") {
     if (self.rank == 1) {
       for (const char* guess : {"", "open barley"})
         EXPECT_ERROR(TryToCreate({.secret = guess}), FUSECOMM_MISMATCH, "FUSECOMM_SECRET");
-      // A greeting that was right for one challenge is of no use for the next.
-      FramedSocket first = ConnectToHub();
-      const std::string recorded = Hello{.rank = 1, .size = 7}.Encode(
-          "open sesame", first.Receive(4096, Time::max()).value());
-      EXPECT(recorded.find("sesame") == std::string::npos);
-      FramedSocket second = ConnectToHub();
-      EXPECT(second.Receive(4096, Time::max()).ok() && second.Send(recorded, Time::max()).ok());
-      EXPECT(second.Receive(4096, Time::max()).value().find("refused") != std::string::npos);
     }
     EXPECT_OK(TryToCreate());
   });
 }
 
-TEST_CASE("without a secret, a rank of the scheduler's other job is refused") {
-  const char* const variable = GENERATE("SLURM_JOB_ID", "PBS_JOBID", "PMIX_NAMESPACE");
-  RunRanks({"aa", {{variable, "41"}, {"FUSECOMM_SECRET", ""}}}, [variable](Rank& self) {
+TEST_CASE("a rank of the scheduler's other job is refused, with or without a secret") {
+  const char* const variable = GENERATE("SLURM_JOB_ID", "PBS_JOBID", "PMIX_NAMESPACE",
+                                        "TORCHELASTIC_RUN_ID", "FUSECOMM_JOB_ID");
+  const std::string secret = GENERATE(std::string(), std::string(64, '7'));
+  RunRanks({"aa", {{variable, "41"}, {"FUSECOMM_SECRET", secret}}}, [variable](Rank& self) {
     if (self.rank == 1) {
       setenv(variable, "42", 1);
-      EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "another job", "FUSECOMM_SECRET");
+      EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "another job", variable, "41", "42");
       unsetenv(variable);  // As for a rank that was started through ssh.
     }
     EXPECT_OK(TryToCreate());
@@ -178,19 +189,32 @@ TEST_CASE("without a secret, a rank of the scheduler's other job is refused") {
 TEST_CASE("a busy port is a clear error") {
   RunRanks("aa", [](Rank& self) {
     if (self.rank == 1) return;
-    const absl::StatusOr<Descriptor> squatter =
-        Listen(RendezvousAddressOf(RankInfoFromEnvironment().value().value_or(RankInfo()))->listen);
+    const absl::StatusOr<Descriptor> squatter = OwnRendezvous().Listen();
     EXPECT_ERROR(TryToCreate(), FUSECOMM_SYSTEM_ERROR,
                  "cannot listen on 127.0.0.1:", "FUSECOMM_RENDEZVOUS");
   });
 }
 
-TEST_CASE("without UCX one host works, and several get a clear error") {
-  const std::vector<std::pair<std::string, std::string>> no_ucx = {
-      {"FUSECOMM_UCX_LIBRARY", "/nonexistent/libucp.so"}};
-  RunRanks({"aa", no_ucx}, [](Rank&) { EXPECT_OK(TryToCreate()); });
-  RunRanks({"ab", no_ucx}, [](Rank&) {
+TEST_CASE("only the back end ucx needs UCX") {
+  const World no_ucx("aab", {{"FUSECOMM_UCX_LIBRARY", "/nonexistent/libucp.so"}});
+  RunRanks(no_ucx, [](Rank&) { EXPECT_OK(TryToCreate()); });
+  RunRanks(no_ucx.With("FUSECOMM_BACKEND", "ucx"), [](Rank&) {
     EXPECT_ERROR(TryToCreate(), FUSECOMM_UNSUPPORTED, "UCX", "install", "/nonexistent");
+  });
+}
+
+TEST_CASE("ranks must agree on encryption") {
+  RunRanks("ab", [](Rank& self) {
+    if (self.rank == 1) setenv("FUSECOMM_ENCRYPT", "off", 1);
+    EXPECT_ERROR(TryToCreate(), FUSECOMM_MISMATCH, "FUSECOMM_ENCRYPT: rank 1 has off");
+  });
+}
+
+TEST_CASE("a job on one host needs no home folder, and one that leaves it says that it does") {
+  const World homeless = World("aa").With("HOME", "/proc/nobody");
+  RunRanks(homeless, [](Rank&) { EXPECT_OK(TryToCreate()); });
+  RunRanks(homeless.With("FUSECOMM_RENDEZVOUS", "198.51.100.1:29400"), [](Rank&) {
+    EXPECT_ERROR(TryToCreate(), FUSECOMM_SYSTEM_ERROR, "/proc/nobody/.fusecomm", "FUSECOMM_SECRET");
   });
 }
 

@@ -36,7 +36,7 @@ TEST_CASE("split orders by key and then by rank, and finds each group's own loca
     EXPECT(WorldRanksOf(group.get(), self.rank) ==
            (self.rank < 2 ? std::vector{1, 0} : std::vector{2, 4}));
     EXPECT(std::string(cpp::Get(fusecomm_comm_get_info, group.get()).backend) ==
-           (self.rank < 2 ? "shm" : "ucx"));
+           (self.rank < 2 ? "shm" : "tcp"));
   });
 }
 

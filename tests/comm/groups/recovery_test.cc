@@ -4,7 +4,6 @@
 #include <csignal>
 #include <random>
 
-#include "comm/bootstrap/frames.h"
 #include "comm/bootstrap/hello.h"
 #include "comm/bootstrap/rendezvous_address.h"
 #include "comm/core/numbers.h"
@@ -82,6 +81,7 @@ TEST_CASE("a joiner is admitted after those that are refused, and a sync moves t
                                         .memory = self.world.memory};
     cpp::Comm comm;
     cpp::Sync sync;
+    setenv("SLURM_JOB_ID", "41", 1);
     if (self.rank < 2) {
       comm = CreateWithoutLast(self);
       const cpp::Sync first = cpp::Create(fusecomm_sync_create, comm.get(), &tensor, 1, &options);
@@ -99,6 +99,10 @@ TEST_CASE("a joiner is admitted after those that are refused, and a sync moves t
             .struct_size = sizeof(wrong), .secret = secret, .plan = plan};
         EXPECT_ERROR(fusecomm_comm_join(&wrong, nullptr, &refused), FUSECOMM_MISMATCH, reason);
       }
+      setenv("SLURM_JOB_ID", "42", 1);
+      EXPECT_ERROR(fusecomm_comm_join(&kTerms, nullptr, &refused), FUSECOMM_MISMATCH, "another job",
+                   "FUSECOMM_JOB_ID");
+      setenv("FUSECOMM_JOB_ID", "a replacement", 1);
       comm = cpp::Create(fusecomm_comm_join, &kTerms, nullptr);
       sync = cpp::Create(fusecomm_sync_create, comm.get(), &tensor, 1, &options);
     }
@@ -125,14 +129,13 @@ TEST_CASE("a joiner of another version, or one that leaves halfway, harms nobody
     self.AwaitSignals(2);
     const HostPort where = ParseHostPort(getenv("FUSECOMM_RENDEZVOUS")).value();
     for (const uint64_t version : {kProtocolVersion + 1, kProtocolVersion}) {
-      FramedSocket socket(
-          Connect(ResolveAddress(where.host, where.port).value()[0], Time::max()).value());
+      Deadline deadline(std::chrono::minutes(1));
+      const SocketAddress job = ResolveAddress(where.host, where.port).value()[0];
+      FramedSocket socket =
+          ProveSecret(Connect(job, Time::max()).value(), job, kTerms.secret, deadline).value();
       const Hello hello{.version = version, .job_hash = MixHash(0, std::string_view(kTerms.plan))};
-      EXPECT(socket
-                 .Send(hello.Encode(kTerms.secret, socket.Receive(4096, Time::max()).value()),
-                       Time::max())
-                 .ok());
-      EXPECT(WireReader(socket.Receive(4096, Time::max()).value()).Status().ok() ==
+      EXPECT(socket.Send(hello.Encode(), deadline).ok());
+      EXPECT(WireReader(socket.Receive(4096, deadline).value()).Status().ok() ==
              (version == kProtocolVersion));
     }
     ExpectWorking(cpp::Create(fusecomm_comm_join, &kTerms, nullptr).get());

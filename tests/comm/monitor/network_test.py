@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import random
@@ -10,13 +11,12 @@ import signal
 import time
 
 import pytest
-from benchmarks.hosts import Hosts, why_not
+from benchmarks.hosts import Hosts
 
-from network import OUTAGES, go, reports_of, start
+from network import OUTAGES, go, needs_namespaces, next_report, reports_of, start
 from network_rank import KINDS
 
-reason = why_not()
-pytestmark = pytest.mark.skipif(bool(reason), reason=str(reason))
+pytestmark = needs_namespaces
 
 TIMEOUT = 2
 
@@ -40,19 +40,23 @@ def test_an_outage_is_ridden_out_before_or_after_the_first_call(outage, delay):
         assert reports_of(ranks) == [{"error": None}] * 3
 
 
-@pytest.mark.parametrize("device", ["lo", "astray"])
-def test_a_device_that_leads_nowhere_is_not_a_dead_rank(device):
+@pytest.mark.parametrize(
+    ("variable", "backend", "device"),
+    [("FUSECOMM_INTERFACE", "auto", "astray"), ("UCX_NET_DEVICES", "ucx", "lo")],
+)
+def test_a_device_that_leads_nowhere_is_not_a_dead_rank(variable, backend, device):
     with Hosts(2) as hosts:
         for host in range(2):
             hosts.ip(host, "link add astray up type veth peer name end")
             hosts.ip(host, "link set end up")
             hosts.ip(host, f"address add 10.78.{host}.1/24 dev astray")
-        time.sleep(1.2)
-        ranks = start(hosts, [1, 1], "barrier", 0, UCX_NET_DEVICES=device, FUSECOMM_TIMEOUT="2")
+        settings = {variable: device, "FUSECOMM_BACKEND": backend, "FUSECOMM_TIMEOUT": "2"}
+        ranks = start(hosts, [1, 1], "barrier", 0, **settings)
         go(ranks)
-        for other, report in zip((1, 0), reports_of(ranks), strict=True):
-            assert f"rank {other} cannot be reached (UCX: " in report["error"]
-            assert "UCX_NET_DEVICES" in report["error"] and "gone" not in report["error"]
+        errors = [report["error"] for report in reports_of(ranks)]
+        for error in errors:
+            assert re.search(rf"rank \d cannot be reached \(.*{variable}", error), errors
+            assert "gone" not in error
 
 
 def named_in(error):
@@ -60,57 +64,105 @@ def named_in(error):
     return set(map(int, re.findall(r"rank (\d+)", verdict)))
 
 
-def try_fault(hosts, choose):
-    layout = choose.choice([[1, 1], [2, 1], [1, 2], [2, 2], [1, 3], [3, 1]])
-    fault, kind = choose.choice(["kill", "kill", "stop", *OUTAGES]), choose.choice(KINDS)
+HOSTS = 3  # And a spare one, to take over an address.
+LAYOUTS = [[1, 1], [2, 1], [1, 2], [2, 2], [1, 3], [3, 1], [1, 1, 1], [1, 2, 1]]
+FIREWALLS = {
+    "reset": ("input", "iif eth0 tcp flags & rst == 0 reject with tcp reset"),
+    "reject outgoing": ("output", "oif eth0 meta l4proto tcp reject"),
+    # One packet with data, past the headers of TCP and of a TLS record.
+    "changed byte": (
+        "input",
+        "iif eth0 meta length > 100 numgen inc mod 1000000 == 0 @th,320,32 set 0x55aa55aa",
+    ),
+}
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "stop and resume": signal.SIGSTOP}
+FAULTS = ["kill", *SIGNALS, *OUTAGES, *FIREWALLS, "address takeover"]
+
+
+def strike(hosts, fault, host, undo):
+    if fault in FIREWALLS:
+        undo.callback(hosts.firewall, host, "input", "")
+        hosts.firewall(host, *FIREWALLS[fault])
+        return
+    cut, mend = OUTAGES.get(fault, OUTAGES["silent drop"])(host)
+    undo.callback(hosts.await_links)
+    for each in range(HOSTS):
+        undo.callback(hosts.ip, each, "neighbour flush dev eth0")
+    undo.callback(hosts.ip, *mend)
+    hosts.ip(*cut)
+    if fault == "address takeover":
+        undo.callback(hosts.ip, HOSTS, f"address delete {hosts.address(host)}/32 dev eth0")
+        hosts.ip(HOSTS, f"address add {hosts.address(host)}/32 dev eth0")
+        for each in range(HOSTS):
+            hosts.ip(each, "neighbour flush dev eth0")
+
+
+def who_goes_on(fault, victim, host_of):
+    """By the rules of docs/reliability.md."""
+    everyone = set(range(len(host_of)))
+    siblings = {rank for rank in everyone if host_of[rank] == host_of[victim]}
+    if fault == "changed byte":
+        return everyone
+    if fault == "kill" and len(siblings) > 1:
+        return everyone - {victim}
+    apart = {victim} if fault in SIGNALS else siblings
+    winners = max(apart, everyone - apart, key=lambda side: (len(side), 0 in side))
+    return set() if fault in ("kill", "stop") and winners == apart else winners
+
+
+def try_fault(hosts, seed):
+    choose = random.Random(seed)
+    layout, fault, kind = choose.choice(LAYOUTS), FAULTS[seed % len(FAULTS)], choose.choice(KINDS)
     count, victim = choose.choice([2, 5000, 400_000]), choose.randrange(sum(layout))
     ranks = start(hosts, layout, kind, count, FUSECOMM_TIMEOUT=str(TIMEOUT))
-    host_of = [int(rank >= layout[0]) for rank in range(len(ranks))]
-    cut, mend = OUTAGES[fault](host_of[victim]) if fault in OUTAGES else (None, None)
-    witnesses = [rank for rank in range(len(ranks)) if cut or rank != victim]
-    try:
+    host_of = [host for host, size in enumerate(layout) for _ in range(size)]
+    witnesses = [rank for rank in range(len(ranks)) if fault not in SIGNALS or rank != victim]
+    with contextlib.ExitStack() as undo:
+        for rank in ranks:
+            undo.callback(rank.communicate)
+            undo.callback(rank.kill)
         go(ranks)
-        time.sleep(choose.choice([0, 0.01, 0.3]) * choose.random())
-        if cut:
-            hosts.ip(*cut)
+        time.sleep(
+            choose.choice([0, 0.01, 0.3]) * choose.random() + 0.3 * (fault == "changed byte")
+        )
+        if fault in SIGNALS:
+            ranks[victim].send_signal(SIGNALS[fault])
         else:
-            ranks[victim].send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+            strike(hosts, fault, host_of[victim], undo)
         happened = time.monotonic()
         reports = dict(zip(witnesses, reports_of(ranks[rank] for rank in witnesses), strict=True))
         context = (layout, fault, victim, kind, count, reports)
         for rank, report in reports.items():
-            across = {other for other, host in enumerate(host_of) if host != host_of[rank]}
-            assert set() < named_in(report["error"]) <= (across if cut else {victim}), context
-        going_on = [rank for rank, report in reports.items() if report["size"] > 0]
+            is_apart = [host == host_of[victim] for host in host_of]
+            across = {other for other in range(len(ranks)) if is_apart[other] != is_apart[rank]}
+            at_fault = {victim} if fault in SIGNALS else across
+            assert named_in(report["error"]), context
+            assert fault == "changed byte" or named_in(report["error"]) <= at_fault, context
+        seconds = max(each["at"] for each in reports.values()) - happened
+        if fault == "stop and resume":
+            ranks[victim].send_signal(signal.SIGCONT)
+            reports[victim] = next_report(ranks[victim])
+        going_on = {rank for rank, report in reports.items() if report["size"] > 0}
+        assert going_on == who_goes_on(fault, victim, host_of), context
         assert all(reports[rank]["size"] == len(going_on) for rank in going_on), context
-        assert not cut or len({host_of[rank] for rank in going_on}) <= 1, context
-        go(ranks[rank] for rank in witnesses)
-        assert [ranks[rank].wait(60) for rank in witnesses] == [0] * len(witnesses), context
-        return fault, bool(going_on), max(each["at"] for each in reports.values()) - happened
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-        if mend:
-            hosts.ip(*mend)
-            for host in range(2):
-                hosts.ip(host, "neighbour flush dev eth0")
-            time.sleep(1.2)
+        go(ranks[rank] for rank in reports)
+        assert [ranks[rank].wait(60) for rank in reports] == [0] * len(reports), context
+        return fault, bool(going_on), seconds
 
 
 def try_faults(seeds):
     outcomes = []
-    with Hosts(2) as hosts:
+    with Hosts(HOSTS + 1) as hosts:
         for seed in seeds:
             try:
-                outcomes.append(try_fault(hosts, random.Random(seed)))
+                outcomes.append(try_fault(hosts, seed))
             except AssertionError as error:
                 outcomes.append(f"seed {seed}: {error}")
     return outcomes
 
 
-def test_random_faults_are_named_and_at_most_one_side_goes_on():
-    faults = int(os.environ.get("FAULTS", 12))
+def test_random_faults_are_named_and_just_the_right_side_goes_on():
+    faults = int(os.environ.get("FAULTS", len(FAULTS)))
     jobs = 4  # They mostly wait for their deadlines.
     with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         outcomes = sum(pool.map(try_faults, [range(i, faults, jobs) for i in range(jobs)]), [])

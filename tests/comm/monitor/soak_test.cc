@@ -120,8 +120,7 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
   }
   const int kills = Setting("SOAK_KILLS", 24);
   for (int kill = 0; kill < kills; ++kill) {
-    World world =
-        worlds[kill % worlds.size()].With("FUSECOMM_TIMEOUT", "3").With("UCX_LOG_LEVEL", "fatal");
+    World world = worlds[kill % worlds.size()].With("FUSECOMM_TIMEOUT", "3");
     world.may_die = static_cast<int>(random() % 3);
     const Duration delay =
         lifetimes[kill % worlds.size()] * static_cast<int>(random() % 1000) / 1000;

@@ -264,20 +264,20 @@ TEST_CASE("shared memory for messages between all pairs is bounded for each rank
 }
 
 TEST_CASE("UCX's settings in a file are neither overridden nor left out of the comparison") {
-  RunRanks("ab", [](Rank& self) {
-    const std::string folder = getenv("TEST_TMPDIR");
+  RunRanks(World("ab").With("FUSECOMM_BACKEND", "ucx"), [](Rank& self) {
+    const std::string folder = std::string(getenv("TEST_TMPDIR")) + "/ucx";
     if (self.rank == 1) {
+      mkdir(folder.c_str(), S_IRWXU);
       std::ofstream(folder + "/ucx.conf") << "# Ours.\nUCX_TCP_RX_SEG_SIZE = 100K\n";
       setenv("UCX_CONFIG_DIR", folder.c_str(), 1);
     }
     fusecomm_comm* comm = nullptr;
     EXPECT_ERROR(fusecomm_comm_create(nullptr, &comm), FUSECOMM_MISMATCH, "100K", "260K");
-    if (self.rank == 1) std::remove((folder + "/ucx.conf").c_str());
   });
 }
 
 TEST_CASE("ranks whose UCX would have different segments are refused") {
-  RunRanks("ab", [](Rank& self) {
+  RunRanks(World("ab").With("FUSECOMM_BACKEND", "ucx"), [](Rank& self) {
     if (self.rank == 1) setenv("UCX_TCP_RX_SEG_SIZE", "128K", 1);
     fusecomm_comm* comm = nullptr;
     EXPECT_ERROR(fusecomm_comm_create(nullptr, &comm), FUSECOMM_MISMATCH, "128K", "260K");

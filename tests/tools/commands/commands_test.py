@@ -65,13 +65,19 @@ def test_sharp_without_a_gpu():
     assert not doctor["sharp"]["available"] and doctor["warnings"] == []
 
 
-def test_doctor_warns_of_hosts_without_a_secret():
-    job = {"FUSECOMM_RANK": "0", "FUSECOMM_WORLD_SIZE": "2", "FUSECOMM_RENDEZVOUS": "node0:1"}
-    assert "FUSECOMM_SECRET" in report("doctor", env=job)["warnings"][0]
-    assert report("doctor", env=job | {"FUSECOMM_SECRET": "x"})["warnings"] == []
+def test_doctor_says_where_the_key_comes_from_and_warns_of_what_is_unsafe(tmp_path):
+    key, home = tmp_path / ".fusecomm/key", {"HOME": str(tmp_path)}
+    assert report("doctor", env=home)["key"] == str(key) and not key.exists()
+    key.parent.mkdir()
+    key.write_text("7" * 64)
+    key.chmod(0o644)
+    assert f"chmod 600 {key}" in report("doctor", env=home)["warnings"][0]
+    with_secret = report("doctor", env=home | {"FUSECOMM_SECRET": "x"})
+    assert (with_secret["key"], with_secret["warnings"]) == ("FUSECOMM_SECRET", [])
+    assert "FUSECOMM_ENCRYPT" in report("doctor", env={"FUSECOMM_ENCRYPT": "off"})["warnings"][0]
 
 
-@pytest.mark.parametrize("backend", ["shm", "ucx"])
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
 @pytest.mark.parametrize(
     "collective",
     [

@@ -30,7 +30,7 @@ def test_sync_and_bench_verify(hosts, ranks):
     sync = report_of(
         hosts.launch(ranks, ["fusecomm", "sync", "--model", "resnet50", "--steps", "1", "--json"])
     )
-    assert (sync["verified"], sync["backend"], sync["hosts"]) == (True, "shm+ucx", 2)
+    assert (sync["verified"], sync["backend"], sync["hosts"]) == (True, "shm+tcp", 2)
     bench = report_of(
         hosts.launch(
             ranks,
@@ -153,7 +153,12 @@ input()
 
 @pytest.mark.parametrize(
     ("layout", "fault", "sizes"),
-    [([1, 1], "link", [1, -1]), ([1, 3], "link", [-1, 3, 3, 3]), ([2, 1], "death of 0 and 1", [1])],
+    [
+        ([1, 1], "link", [1, -1]),
+        ([1, 3], "link", [-1, 3, 3, 3]),
+        ([2, 1], "death of 0 and 1", [-1]),
+        ([3, 1], "death of 0 and 1", [2, 2]),
+    ],
 )
 def test_only_the_dead_and_a_minority_are_left_out(hosts, layout, fault, sizes, monkeypatch):
     monkeypatch.setenv("FUSECOMM_TIMEOUT", "4")

@@ -50,7 +50,7 @@ def test_jobs_on_one_machine_never_meet():
 
 
 def test_64_ranks_connect_only_to_the_peers_that_they_use():
-    result = report(f"{BENCH} --ranks 64", env={"FUSECOMM_BACKEND": "ucx", "UCX_TLS": "tcp"})
+    result = report(f"{BENCH} --ranks 64", env={"FUSECOMM_BACKEND": "tcp"})
     assert result["rows"][0]["wrong"] == 0 and result["most_connections"] <= 8
 
 

@@ -72,9 +72,8 @@ def bare_loop() -> Contestant:
     return Contestant("Limit", _launched(2, "time_bare_loop"))
 
 
-def bare_sockets(encrypt: bool) -> Contestant:
-    environment = {"FUSECOMM_ENCRYPT": "on" if encrypt else "off"}
-    return Contestant("Limit", _launched(2, "time_bare_sockets"), environment)
+def bare_sockets(name: str, cipher: str = "") -> Contestant:
+    return Contestant(name, _launched(2, "time_bare_sockets"), {"BARE_CIPHER": cipher})
 
 
 def torch_backend(backend: str, name: str, ranks: int = 2) -> Contestant:

@@ -154,7 +154,8 @@ def _tcp(ranks: int, encrypt: bool) -> Suite:
     sizes = [8, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 32 * MIB]
     own = contestants.ours(ranks, tcp=True, encrypt=encrypt)
     suite = _all_reduces(sizes, own, contestants.tcp_peers(ranks))
-    limit = [contestants.bare_sockets(encrypt)] if ranks == 2 else []
+    ciphers = {"Limit, cipher alone": "aes", "Limit, TLS": "tls"} if encrypt else {"Limit": ""}
+    limit = [contestants.bare_sockets(*each) for each in ciphers.items() if ranks == 2]
     return replace(suite, marks=columns(limit, suite.ours[0].cases))
 
 

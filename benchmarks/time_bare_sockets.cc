@@ -1,9 +1,11 @@
 // The practical limit of loopback TCP: two ranks swap slices over one plain socket and add them,
-// with no checks. Unless FUSECOMM_ENCRYPT is off, each slice is sealed with our transport's cipher,
-// in one call and without TLS. Start it with `fusecomm run -n 2`.
+// with no checks. Start it with `fusecomm run -n 2`. BARE_CIPHER=aes seals each slice with our
+// transport's cipher in one call, and BARE_CIPHER=tls sends it through OpenSSL's TLS with that cipher.
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/evp.h>
+#include <openssl/ssl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -59,6 +61,26 @@ class Cipher {
   int written_ = 0;
 };
 
+SSL* StartTls(int socket, bool is_server) {
+  constexpr unsigned kKeyBytes = 32;
+  SSL_CTX* const context = SSL_CTX_new(TLS_method());
+  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+  SSL_CTX_set_psk_client_callback(context, [](SSL*, const char*, char* name, unsigned, unsigned char* key, unsigned) {
+    std::copy_n("x", 2, name);
+    return std::fill_n(key, kKeyBytes, 0), kKeyBytes;
+  });
+  SSL_CTX_set_psk_server_callback(context, [](SSL*, const char*, unsigned char* key, unsigned) {
+    return std::fill_n(key, kKeyBytes, 0), kKeyBytes;
+  });
+  SSL* const session = SSL_new(context);
+  SSL_set_fd(session, socket);
+  SSL_set_read_ahead(session, 1);
+  SSL_set_mode(session, SSL_MODE_ENABLE_PARTIAL_WRITE);
+  if ((is_server ? SSL_accept : SSL_connect)(session) != 1) throw std::runtime_error("TLS failed");
+  fcntl(socket, F_SETFL, O_NONBLOCK);
+  return session;
+}
+
 class BareSockets final : public Library {
  public:
   BareSockets() {
@@ -77,6 +99,7 @@ class BareSockets final : public Library {
     }
     const int on = 1;
     Check(setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)));
+    if (cipher_ == "tls") tls_ = StartTls(socket_, rank_ == 0);
   }
 
   int rank() const override { return rank_; }
@@ -98,14 +121,21 @@ class BareSockets final : public Library {
     return std::max<ssize_t>(result, 0);
   }
 
+  size_t Send(const std::byte* data, size_t bytes) const {
+    return Check(tls_ != nullptr ? SSL_write(tls_, data, static_cast<int>(bytes)) : send(socket_, data, bytes, MSG_DONTWAIT));
+  }
+  size_t Receive(std::byte* data, size_t bytes) const {
+    return Check(tls_ != nullptr ? SSL_read(tls_, data, static_cast<int>(bytes)) : recv(socket_, data, bytes, MSG_DONTWAIT));
+  }
+
   void SwapAndAdd(std::byte* own, size_t bytes) {
     auto* const theirs = reinterpret_cast<std::byte*>(theirs_.data());
     if (encrypts_) sealer_.Seal(own, bytes, sealed_.data());
     const std::byte* const out = encrypts_ ? sealed_.data() : own;
     const size_t total = bytes + (encrypts_ ? kTagBytes : 0);
     for (size_t sent = 0, got = 0; sent < total || got < total;) {
-      if (sent < total) sent += Check(send(socket_, out + sent, total - sent, MSG_DONTWAIT));
-      if (got < total) got += Check(recv(socket_, theirs + got, total - got, MSG_DONTWAIT));
+      if (sent < total) sent += Send(out + sent, total - sent);
+      if (got < total) got += Receive(theirs + got, total - got);
     }
     if (encrypts_) opener_.Open(theirs, bytes);
     for (size_t i = 0; i < bytes / sizeof(float); ++i)
@@ -115,8 +145,9 @@ class BareSockets final : public Library {
   int rank_ = std::stoi(std::getenv("FUSECOMM_RANK"));
   int socket_ = socket(AF_INET, SOCK_STREAM, 0);
   std::vector<float> theirs_ = std::vector<float>((kSliceBytes + kTagBytes) / sizeof(float));
-  bool encrypts_ = std::getenv("FUSECOMM_ENCRYPT") == nullptr ||
-                   std::getenv("FUSECOMM_ENCRYPT") != std::string("off");
+  std::string cipher_ = std::getenv("BARE_CIPHER") != nullptr ? std::getenv("BARE_CIPHER") : "";
+  bool encrypts_ = cipher_ == "aes";
+  SSL* tls_ = nullptr;
   std::vector<std::byte> sealed_ = std::vector<std::byte>(kSliceBytes + kTagBytes);
   Cipher sealer_{true};
   Cipher opener_{false};

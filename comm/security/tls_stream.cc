@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
 // OpenSSL would make a system call for each record. This many bytes share one, and stay in cache.
-constexpr size_t kBatchBytes = 128 * kKiB;
+constexpr size_t kBatchBytes = 256 * kKiB;
 
 absl::Status Closed() { return PeerLost("the connection closed"); }
 
@@ -95,7 +95,6 @@ struct TlsStream::Callbacks {
       SSL_CTX_set_num_tickets(context, 0);
       SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
       SSL_CTX_clear_options(context, SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
-      SSL_CTX_set_default_read_buffer_len(context, kBatchBytes + kRecordBytes);
       SSL_CTX_set_psk_use_session_callback(context, OfferKey);
       SSL_CTX_set_psk_find_session_callback(context, FindKey);
       return context;
@@ -160,7 +159,7 @@ absl::StatusOr<bool> TlsStream::Handshake() {
   return Error(absl::StatusCode::kPermissionDenied, reason);
 }
 
-// Until now OpenSSL has read one record at a time, and so nothing of what follows.
+// Until now OpenSSL has read one record at a time, and so nothing of what follows. Its buffer stays at the size of one, since it moves all that is left there after each.
 void TlsStream::BeginData(bool encrypt) {
   is_plain_ = !encrypt;
   if (encrypt) SSL_set_read_ahead(session_, 1);

@@ -25,6 +25,7 @@ CHECK = """
 import fusecomm.torch
 torch.testing.assert_close(model.state_dict(), reference.state_dict())
 assert torch.distributed.get_backend() == "fusecomm"
+assert torch.distributed.get_world_size() == 2
 assert WRAPPED or "deepspeed" in dir()
 """
 SPY = """
@@ -52,10 +53,14 @@ RECIPES["Lightning, optimizing manually"] = (
     .replace("    def configure_optimizers", MANUAL + "    def configure_optimizers")
     .replace("accumulate_grad_batches=2, ", "")
 )
+# A batch script's. Lightning must not take them for each process's place.
+SLURM_JOB = {f"SLURM_{name}": "0" for name in ("PROCID", "LOCALID", "NODEID")}
+SLURM_JOB |= {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "4711", "SLURM_JOB_NAME": "train"}
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_recipe_follows_one_process(name, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SHARED + ORACLE + SPY + RECIPES[name] + CHECK)
     monkeypatch.chdir(tmp_path)
-    run("run -n 2 --", sys.executable, "train.py", env={"HF_HUB_OFFLINE": "1"})
+    variables = {"HF_HUB_OFFLINE": "1"} | (SLURM_JOB if name == "Lightning" else {})
+    run("run -n 2 --", sys.executable, "train.py", env=variables)

@@ -1,8 +1,5 @@
 // The first byte of an input chooses the parser, and the rest is its text.
-#include <cstdlib>
-
-#include "comm/bootstrap/frames.h"
-#include "comm/bootstrap/hello.h"
+#include "tests/fuzz/network.h"
 #include "tools/input/safetensors.h"
 #include "tools/input/tensor_table.h"
 #include "tools/input/values.h"
@@ -10,25 +7,11 @@
 namespace fusecomm {
 namespace {
 
-void Require(bool holds) {
-  if (!holds) std::abort();
-}
-
 // Whatever a reader lets through, the planner takes or refuses.
 void TryPlanning(const absl::StatusOr<std::vector<Tensor>>& tensors) {
   if (!tensors.ok()) return Require(!tensors.status().message().empty());
   const absl::StatusOr<Plan> plan = Plan::Create(*tensors, {.bucket_bytes = 1000, .shards = 3});
   Require(!tensors->empty() && (!plan.ok() || plan->buckets().size() <= tensors->size()));
-}
-
-void ReadFrames(std::string buffer) {
-  constexpr size_t kLimit = 256;
-  for (auto frame = TakeFrame(buffer, kLimit); frame.ok() && frame->has_value();
-       frame = TakeFrame(buffer, kLimit)) {
-    Require((*frame)->size() <= kLimit);
-    const std::optional<Hello> hello = Hello::Decode(**frame, "secret", "challenge");
-    Require(!hello || !hello->knows_secret);
-  }
 }
 
 void ReadWords(std::string_view text) {
@@ -47,7 +30,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::string_view text(data + 1, size - 1);
   if (data[0] == 't') TryPlanning(tools::ParseTensorTable(text, "file"));
   if (data[0] == 's') TryPlanning(tools::ParseSafetensorsHeader(text));
-  if (data[0] == 'f') ReadFrames(std::string(text));
+  if (data[0] == 'a') FuzzAcceptor(text);
+  if (data[0] == 'f') FuzzFrames(text);
+  if (data[0] == 'c') FuzzConnection(text);
   if (data[0] == 'w') ReadWords(text);
   return 0;
 }

@@ -30,9 +30,14 @@ def job_on(host_count, size=4, **options):
     if reason := why_not():
         pytest.skip(reason)
     with Hosts(2) as hosts:
+        # Each host's launcher vouches for its ranks' deaths, also when all of them die.
+        launcher = ["fusecomm", "run", "-n", "1", "--", "sh", "-c"]
+        launcher.append("echo $FUSECOMM_WITNESS; exec sleep 3600")
+        witnesses = [hosts.start(host, launcher).stdout.readline().decode() for host in range(2)]
         places = [
-            (hosts.namespace(slot * 2 // size), hosts.address(slot * 2 // size))
-            for slot in range(size)
+            (hosts.namespace(host), hosts.address(host), witnesses[host].strip())
+            for host in range(2)
+            for _ in range(size // 2)
         ]
         with Job(size, places=places, **options) as job:
             yield job, hosts

@@ -52,11 +52,13 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
     script += "fusecomm.Communicator().all_reduce(x); "
     script += "print(x.min(), 'libfusecomm_ucp' in open('/proc/self/maps').read())"
     unset = ["PYTHONPATH", "FUSECOMM_UCX_LIBRARY", "UCX_NET_DEVICES", "UCX_TLS"]
-    with Hosts(2) as hosts:
-        python = ["env", *(f"-u{name}" for name in unset), tmp_path / "clean/bin/python"]
-        for rank in hosts.launch([1, 1], [*python, "-c", script]):
-            printed, errors = rank.communicate(timeout=60)
-            assert printed.decode() == f"2.0 {not ctypes.util.find_library('ucp')}\n", errors
+    command = ["env", *(f"-u{name}" for name in unset), f"HOME={tmp_path}"]
+    for backend, is_bundled in [("auto", False), ("ucx", not ctypes.util.find_library("ucp"))]:
+        python = [f"FUSECOMM_BACKEND={backend}", tmp_path / "clean/bin/python"]
+        with Hosts(2) as hosts:
+            for rank in hosts.launch([1, 1], [*command, *python, "-c", script]):
+                printed, errors = rank.communicate(timeout=60)
+                assert printed.decode() == f"2.0 {is_bundled}\n", errors
 
 
 def test_the_pytorch_tests_pass_on_the_oldest_release():
@@ -70,8 +72,8 @@ def test_the_pytorch_tests_pass_on_the_oldest_release():
 
 def test_the_tests_across_hosts_pass_on_the_oldest_ucx():
     library = f"{environment('oldest_ucx')}/lib/libucp.so.0"
-    tests = "//tests/comm/monitor //tests/comm/queue //tests/comm/groups //tests/tools/launch"
-    tests += " //tests/comm/backend:conformance_test //tests/tools/status"
+    tests = "//tests/comm/monitor //tests/comm/queue //tests/comm/groups //tests/comm/hosts"
+    tests += " //tests/comm/backend:conformance_test //tests/comm:resources_test"
     assert "tests pass" in shell(f"FUSECOMM_UCX_LIBRARY={library} ./dev test {tests}", ROOT)
 
 

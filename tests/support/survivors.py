@@ -67,7 +67,7 @@ class Job:
         self._holder = socket.socket()
         self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._holder.bind(("127.0.0.1", 0))
-        hosts = sorted({address for _, address in places}) if places else ["127.0.0.1"]
+        hosts = sorted({address for _, address, _ in places}) if places else ["127.0.0.1"]
         self._addresses = ",".join(f"{host}:{self._holder.getsockname()[1]}" for host in hosts)
         self._all = []
         self.ranks = [self.start(slot, joins=False) for slot in range(size)]
@@ -95,6 +95,7 @@ class Job:
         if self.places:
             with open(f"/run/netns/{self.places[slot][0]}") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            os.environ["FUSECOMM_WITNESS"] = self.places[slot][2]
         where = "FUSECOMM_JOIN" if joins else "FUSECOMM_RENDEZVOUS"
         os.environ.update({where: self._addresses, "FUSECOMM_SECRET": "5" * 64})
         os.environ.update(NCCL_HOSTID=str(os.getpid()), **variables)

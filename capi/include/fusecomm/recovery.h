@@ -52,8 +52,8 @@ fusecomm_status fusecomm_listener_create(const fusecomm_join_options* options,
                                          fusecomm_listener** listener);
 void fusecomm_listener_destroy(fusecomm_listener* listener);
 
-/* Collective, with no request pending. Call it now and then: a joiner is greeted in one call, and
- * admitted in a later one. Until then `*grown` is NULL, for one small all-reduce. Otherwise the
+/* Collective, with no request pending. Call it now and then: it takes a few calls to greet and
+ * admit a joiner. Until then `*grown` is NULL, for one small all-reduce. Otherwise the
  * joiner is its last rank; or it has failed meanwhile, and is missing. `listener` may be NULL. */
 fusecomm_status fusecomm_comm_grow(fusecomm_comm* comm, fusecomm_listener* listener,
                                    double wait_seconds, fusecomm_comm** grown);

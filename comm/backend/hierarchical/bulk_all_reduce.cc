@@ -4,8 +4,8 @@ namespace fusecomm::hierarchical {
 namespace {
 
 size_t SliceBytes(int hosts) {
-  // With its headers, it fits two of TCP's 64 KiB bursts. That is faster than kMessageBytes.
-  constexpr size_t kSwappedBytes = 120 * kKiB;
+  // With its headers, it fits four of TCP's 64 KiB bursts. That is faster than kMessageBytes.
+  constexpr size_t kSwappedBytes = 240 * kKiB;
   return hosts == 2 ? kSwappedBytes : std::min(hosts * kMessageBytes, kSlotScratchBytes);
 }
 
@@ -202,7 +202,7 @@ Task BulkAllReduce(Workspace& workspace, const Call& call) {
   const AllReduceSteps steps(workspace, call);
   // A swap waits for one crossing, not two, and fewer chunks in flight stay in the cache.
   const bool swaps = workspace.hierarchy.topology.host_count() == 2;
-  return workspace.pipeline.Run(steps, steps.chunks(), swaps ? kChunkSlots / 2 : kChunkSlots);
+  return workspace.pipeline.Run(steps, steps.chunks(), swaps ? 2 : kChunkSlots);
 }
 
 }  // namespace fusecomm::hierarchical

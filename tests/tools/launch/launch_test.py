@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from command import report, run
+from command import refusal, report, run
 
 BENCH = "bench all_reduce -b 1K -e 1K -n 1"
 
@@ -54,18 +54,52 @@ def test_64_ranks_connect_only_to_the_peers_that_they_use():
     assert result["rows"][0]["wrong"] == 0 and result["most_connections"] <= 8
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
-def test_real_launchers_start_a_job(launcher):
+def torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    return f"{os.environ['TORCH_PREFIX']}/bin/torchrun --master-addr 127.0.0.1 --master-port {port}"
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_real_launchers_start_a_job(launcher):
     prefix = {
-        "torchrun": f"{os.environ['TORCH_PREFIX']}/bin/torchrun --master-addr 127.0.0.1 "
-        f"--master-port {port} --nproc-per-node 3 --no-python",
+        "torchrun": f"{torchrun()} --nproc-per-node 3 --no-python",
         "mpirun": f"{os.environ['OPENMPI_PREFIX']}/bin/mpirun --allow-run-as-root "
         "--oversubscribe -n 3",
     }
     result = report(BENCH, prefix=prefix[launcher].split())
     assert result["ranks"] == 3 and result["rows"][0]["wrong"] == 0
+
+
+def test_torchrun_s_next_try_works_after_a_rank_has_left_another_waiting_in_the_store(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import datetime, os, torch, fusecomm.torch
+from torch import distributed as dist
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1":
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    while not any("fusecomm" in key for key in store.list_keys()):
+        pass
+    os._exit(1)
+dist.init_process_group("fusecomm", timeout=datetime.timedelta(seconds=30))
+dist.all_reduce(value := torch.ones(1))
+os.write(1, b"%d " % value.item())
+""")
+    command = f"{torchrun()} --nproc-per-node 2 --max-restarts 1 {tmp_path}/train.py"
+    assert subprocess.check_output(command.split(), timeout=100) == b"2 2 "
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--nnodes 2 --master-addr node0", "needs --node-rank"),
+        ("--nnodes 2 --node-rank 1", "needs --master-addr"),
+        ("--nnodes 2 --node-rank 2 --master-addr node0", "from 0 to 1"),
+        ("--nnodes 1:4", "--nnodes"),
+        ("--nnodes 2 --node-rank 0 --rdzv-endpoint node0:65535", "below 65535"),
+    ],
+)
+def test_run_names_what_is_wrong_with_a_host_s_place(flags, words):
+    assert words in refusal(f"run --nproc-per-node 1 {flags} -- true")
 
 
 @pytest.mark.parametrize("separator", [["--"], []])

@@ -49,6 +49,7 @@ BACKEND_DEFAULT = 0
 BACKEND_AUTO = 1
 BACKEND_SHM = 2
 BACKEND_UCX = 3
+BACKEND_TCP = 4
 StoreSet = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_char_p, c.c_void_p, c.c_size_t)
 StoreGet = c.CFUNCTYPE(c.c_int64, c.c_void_p, c.c_char_p, c.c_void_p, c.c_size_t)
 class Store(Sized):

@@ -23,9 +23,9 @@ _LAYERS = [
     "comm/transport/...",
     "comm/security",
     "fusion/plan",
+    "sharp",
     "comm/core",
     "comm/os",
-    "sharp",
 ]
 
 def _visibility():

@@ -60,12 +60,14 @@ fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_shar
          .fallbacks = report.fallbacks,
          .reason = report.verdict.reason.c_str(),
          .reduce_scatter = static_cast<fusecomm_evidence>(report.verdict.reduce_scatter),
-         .all_gather = static_cast<fusecomm_evidence>(report.verdict.all_gather)},
+         .all_gather = static_cast<fusecomm_evidence>(report.verdict.all_gather),
+         .smallest_bytes = report.verdict.smallest_bytes,
+         .largest_bytes = report.verdict.largest_bytes},
         status);
   });
 }
 
-void fusecomm_offer_profiler(void) { sharp::OfferProfiler(); }
+void fusecomm_offer_profiler(void) { sharp::PreparePlugins(); }
 
 fusecomm_status fusecomm_gpu_check(int ordinal, const float** failed) {
   return Guarded([&] {

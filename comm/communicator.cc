@@ -1,6 +1,7 @@
 #include "comm/communicator.h"
 
 #include "absl/container/inlined_vector.h"
+#include "comm/backend/comparison.h"
 #include "comm/core/text.h"
 
 namespace fusecomm {
@@ -44,8 +45,10 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
 
   FUSECOMM_RETURN_IF_ERROR(comm->backends_->RequestSharp(settings.sharp, settings.sharp_use));
   const sharp::Verdict verdict = comm->backends_->sharp().verdict;
-  if (settings.sharp != sharp::Mode::kOff && verdict.state != sharp::State::kActive) {
-    comm->monitor_.log(LogLevel::kWarning, "SHARP is not active: ", verdict.reason);
+  if (settings.sharp != sharp::Mode::kOff && !verdict.reason.empty()) {
+    comm->monitor_.log(LogLevel::kWarning,
+                       verdict.state == sharp::State::kActive ? "SHARP: " : "SHARP is not active: ",
+                       verdict.reason);
   }
   return comm;
 }
@@ -103,25 +106,18 @@ absl::Status Communicator::Run(std::span<const Message> messages, const CallOpti
   return operation.status();
 }
 
-// For a back end that does not do so itself.
-absl::Status Communicator::Compare(OwningOperation& operation) {
-  CallOptions& options = operation.own_options;
-  if (operation.call == nullptr) {
-    FUSECOMM_ASSIGN_OR_RETURN(options.prerequisite, CompareLengths(*this, engine(), operation));
-    return absl::OkStatus();
-  }
-  if (!settings_.compare_gpu_calls && !options.always_compare) return absl::OkStatus();
-  const uint64_t after_comparing = monitor_.counters().collectives + 2;
-  const absl::Status compared = CompareCalls(*this, *operation.call, after_comparing);
-  return compared.ok() ? compared : Fail(compared);
+bool Communicator::ShouldCompare(const Operation& operation) const {
+  if (BackendFor(operation.options->location.memory).traits.compares_calls) return false;
+  if (operation.call == nullptr) return !operation.transfers.empty();
+  return size() > 1 && (settings_.compare_gpu_calls || operation.options->always_compare);
 }
 
 absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation> operation,
                                                 bool urgent) {
   Backend& backend = BackendFor(operation->options->location.memory);
+  if (ShouldCompare(*operation))
+    operation->comparison = std::make_unique<Comparison>(*operation, rank());
   FUSECOMM_RETURN_IF_ERROR(backend.Prepare(*operation));
-  if (!backend.traits.compares_calls && !operation->captured)
-    FUSECOMM_RETURN_IF_ERROR(Compare(*operation));
   if (settings_.progress_thread) engine().EnableProgressThread();
   if (!backend.traits.on_stream) {
     engine().Start(dispatcher_, operation, urgent);
@@ -130,11 +126,14 @@ absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation>
   operation->enqueueing = operation->on_stream = true;
   // The queue has it first, because enqueueing can wait for peers, and so needs a deadline.
   if (!operation->captured) engine().Start(dispatcher_, operation, /*urgent=*/false);
-  if (const absl::Status status = backend.Enqueue(*operation); !status.ok())
+  if (const absl::Status status = backend.Enqueue(operation); !status.ok())
     operation->enqueued = WithContext(absl::StrCat("rank ", rank()), status);
   operation->enqueueing = false;
   if (!operation->captured) {
     engine().WakeSleeper();
+    // The stream will wait for it.
+    if (operation->comparison != nullptr && !operation->comparison->finished())
+      engine().WakeProgressThread();
     return operation;
   }
   if (!operation->enqueued.ok()) return Fail(operation->enqueued);

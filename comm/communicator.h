@@ -44,7 +44,7 @@ class Communicator final : public ControlGroup {
   // Only the buffers, receipts and copy lists must outlive the request.
   absl::StatusOr<RequestPtr> Start(const Call& call, const CallOptions& options = {});
   absl::StatusOr<RequestPtr> Start(std::span<const Message> messages,
-                                   const CallOptions& options) override;
+                                   const CallOptions& options);
 
   // Collective. Zeroed memory that the back end reduces in place; it lasts until Free or
   // destruction.
@@ -72,7 +72,7 @@ class Communicator final : public ControlGroup {
   Engine& engine() const { return runtime_->engine(); }
   absl::Status Check(std::span<const Message> messages) const;
   absl::StatusOr<RequestPtr> Launch(std::shared_ptr<OwningOperation> operation, bool urgent);
-  absl::Status Compare(OwningOperation& operation);
+  bool ShouldCompare(const Operation& operation) const;
   absl::Status Fail(const absl::Status& failure);
 
   const std::shared_ptr<Runtime> runtime_;

@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "comm/os/status.h"
+#include "sharp/algorithm_counts.h"
 
 namespace fusecomm::sharp {
 
@@ -16,16 +17,23 @@ constexpr std::string_view Name(Mode mode) { return kModeNames[static_cast<size_
 // What a group needs the switch for.
 enum class Use : uint8_t { kAllReduce, kShards /* Reduce-scatter and all-gather. */ };
 
+constexpr bool Needs(Use use, Function function) {
+  return (use == Use::kAllReduce) == (function == Function::kAllReduce);
+}
+inline constexpr std::array kFunctions = {Function::kAllReduce, Function::kReduceScatter,
+                                          Function::kAllGather};
+
 // A switch has room for few groups, so only those that reduce gradients get what the job asks for.
 constexpr Mode ModeOfGroup(Mode requested, bool reduces_gradients, int ranks) {
   return reduces_gradients && ranks > 1 ? requested : Mode::kOff;
 }
 
+inline constexpr std::string_view kNotReproducible =
+    "reproducible mode excludes SHARP, since the switch sums in an order of its own";
+
 inline absl::Status CheckCompatible(Mode mode, bool reproducible) {
-  if (!reproducible || mode == Mode::kOff) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      "reproducible mode excludes SHARP, since the switch sums in an order of its own; ask for one "
-      "of them");
+  if (!reproducible || mode != Mode::kRequire) return absl::OkStatus();
+  return Invalid(kNotReproducible, "; ask for one of them");
 }
 
 }  // namespace fusecomm::sharp

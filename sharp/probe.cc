@@ -3,82 +3,93 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "sharp/variables.h"
 
 namespace fusecomm::sharp {
 namespace {
 
-// A default bucket.
-constexpr size_t kProbeBytes = size_t{32} << 20;
-
-// This rank's, as text: three states, and the reason.
-absl::StatusOr<std::string> OwnVerdict(Use use, Group& group) {
-  std::array<State, 3> states{};
-  for (const Function function :
-       {Function::kAllReduce, Function::kReduceScatter, Function::kAllGather}) {
-    if (absl::Status ran = group.RunOnGpus(function, kProbeBytes); !ran.ok()) return ran;
-    const State state = group.evidence().EndProbe();
-    // NCCL chooses no algorithm for a single rank.
-    states[static_cast<size_t>(function)] = group.info().ranks == 1 ? State::kInactive : state;
+// NCCL fails a call for which NCCL_ALGO leaves it no algorithm, so a function that the group does
+// not need is probed only if every rank may fall back on the ring.
+absl::StatusOr<std::vector<Probe>> AgreeOnProbes(Use use, Group& group) {
+  std::string own;
+  for (const Function function : kFunctions)
+    own += AllowsRing(function) || (Needs(use, function) && AllowsSwitch(function)) ? 'y' : 'n';
+  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<std::string> all, group.AllGather(own));
+  std::vector<Probe> probes;
+  for (size_t i = 0; i < kFunctions.size(); ++i) {
+    if (std::ranges::all_of(all, [i](const std::string& each) { return each[i] == 'y'; }))
+      std::ranges::copy(ProbesOf(kFunctions[i], group.info().ranks), std::back_inserter(probes));
   }
-  auto& [verdict, reduce_scatter, all_gather] = states;
-  const bool does_shards = reduce_scatter == State::kActive && all_gather == State::kActive;
-  std::string reason;
-  if (use == Use::kShards && does_shards) {
-    verdict = State::kActive;
-  } else if (verdict != State::kActive) {
-    reason = group.evidence().Explain(verdict, group.info());
-  } else if (use == Use::kShards) {
-    verdict = State::kInactive;
-    reason = absl::StrCat("the switch does all-reduces, but NCCL ran the ",
-                          reduce_scatter == State::kActive ? "all-gather" : "reduce-scatter",
-                          " that sharding needs without it; that takes support in the plugin, and "
-                          "a NIC for each rank");
-  }
-  return std::string(reinterpret_cast<const char*>(states.data()), states.size()) + reason;
+  return probes;
 }
 
-absl::StatusOr<Verdict> Probe(Mode mode, Use use, Group& group) {
-  if (const absl::Status started = group.StartNccl(/*ask_for_sharp=*/true); !started.ok()) {
-    if (group.has_failed()) return started;
-    // The first use of the GPU tries again, without SHARP.
-    return Verdict{State::kInactive, std::string(started.message())};
-  }
-  const absl::StatusOr<std::string> own = OwnVerdict(use, group);
-  if (!own.ok()) return own.status();
-  const auto all = group.AllGather(*own);
-  if (!all.ok()) return all.status();
+// "No" from one rank outweighs "unknown" from another.
+State Weaker(State a, State b) {
+  return a == State::kInactive || b == State::kActive ? a : b;
+}
 
-  const auto first_lacking = [&](size_t field) {
-    return std::ranges::find_if(*all, [field](const std::string& text) {
-      return static_cast<State>(text[field]) != State::kActive;
-    });
-  };
-  const auto state_of = [&](size_t field) {
-    return first_lacking(field) == all->end() ? State::kActive
-                                              : static_cast<State>((*first_lacking(field))[field]);
-  };
-  Verdict verdict{state_of(0), "", state_of(1), state_of(2)};
-  if (verdict.state == State::kActive) return verdict;
-  const auto lacking = first_lacking(0);
-  verdict.reason = lacking->substr(3);
-  const auto is_active = [](const std::string& text) {
-    return static_cast<State>(text[0]) == State::kActive;
-  };
-  if (std::ranges::none_of(*all, is_active)) return verdict;
-  verdict.reason = absl::StrCat("rank ", lacking - all->begin(), ": ", verdict.reason);
-  if (mode == Mode::kRequire) return verdict;
-  if (absl::Status started = group.StartNccl(/*ask_for_sharp=*/false); !started.ok())
-    return started;
-  return Verdict{State::kInactive, verdict.reason + "; so all ranks do without"};
+// The most telling reason of any rank, with that rank's number unless all have it.
+Findings Combine(std::span<const Findings> all) {
+  const auto telling = std::ranges::max_element(all, {}, &Findings::cause);
+  Findings common = *telling;
+  for (const Findings& each : all) {
+    for (size_t i = 0; i < kFunctions.size(); ++i) {
+      common.states[i] = Weaker(common.states[i], each.states[i]);
+      common.sizes[i] &= each.sizes[i];
+    }
+  }
+  if (!common.reason.empty() &&
+      std::ranges::count(all, common.reason, &Findings::reason) != std::ssize(all))
+    common.reason = absl::StrCat("rank ", telling - all.begin(), ": ", common.reason);
+  return common;
+}
+
+Verdict VerdictOf(const Findings& findings, Use use) {
+  const auto [all_reduce, reduce_scatter, all_gather] = findings.states;
+  const State needed = use == Use::kShards ? Weaker(reduce_scatter, all_gather) : all_reduce;
+  const uint64_t sizes = findings.SizesFor(use);
+  Verdict verdict{needed == State::kActive && sizes == 0 ? State::kInactive : needed,
+                  findings.reason, reduce_scatter, all_gather};
+  verdict.smallest_bytes = verdict.largest_bytes = std::bit_floor(sizes);
+  while ((sizes & verdict.smallest_bytes / 2) != 0) verdict.smallest_bytes /= 2;
+  return verdict;
+}
+
+absl::StatusOr<Verdict> Try(Use use, Group& group) {
+  if (const absl::Status started = group.Start(); !started.ok()) {
+    if (group.has_failed()) return started;
+    return Verdict{.reason = std::string(started.message())};
+  }
+  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<Probe> probes, AgreeOnProbes(use, group));
+  const absl::Status ran = group.Run(probes);
+  group.evidence().EndProbes();
+  FUSECOMM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> encoded,
+      group.AllGather(Findings::Of(probes, group.evidence().counts(), group.info(), use).Encode()));
+  std::vector<Findings> all;
+  std::ranges::transform(encoded, std::back_inserter(all), Findings::Decode);
+  const Findings common = Combine(all);
+  if (!ran.ok()) {
+    group.Discard();
+    return Verdict{.reason = absl::StrCat(
+                       common.cause >= Findings::Cause::kRefusal ? common.reason + "; " : "",
+                       "the probe has failed: ", ran.message())};
+  }
+  const Verdict verdict = VerdictOf(common, use);
+  const auto has_it = [use](const Findings& each) { return each.SizesFor(use) != 0; };
+  if (verdict.state == State::kActive || std::ranges::none_of(all, has_it)) return verdict;
+  group.Discard();
+  return Verdict{.reason = verdict.reason + "; so all ranks do without"};
 }
 
 }  // namespace
 
-absl::StatusOr<Verdict> Request(Mode mode, Use use, Group& group) {
+absl::StatusOr<Verdict> Request(Mode mode, Use use, bool reproducible, Group& group) {
   if (mode == Mode::kOff) return Verdict{.reason = "it was not requested"};
-  absl::StatusOr<Verdict> verdict = Probe(mode, use, group);
+  absl::StatusOr<Verdict> verdict =
+      reproducible ? Verdict{.reason = std::string(kNotReproducible)} : Try(use, group);
   if (!verdict.ok() || verdict->state == State::kActive || mode == Mode::kAuto) return verdict;
-  return absl::UnimplementedError("SHARP is required, but not active: " + verdict->reason);
+  return Unsupported("SHARP is required, but not active: ", verdict->reason);
 }
 
 }  // namespace fusecomm::sharp

@@ -4,24 +4,22 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sharp/policy.h"
-#include "sharp/verdict.h"
+#include "sharp/findings.h"
 
 namespace fusecomm::sharp {
-
-enum class Function : uint8_t { kAllReduce, kReduceScatter, kAllGather };
 
 // The ranks that decide together.
 class Group {
  public:
   virtual bool has_failed() const = 0;
 
-  // These three are collective. A start replaces the NCCL communicator of an earlier one.
-  virtual absl::Status StartNccl(bool ask_for_sharp) = 0;
-  virtual absl::Status RunOnGpus(Function function, size_t bytes) = 0;
+  // These three are collective, and fail on all ranks or none. The first starts NCCL with SHARP.
+  virtual absl::Status Start() = 0;
+  virtual absl::Status Run(std::vector<Probe> probes) = 0;
   virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string_view text) = 0;
 
-  // These two need a start.
+  // These three need a start, which the first undoes.
+  virtual void Discard() = 0;
   virtual GroupInfo info() const = 0;
   virtual Evidence& evidence() = 0;
 
@@ -30,6 +28,6 @@ class Group {
 };
 
 // Collective. With Mode::kRequire, any verdict but "active" is a failure.
-absl::StatusOr<Verdict> Request(Mode mode, Use use, Group& group);
+absl::StatusOr<Verdict> Request(Mode mode, Use use, bool reproducible, Group& group);
 
 }  // namespace fusecomm::sharp

@@ -61,14 +61,13 @@ bool variable_is_ours = false;
 
 }  // namespace
 
-void OfferProfiler() { ThePlugin(); }
+void PreparePlugins() { [[maybe_unused]] static const auto* const kForGood = new PluginScope; }
 
 PluginScope::PluginScope() {
-  OfferProfiler();
+  ThePlugin();
   const std::scoped_lock lock(scopes_mutex);
-  if (++scopes > 1 || std::getenv("NCCL_NET_PLUGIN") == nullptr ||
-      std::getenv(kKeepNetPlugin) != nullptr)
-    return;
+  ++scopes;
+  if (std::getenv("NCCL_NET_PLUGIN") == nullptr || std::getenv(kKeepNetPlugin) != nullptr) return;
   variable_is_ours = setenv(kKeepNetPlugin, "1", 0) == 0;
 }
 

@@ -8,12 +8,13 @@
 
 namespace fusecomm::sharp {
 
-// NCCL looks for a profiler when the process's first communicator starts, and never again. This
-// loads ours under the name that it tries by default, unless the user has one of their own.
-void OfferProfiler();
+// NCCL looks for its plugins when the process's first communicator starts, and never again. This
+// loads our profiler under the name that it tries by default, unless the user has one of their own.
+// And since NCCL before 2.30 forgets NCCL_NET_PLUGIN when its last communicator goes, it has NCCL
+// keep that plugin, through a variable.
+void PreparePlugins();
 
-// Every start of NCCL happens inside one of these. It offers the profiler; and since NCCL before
-// 2.30 forgets NCCL_NET_PLUGIN when its last communicator goes, it has NCCL keep that plugin.
+// The same for one start of ours, after which the variable goes again.
 class PluginScope {
  public:
   PluginScope();

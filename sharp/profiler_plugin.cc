@@ -1,5 +1,6 @@
 // A profiler plug-in for NCCL, the only interface through which it names each collective's
 // algorithm. It is a library of its own, since NCCL looks for symbols that ours must not export.
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <string>
@@ -63,17 +64,15 @@ int InitV5(void** context, uint64_t /*hash*/, int* mask, const char* name, int n
 }
 
 int StartEvent(void* context, void** handle, const Event* event) {
-  *handle = nullptr;
+  *handle = context;  // Release 2.27 reports a collective only if its group's event has a handle.
   if (context == nullptr || event->type != kCollectiveEvent) return 0;
-  const std::string_view function = event->function;
-  if (function != "AllReduce" && function != "ReduceScatter" && function != "AllGather") return 0;
+  const auto* const function = std::ranges::find(kFunctionNames, event->function);
+  if (function == kFunctionNames.end()) return 0;
   AlgorithmCounts& counts = *static_cast<AlgorithmCounts*>(context);
   const std::string_view algorithm = event->algorithm;
-  // Between nodes NVLS goes through the InfiniBand switch too, and NVLS_TREE does not.
-  const bool in_switch =
-      algorithm.starts_with("COLLNET") || (algorithm == "NVLS" && counts.nodes > 1);
-  ++(in_switch ? counts.in_switch : counts.elsewhere);
+  ++(counts.UsesSwitch(algorithm) ? counts.in_switch : counts.elsewhere);
   if (algorithm.starts_with("NVLS")) ++counts.nvls;
+  counts.latest[function - kFunctionNames.begin()][std::bit_width(event->count)] = event->algorithm;
   return 0;
 }
 

@@ -1,30 +1,10 @@
 #include "sharp/verdict.h"
 
-#include "absl/strings/str_cat.h"
-
 namespace fusecomm::sharp {
 
-State Evidence::EndProbe() {
-  const AlgorithmCounts& counts = subscription_.counts();
-  const bool in_switch = counts.in_switch > probes_in_switch_;
-  const bool elsewhere = counts.elsewhere > probes_elsewhere_;
-  probes_in_switch_ = counts.in_switch;
-  probes_elsewhere_ = counts.elsewhere;
-  return in_switch ? State::kActive : elsewhere ? State::kInactive : State::kUnknown;
-}
-
-std::string Evidence::Explain(State state, GroupInfo group) const {
-  if (const int nodes = subscription_.counts().nodes; nodes > 0) group.nodes = nodes;
-  const std::optional<std::string> obstacle = FindObstacle(group);
-  if (state == State::kUnknown)
-    return absl::StrCat("no evidence: ", WhyNoEvidence(),
-                        obstacle ? "; besides, " + *obstacle : "");
-  if (obstacle) return *obstacle;
-  if (!PluginHasDevice())
-    return "the plugin has found no device that can reach a SHARP switch (NCCL_DEBUG=INFO shows "
-           "its search)";
-  return "NCCL ran the probe without it: the switch has refused the group, or NCCL expects another "
-         "algorithm to be faster (NCCL_DEBUG=WARN shows a refusal)";
+void Evidence::EndProbes() {
+  probes_in_switch_ = counts().in_switch;
+  probes_elsewhere_ = counts().elsewhere;
 }
 
 Report Evidence::ReportWith(const Verdict& verdict) const {
@@ -40,7 +20,7 @@ Report Evidence::ReportWith(const Verdict& verdict) const {
   } else if (uneven_ > 0) {
     report.verdict.reason =
         "some calls had uneven parts, as shards of whole tensors do, which the switch cannot take";
-  } else if (report.fallbacks > 0) {
+  } else if (report.fallbacks > 0 && verdict.reason.empty()) {
     report.verdict.reason =
         "NCCL ran some calls without it, as it does for small sizes and for a dtype that the "
         "switch cannot do";

@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "sharp/prerequisites.h"
 #include "sharp/profiler.h"
 
 namespace fusecomm::sharp {
@@ -16,9 +15,12 @@ inline constexpr auto kStateNames = std::to_array<std::string_view>({"no", "yes"
 
 struct Verdict {
   State state = State::kInactive;
-  std::string reason;  // Empty if it is active.
+  std::string reason;  // Empty if it is active for a default bucket.
   State reduce_scatter = State::kInactive;
   State all_gather = State::kInactive;
+  // The probed sizes from which and up to which it is active, or zeros.
+  size_t smallest_bytes = 0;
+  size_t largest_bytes = 0;
 };
 
 struct Report {
@@ -42,10 +44,9 @@ class Evidence {
   // A reduce-scatter or all-gather that had to be made of other calls.
   void NoteUnevenParts() { ++uneven_; }
 
-  // Whether the call since the last probe was in the switch. Later ones count in the report.
-  State EndProbe();
-  // Why the probe of an all-reduce had that result.
-  std::string Explain(State state, GroupInfo group) const;
+  const AlgorithmCounts& counts() const { return subscription_.counts(); }
+  // Later calls count in the report.
+  void EndProbes();
   Report ReportWith(const Verdict& verdict) const;
 
  private:

@@ -67,7 +67,7 @@ class Backend {
   // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
   virtual absl::Status Prepare(Operation& /*operation*/) { return absl::OkStatus(); }
   // After it has joined. A failure is the communicator's, and is Run()'s to report.
-  virtual absl::Status Enqueue(Operation& /*operation*/) { return absl::OkStatus(); }
+  virtual absl::Status Enqueue(const std::shared_ptr<Operation>& /*operation*/) { return absl::OkStatus(); }
 
   // ---- Under the engine's lock. Failures go to the communicator's Health. ----
 
@@ -84,6 +84,8 @@ class Backend {
   virtual bool BeginSmall(const Operation& /*operation*/) { return false; }
   virtual Task FinishSmall(const Operation& /*operation*/, int /*polls*/) { return {}; }
   virtual void Finished(uint64_t /*sequence*/) {}
+  // A captured operation that a graph is running just now, if there is one.
+  virtual Operation* RunningReplay() { return nullptr; }
   // Whether the running operation lacks something from `peer` just now, as far as is known.
   virtual bool Awaits(int /*peer*/) const { return false; }
   // How long it may go on after `peer` has departed: for ever if it no longer needs that rank.

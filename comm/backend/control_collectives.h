@@ -19,8 +19,6 @@ class ControlGroup {
 
   absl::Status Run(const Call& call) { return Run(call, {}); }
   virtual absl::Status Run(const Call& call, const CallOptions& options) = 0;
-  virtual absl::StatusOr<RequestPtr> Start(std::span<const Message> messages,
-                                           const CallOptions& options) = 0;
 
  protected:
   ~ControlGroup() = default;
@@ -38,12 +36,5 @@ absl::StatusOr<std::string> BroadcastText(ControlGroup& group, std::string_view 
 
 // OK if `status` is OK on every rank; otherwise the lowest failed rank's, with its number.
 absl::Status ShareStatus(ControlGroup& group, const absl::Status& status);
-
-// The mismatch, if ranks have different calls for their `sequence`th collective.
-absl::Status CompareCalls(ControlGroup& group, const Call& call, uint64_t sequence);
-
-// A request that fails if a recv of `batch` and the send that meets it, in order, differ in length.
-absl::StatusOr<RequestPtr> CompareLengths(ControlGroup& group, Engine& engine,
-                                          const Operation& batch);
 
 }  // namespace fusecomm

@@ -32,11 +32,14 @@ std::string Describe(const Message& message) {
 }
 
 std::string Describe(const Operation& operation) {
-  if (operation.call != nullptr) return Describe(*operation.call, operation.sequence);
+  if (const Call* const call = operation.call) {
+    if (operation.captured) return absl::StrCat(Name(call->collective), " (in a graph)");
+    return Describe(call->stands_for != nullptr ? *call->stands_for : *call, operation.sequence);
+  }
   if (operation.transfers.empty()) return "an empty batch";
   const auto waiting = std::ranges::find(operation.transfers, false, &Operation::Transfer::done);
   return Describe(
-      (waiting == operation.transfers.end() ? operation.transfers[0] : *waiting).message);
+      operation.Shown(waiting == operation.transfers.end() ? operation.transfers[0] : *waiting));
 }
 
 }  // namespace fusecomm

@@ -67,7 +67,7 @@ struct CallOptions {
   const CopyList* after = nullptr;
   // For the counters: how many share this collective, if it is a bucket's.
   size_t fused_tensors = 0;
-  // Even where the back end does not, because no plan vouches for this call.
+  // Even if the settings say not to, because no plan vouches for this call.
   bool always_compare = false;
 
   bool has_copies() const { return before != nullptr || after != nullptr; }
@@ -88,6 +88,11 @@ struct Operation : Request {
   size_t bytes() const;
   // Whether it is a collective, or has a message for or from `peer`.
   bool Involves(int peer) const;
+  // The message as the caller knows it.
+  const Message& Shown(const Transfer& transfer) const {
+    return (stands_for != nullptr ? stands_for->transfers[&transfer - transfers.data()] : transfer)
+        .message;
+  }
 
   const Call* call = nullptr;
   const CallOptions* options = nullptr;
@@ -99,6 +104,9 @@ struct Operation : Request {
   std::atomic<bool> enqueueing = false;  // Its thread is still putting it there.
   std::unique_ptr<StreamEvent> end;      // Follows all that was enqueued, even after a failure.
   absl::Status enqueued;
+  std::unique_ptr<StreamGate> gate;       // Just before `end`.
+  std::unique_ptr<Operation> comparison;  // It ends first.
+  Operation* stands_for = nullptr;        // In a Comparison.
   std::span<Transfer> transfers;
   size_t unfinished_transfers = 0;
   // Set by the first health check that sees it, which saves small calls from reading the clock.

@@ -57,6 +57,8 @@ struct Call {
   // An all-reduce of float32 across hosts quantises these, and leaves other elements alone. Both
   // buffers must be at the same place of one allocation on all ranks.
   std::span<const Stripe> stripes;
+  // A call on device memory, whose signature ranks compare in place of this one's.
+  const Call* stands_for = nullptr;
 
   const std::byte* in_bytes() const { return static_cast<const std::byte*>(in); }
   std::byte* out_bytes() const { return static_cast<std::byte*>(out); }

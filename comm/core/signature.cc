@@ -46,6 +46,8 @@ struct Field {
 // Causes come before their symptoms: swapped calls differ in label first, and then in count.
 constexpr auto kFields = std::to_array<Field>({
     {"collective", [](const Signature& s) { return std::string(Name(s.key.collective)); }},
+    {"memory",
+     [](const Signature& s) { return std::string(s.details.is_on_device ? "device" : "host"); }},
     {"label", ShowLabel},
     {"count", ShowCounts},
     {"dtype", [](const Signature& s) { return std::string(Name(DType{s.key.dtype})); }},
@@ -59,6 +61,11 @@ constexpr auto kFields = std::to_array<Field>({
 }  // namespace
 
 CallKey KeyOf(const Call& call, uint64_t sequence) {
+  if (call.stands_for != nullptr) [[unlikely]] {
+    CallKey key = KeyOf(*call.stands_for, sequence);
+    key.details_hash = MixHash(key.details_hash, 1) | 1;
+    return key;
+  }
   uint64_t details_hash = 0;
   if (call.scale != 1 || !call.label.empty() || !AgreedParts(call).empty()) [[unlikely]] {
     details_hash = MixHash(MixHash(0, std::bit_cast<uint64_t>(call.scale)), call.label);
@@ -74,10 +81,11 @@ CallKey KeyOf(const Call& call, uint64_t sequence) {
           .sequence = static_cast<uint8_t>(sequence)};
 }
 
-CallDetails DetailsOf(const Call& call) {
+CallDetails DetailsOf(const Call& own) {
+  const Call& call = own.stands_for != nullptr ? *own.stands_for : own;
   const std::span<const size_t> parts = AgreedParts(call);
   CallDetails details{
-      .scale = call.scale, .label_hash = MixHash(0, call.label), .part_count = parts.size()};
+      .scale = call.scale, .label_hash = MixHash(0, call.label), .part_count = parts.size(), .is_on_device = &call != &own};
   std::copy_n(parts.begin(), std::min(parts.size(), details.first_parts.size()),
               details.first_parts.begin());
   call.label.copy(details.label.data(), details.label.size() - 1);

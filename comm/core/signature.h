@@ -29,6 +29,7 @@ struct CallDetails {
   uint64_t part_count = 0;
   std::array<uint64_t, 8> first_parts{};
   std::array<char, 80> label{};  // Cut short if need be, and always terminated.
+  uint64_t is_on_device = 0;
 };
 
 struct Signature {
@@ -37,7 +38,7 @@ struct Signature {
 };
 
 CallKey KeyOf(const Call& call, uint64_t sequence);
-CallDetails DetailsOf(const Call& call);
+CallDetails DetailsOf(const Call& own);
 
 // Names the first field in which `signatures` differ, and each value with the `ranks` that have it.
 absl::Status DescribeMismatch(uint64_t sequence, std::span<const int> ranks,

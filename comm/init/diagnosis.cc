@@ -3,7 +3,7 @@
 #include "comm/backend/nccl/api.h"
 #include "comm/backend/shm/handshake.h"
 #include "comm/init/network.h"
-#include "comm/memory/cuda/launcher.h"
+#include "comm/memory/cuda/gpu.h"
 #include "comm/os/machine.h"
 #include "comm/security/openssl.h"
 #include "comm/transport/ucx/rdma_devices.h"
@@ -52,7 +52,7 @@ absl::Status TryNccl(BackendDiagnosis& diagnosis) {
   FUSECOMM_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Get());
   diagnosis.transports = {
       absl::StrCat(driver->gpus, " GPUs, with a driver for CUDA ", driver->version)};
-  return api.ok() ? cuda::Launcher::CheckBuilt() : api.status();
+  return api.ok() ? cuda::Gpu::Get(0).status() : api.status();  // That loads the kernels.
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ std::optional<std::string> DiagnoseSharp() {
   if (const absl::Status status = TryNccl(nccl); !status.ok())
     return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
   constexpr int kManyNodes = 1 << 20;
-  return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1});
+  return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1}, sharp::Use::kAllReduce);
 }
 
 }  // namespace fusecomm

@@ -34,7 +34,7 @@ struct Settings {
   int gpu = -1;         // Negative: the local rank's.
   int local_rank = -1;  // In the whole job. Negative until it is known.
   bool reproducible = false;
-  bool compare_gpu_calls = false;
+  bool compare_gpu_calls = true;
   bool find_non_finite = false;  // In every sync.
   sharp::Mode sharp = sharp::Mode::kOff;
   sharp::Use sharp_use = sharp::Use::kAllReduce;

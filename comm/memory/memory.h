@@ -40,6 +40,13 @@ class StreamEvent {
   virtual absl::Status Order(void* stream) const = 0;
 };
 
+// A point that a stream does not get past until the host opens it.
+class StreamGate {
+ public:
+  virtual ~StreamGate() = default;
+  virtual void Open() = 0;
+};
+
 // Lasts as long as the process. Any thread may use it.
 class Memory {
  public:

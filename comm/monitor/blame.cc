@@ -50,7 +50,7 @@ absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDe
     }
     detector.Watch(message.peer);
     if (detector.DepartureOf(message.peer) != Departure::kNone)
-      return PeerLost(Describe(message), ": ", ExplainDeparture(message.peer, detector));
+      return PeerLost(Describe(batch.Shown(transfer)), ": ", ExplainDeparture(message.peer, detector));
   }
   return absl::OkStatus();
 }
@@ -62,10 +62,14 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   std::vector<int> silent;
   std::vector<int> held_up;
   std::vector<int> lost;
+  std::vector<int> left;
   for (int peer = 0; peer < size; ++peer) {
     if (peer == rank) continue;
     if (const Departure departure = detector.DepartureOf(peer); departure != Departure::kNone) {
-      if (departure == Departure::kVanished && operation.Involves(peer)) lost.push_back(peer);
+      if (!operation.Involves(peer)) continue;
+      if (departure == Departure::kVanished) lost.push_back(peer);
+      // Elsewhere the back end knows whether that rank had done its part.
+      if (departure == Departure::kClosed && operation.on_stream) left.push_back(peer);
       continue;
     }
     const PeerStatus status = detector.StatusOf(peer);
@@ -87,12 +91,15 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
   AddClaim(claims, busy, "not arrived");
   if (claims.empty()) AddClaim(claims, silent, "not answered (stopped, busy or cut off)");
   if (claims.empty()) AddClaim(claims, lost, "died or been cut off");
+  if (claims.empty()) AddClaim(claims, left, "destroyed the communicator");
   // Ranks that wait in an earlier call are most likely victims too.
   if (claims.empty()) AddClaim(claims, held_up, "not finished an earlier call");
   if (claims.empty()) {
     claims.emplace_back(operation.call != nullptr ? "all ranks have arrived, but it takes longer"
                                                   : "its other half has not been posted");
   }
+  if (operation.enqueueing && operation.call == nullptr)
+    claims.emplace_back("on a GPU, the first send to a rank holds the host until that posts its recv");
   for (const std::vector<int>* ranks : {&absent, &silent, &lost}) {
     const std::string fault = ranks->empty() ? "" : detector.ConnectionFaultOf(ranks->front());
     if (fault.empty()) continue;

@@ -17,7 +17,7 @@ absl::Status Monitor::CheckHealth(Time now, std::span<const Pending* const> all,
   const absl::Status status = watchdog_.CheckHealth(now, all, detector);
   for (const Pending* pending : all) {
     for (const Operation* oldest : {pending->on_links.front(), pending->in_order.front()}) {
-      if (oldest != nullptr && oldest->deadline)
+      if (oldest != nullptr && oldest->deadline && oldest->stands_for == nullptr)
         recorder_->Stalls(*oldest, *oldest->deadline - watchdog_.TimeoutOf(*oldest));
     }
   }

@@ -29,8 +29,9 @@ absl::Status Watchdog::CheckHealth(Time now, std::span<const Pending* const> all
     }
     NoteWait(now, pending->in_order.front(), *pending->backend);
     NoteWait(now, pending->on_links.front(), *pending->backend);
-    if (Operation* running = pending->in_order.front()) {
-      FUSECOMM_RETURN_IF_ERROR(CheckDeparted(now, *running, *pending->backend, detector));
+    for (Operation* running : {pending->in_order.front(), pending->backend->RunningReplay()}) {
+      if (running != nullptr)
+        FUSECOMM_RETURN_IF_ERROR(CheckDeparted(now, *running, *pending->backend, detector));
     }
   }
   last_check_ = now;

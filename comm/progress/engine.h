@@ -59,6 +59,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // From now on, waiting gives up the core at once: the rank that is waited for may need it.
   void NoteCrowded() { crowded_ = true; }
   void EnableProgressThread();
+  void WakeProgressThread() { thread_.Wake(/*urgent=*/true); }
 
   void Attach(Client& client);
   void Detach(Client& client);

@@ -23,6 +23,11 @@ void Dispatcher::Admit(Request& request) {
       .Settle();  // A call must not succeed on a communicator that a peer has failed.
   if (operation.call != nullptr) operation.sequence = ++started_;
   QueueFor(operation.options->location.memory).Admit(operation);
+  if (operation.comparison != nullptr) [[unlikely]] {
+    operation.comparison->sequence = operation.sequence;
+    operation.comparison->serial = operation.serial;
+    control().Admit(*operation.comparison);
+  }
 }
 
 void Dispatcher::AdmitBlocking(Request& request, int polls) {
@@ -59,7 +64,7 @@ bool Dispatcher::Progress() {
 bool Dispatcher::IsHeldBack(const OperationQueue& queue) const {
   const Operation* const first = queue.pending().in_order.front();
   return first != nullptr && first->call != nullptr &&
-         first->call->collective == Collective::kBarrier &&
+         first->call->collective == Collective::kBarrier && first->stands_for == nullptr &&
          std::ranges::any_of(queues_, [first](const auto& other) {
            return other->pending().in_order.HasCollectiveBefore(first->sequence);
          });

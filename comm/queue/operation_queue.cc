@@ -1,5 +1,7 @@
 #include "comm/queue/operation_queue.h"
 
+#include "comm/backend/comparison.h"
+
 namespace fusecomm {
 
 void OperationQueue::Connect(Backend& backend) {
@@ -14,7 +16,8 @@ void OperationQueue::Admit(Operation& operation) {
   const bool on_links = operation.call == nullptr && backend().traits.has_links;
   (on_links ? pending_.on_links : pending_.in_order).Append(operation);
   if (on_links && shared_.health.ok()) matcher_.Post(operation);
-  shared_.monitor.Started(operation);  // Last, since a peer may be waiting for the message.
+  // Last, since a peer may be waiting for the message.
+  if (operation.stands_for == nullptr) shared_.monitor.Started(operation);
 }
 
 bool OperationQueue::RunSmall(Operation& operation, int polls) {
@@ -40,7 +43,11 @@ void OperationQueue::Finish(OperationList& list, Operation& operation, const abs
   shared_.pending.store(shared_.pending.load(std::memory_order_relaxed) - 1,
                         std::memory_order_relaxed);
   if (operation.on_stream) --shared_.pending_on_streams;
-  shared_.monitor.Ended(operation, status.ok());
+  if (operation.stands_for == nullptr) [[likely]] {
+    shared_.monitor.Ended(operation, status.ok());
+  } else if (status.ok()) {
+    shared_.health.Fail(static_cast<Comparison&>(operation).Conclude());
+  }
   shared_.engine.Finish(operation, status);
 }
 

@@ -1,4 +1,7 @@
 // The CUDA driver's functions on the pretended GPU. Kernels run thread by thread on the host.
+//
+// DOUBLES_CUDA_VERSION is the driver's. With DOUBLES_FREE_LOCKS=1, no other call gets in while
+// cuMemFree waits: "Any CUDA API call may block", says "API synchronization behavior".
 #include <cuda.h>
 
 #include <algorithm>
@@ -6,6 +9,8 @@
 #include <cstring>
 #include <list>
 #include <memory>
+#include <span>
+#include <utility>
 
 #include "comm/memory/cuda/kernel_bodies.h"
 #include "tests/doubles/device.h"
@@ -22,13 +27,33 @@ namespace {
 constexpr int kGpus = 8;
 constexpr int kUrgent = -5;
 constexpr auto kKernels =
-    std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares"});
+    std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares", "GuardShort", "GuardLong"});
 
 thread_local int pushed_contexts = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+auto& graphs = *new std::list<CUgraph_st>;
+int frees_under_way = 0;
 
 std::unique_lock<std::mutex> EnterContext(const char* function) {
   if (pushed_contexts == 0) Misuse(std::string(function) + " was called without a current context");
-  return Enter(function);
+  std::unique_lock lock = Enter(function);
+  if (Variable("DOUBLES_FREE_LOCKS") == "1") WaitUntil([] { return frees_under_way == 0; });
+  return lock;
+}
+
+int DriverVersion() {
+  const std::string pretended(Variable("DOUBLES_CUDA_VERSION"));
+  return pretended.empty() ? CUDA_VERSION : std::stoi(pretended);
+}
+
+// "Prohibited and Unhandled Operations" and "Invalidation" in the CUDA programming guide. Returns
+// whether there were any.
+bool InvalidateCaptures() {
+  bool any = false;
+  for (CUgraph_st& graph : graphs) {
+    if (!graph.ended) any = graph.is_invalid = true;
+  }
+  return any;
 }
 
 void* PointerOf(CUdeviceptr address) { return std::bit_cast<void*>(address); }
@@ -77,6 +102,24 @@ Thread BindKernel(std::string_view name, void** arguments) {
   return [params](cuda::Place place) { cuda::ReduceThread(params, place); };
 }
 
+template <typename Params>
+Step GuardKernel(const void* argument) {
+  const auto params = std::make_shared<Params>(*static_cast<const Params*>(argument));
+  cuda::GuardHead& head = params->head;
+  const auto reach = [](const uint32_t* word) { return reinterpret_cast<uint32_t*>(Reach(word)); };
+  head = {reach(head.opened), reach(head.failed), reach(head.count), head.outputs};
+  for (cuda::Bytes& output : std::span(params->outputs).first(head.outputs))
+    output.data = Reach(output.data);
+  return [params] {
+    if (!cuda::MayPass(params->head)) return false;
+    const bool has_failed = cuda::IsSet(params->head.failed);
+    for (unsigned thread = 0; thread < cuda::kThreads && has_failed; ++thread)
+      cuda::SpoilThread(params->head, params->outputs.data(), thread);
+    cuda::CountPass(params->head);
+    return true;
+  };
+}
+
 template <typename T>
 CUresult Give(T* result, T value) {
   *result = value;
@@ -88,18 +131,21 @@ CUresult Give(T* result, T value) {
 extern "C" {
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return Give(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) { return Give(version, DriverVersion()); }
 CUresult cuDeviceGetCount(int* count) { return Give(count, kGpus); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return Give(device, ordinal); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  const auto lock = Enter("cuDevicePrimaryCtxRetain");
+  TakeTime(1500);
   return Give(context, CUcontext{});
 }
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return CUDA_SUCCESS; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return Give(mode, std::exchange(capture_mode, *mode)); }
 CUresult cuGetErrorString(CUresult error, const char** text) {
   return Give<const char*>(
       text, error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "operation not permitted");
 }
-CUresult cuModuleLoadData(CUmodule* module, const void* image) { return Give(module, CUmodule{}); }
+// A driver takes kernels from any nvcc of its major release ("CUDA Compatibility").
+CUresult cuModuleLoadData(CUmodule* module, const void* image) { return DriverVersion() / 1000 < CUDA_VERSION / 1000 ? CUDA_ERROR_INVALID_IMAGE : Give(module, CUmodule{}); }
 CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
 
 CUresult cuCtxPushCurrent(CUcontext context) { return Give(&pushed_contexts, pushed_contexts + 1); }
@@ -118,7 +164,12 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   const auto lock = EnterContext("cuMemFree");
+  // It is "potentially unsafe" (cuThreadExchangeStreamCaptureMode).
+  if (capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && InvalidateCaptures())
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  ++frees_under_way;
   WaitForDevice();
+  --frees_under_way;
   Free(PointerOf(address));
   return CUDA_SUCCESS;
 }
@@ -134,6 +185,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned fl
 
 CUresult cuCtxSynchronize() {
   const auto lock = EnterContext("cuCtxSynchronize");
+  if (InvalidateCaptures()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   WaitForDevice();
   return CUDA_SUCCESS;
 }
@@ -166,9 +218,15 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         CUstream stream, void** arguments, void** extra) {
   const auto lock = EnterContext("cuLaunchKernel");
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
+  const std::string_view name = *reinterpret_cast<const std::string_view*>(function);
+  if (name.starts_with("Guard")) {
+    if (blocks != 1 || threads != cuda::kThreads) Misuse("a guard is one block");
+    Enqueue(stream, name == "GuardShort" ? GuardKernel<cuda::ShortGuard>(arguments[0])
+                                         : GuardKernel<cuda::LongGuard>(arguments[0]));
+    return CUDA_SUCCESS;
+  }
   // Last to first, since nothing may depend on the order of blocks.
-  EnqueueNow(stream, [=, kernel = BindKernel(*reinterpret_cast<const std::string_view*>(function),
-                                             arguments)] {
+  EnqueueNow(stream, [=, kernel = BindKernel(name, arguments)] {
     for (size_t block = blocks; block-- > 0;) {
       for (unsigned thread = 0; thread < threads; ++thread) kernel({block, blocks, thread});
     }
@@ -183,7 +241,6 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-  static auto& graphs = *new std::list<CUgraph_st>;
   const auto lock = EnterContext("cuStreamBeginCapture");
   return Give(&stream->capture, &graphs.emplace_back(CUgraph_st{.streams = {stream}}));
 }
@@ -192,7 +249,7 @@ CUresult cuStreamEndCapture(CUstream origin, CUgraph* graph) {
   const auto lock = EnterContext("cuStreamEndCapture");
   *graph = origin->capture;
   (*graph)->ended = true;
-  CUresult result = CUDA_SUCCESS;
+  CUresult result = (*graph)->is_invalid ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
   for (CUstream stream : (*graph)->streams) {
     if (stream != origin && stream->joined < stream->captured)
       result = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;

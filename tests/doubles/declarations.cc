@@ -27,6 +27,7 @@ static_assert(cuda::kNotReady == CUDA_ERROR_NOT_READY &&
               cuda::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
 static_assert(cuda::kNonBlocking == CU_STREAM_NON_BLOCKING &&
               cuda::kDisableTiming == CU_EVENT_DISABLE_TIMING);
+static_assert(cuda::kCapturing == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 static_assert(cuda::kMappedToDevice == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(cuda::kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(nccl::kInProgress == ncclInProgress && nccl::kBytes == ncclUint8);

@@ -1,5 +1,6 @@
 #include "tests/doubles/device.h"
 
+#include <nccl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -35,6 +36,11 @@ void Misuse(const std::string& what) {
 std::string_view Variable(const char* name) {
   const char* const value = std::getenv(name);
   return value != nullptr ? value : "";
+}
+
+int NcclVersion() {
+  const std::string pretended(Variable("DOUBLES_NCCL_VERSION"));
+  return pretended.empty() ? NCCL_VERSION_CODE : std::stoi(pretended);
 }
 
 std::unique_lock<std::mutex> Enter(const char* function) {
@@ -97,17 +103,27 @@ bool RunUntil(CUstream stream, size_t steps) {
   return stream->done >= steps;
 }
 
+void RunUrgentStreams() {
+  for (CUstream_st& stream : streams) {
+    if (stream.urgent) RunUntil(&stream, stream.end());
+  }
+}
+
 void WaitUntil(const std::function<bool()>& done) {
   constexpr int kTurnsBeforeSleeping = 200;
   for (int turn = 0; !done(); ++turn) {
-    for (CUstream_st& stream : streams) {
-      if (stream.urgent) RunUntil(&stream, stream.end());  // A peer may be waiting for it first.
-    }
+    RunUrgentStreams();  // A peer may be waiting for one of them first.
     mutex.unlock();
     turn < kTurnsBeforeSleeping ? std::this_thread::yield()
                                 : std::this_thread::sleep_for(std::chrono::microseconds(200));
     mutex.lock();
   }
+}
+
+void TakeTime(int milliseconds) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(milliseconds);
+  if (Variable("DOUBLES_SLOW") == "1")
+    WaitUntil([end] { return std::chrono::steady_clock::now() > end; });
 }
 
 void WaitForDevice() {

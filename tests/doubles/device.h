@@ -16,6 +16,8 @@ namespace fusecomm::doubles {
 
 [[noreturn]] void Misuse(const std::string& what);
 std::string_view Variable(const char* name);
+// DOUBLES_NCCL_VERSION, or else that of nccl.h.
+int NcclVersion();
 
 // Every entry point holds this, and counts itself for fusecomm_doubles_calls().
 std::unique_lock<std::mutex> Enter(const char* function);
@@ -40,6 +42,10 @@ bool RunUntil(CUstream stream, size_t steps);
 // These block the caller, and let other threads enter meanwhile.
 void WaitUntil(const std::function<bool()>& done);
 void WaitForDevice();
+// With DOUBLES_SLOW=1 it takes that long, as opening and closing do on a real GPU.
+void TakeTime(int milliseconds);
+// Lets the library's own streams, which have a high priority, run as far as they can.
+void RunUrgentStreams();
 
 }  // namespace fusecomm::doubles
 
@@ -47,6 +53,7 @@ struct CUgraph_st {
   std::vector<fusecomm::doubles::Step> steps;
   std::vector<CUstream> streams;  // The first began the capture.
   bool ended = false;
+  bool is_invalid = false;
 };
 
 struct CUstream_st {

@@ -2,108 +2,113 @@
 
 #include <dlfcn.h>
 
-#include <cstdint>
-#include <cstdlib>
-#include <string_view>
+#include <array>
+#include <sstream>
+#include <utility>
 
 #include "tests/doubles/device.h"
+#include "tests/doubles/tuning.h"
 
 namespace fusecomm::doubles {
 namespace {
 
-constexpr uint64_t kGroupEvent = 1;
-constexpr uint64_t kCollectiveEvent = 2;
+// Places in ncclCollNet_v10_t and v11, which are tables of pointers.
+enum Entry : size_t { kDevices = 2, kAllGather = 11, kReduceScatter = 12, kEntries = 19 };
+using Table = std::array<void*, kEntries>;
 
-// Version 5 of the plug-in interface, which nccl.h does not declare.
-struct Event {
-  uint64_t type;
-  void* parent;
-  int rank;
-  struct {
-    uint64_t sequence;
-    const char* function;
-    const void* in;
-    void* out;
-    size_t count;
-    int root;
-    const char* dtype;
-    uint8_t channels;
-    uint8_t warps;
-    const char* algorithm;
-    const char* protocol;
-  } collective;
-};
-
-struct Profiler {
-  const char* name;
-  int (*init)(void** context, uint64_t id, int* mask, const char* name, int nodes, int ranks,
-              int rank, void* logger);
-  int (*start_event)(void* context, void** handle, Event* event);
-};
-
-// ncclProfilerPluginLoad looks only once, with the process's first communicator.
-const Profiler* TheProfiler() {
-  const char* const named = std::getenv("NCCL_PROFILER_PLUGIN");
-  static void* const library = dlopen(named != nullptr ? named : "libnccl-profiler.so", RTLD_NOW);
-  return library == nullptr ? nullptr
-                            : static_cast<const Profiler*>(dlsym(library, "ncclProfiler_v5"));
-}
-
-// ncclNetPluginUnload forgets the name when its count, from NCCL_NET_PLUGIN_REF_COUNT, reaches
-// zero.
-int plugin_users = -1;
-bool plugin_forgotten = false;
+bool FabricIs(std::string_view kind) { return Variable("DOUBLES_FABRIC") == kind; }
 
 int CountDevices(int* count) {
-  *count = Variable("DOUBLES_FABRIC") == "no-device" ? 0 : 1;
+  *count = FabricIs("no-device") ? 0 : 1;
   return 0;
+}
+
+// plugin/net.cc reads the variables once. Before 2.30, ncclNetPluginUnload closes the plug-in and
+// forgets its name when its count, which begins at NCCL_NET_PLUGIN_REF_COUNT, comes down to zero.
+struct NetPlugin {
+  NetPlugin() : users(Variable("NCCL_NET_PLUGIN_REF_COUNT") == "1" ? 1 : 0) {
+    std::istringstream names{std::string(Variable("NCCL_NET_PLUGIN"))};
+    for (std::string name; library == nullptr && std::getline(names, name, ',');)
+      library = dlopen(name.c_str(), RTLD_NOW);
+    for (const char* symbol : {"ncclCollNetPlugin_v10", "ncclCollNetPlugin_v11"}) {
+      if (library != nullptr && table == nullptr) table = static_cast<Table*>(dlsym(library, symbol));
+    }
+  }
+
+  void Release() {
+    if (--users > 0 || NcclVersion() >= 23000) return;
+    table = nullptr;
+    dlclose(library);
+  }
+
+  int users;
+  void* library = nullptr;
+  const Table* table = nullptr;
+};
+
+NetPlugin& ThePlugin() {
+  static NetPlugin plugin;
+  return plugin;
 }
 
 }  // namespace
 
-struct CollNetPlugin {
-  const char* name;
-  void* init;
-  int (*devices)(int* count);
-};
-extern "C" const CollNetPlugin ncclCollNetPlugin_v10{"double", nullptr, CountDevices};
-
-Fabric::Fabric(const ncclConfig_t& config, const Wire& wire, int ranks, int rank) {
-  if (plugin_users < 0) plugin_users = Variable("NCCL_NET_PLUGIN_REF_COUNT") == "1" ? 1 : 0;
-  ++plugin_users;
-  const std::string_view fabric = Variable("DOUBLES_FABRIC");
-  const std::string_view forced = Variable("NCCL_COLLNET_ENABLE");
-  const bool asked = forced.empty() ? config.collnetEnable == 1 : forced == "1";
-  const bool has_plugin = !plugin_forgotten && Variable("NCCL_NET_PLUGIN").find("libgpu_doubles") !=
-                                                   std::string_view::npos;
-  has_sharp_ = asked && has_plugin && wire.nodes() > 1 && fabric.starts_with("sharp");
-  if (fabric == "sharp-except-rank-1" && rank == 1) has_sharp_ = false;
-  if (fabric == "sharp-refusing-node-1" && wire.node() == 1) has_sharp_ = false;
-  stalls_ = fabric == "sharp-refusing-node-1" && has_sharp_;
-  has_nvls_ = fabric == "nvls" && wire.nodes() == 1;
-  if (TheProfiler() != nullptr)
-    TheProfiler()->init(&profiler_context_, 0, &event_mask_, config.commName, wire.nodes(), ranks,
-                        rank, nullptr);
+extern "C" {
+Table ncclCollNetPlugin_v10 = [] {
+  Table table{};
+  table[kDevices] = reinterpret_cast<void*>(CountDevices);
+  if (!FabricIs("all-reduce-only")) table[kAllGather] = table[kReduceScatter] = table[kDevices];
+  return table;
+}();
 }
 
-Fabric::~Fabric() { plugin_forgotten |= --plugin_users == 0; }
+// ncclNetInit takes the plug-in unless NCCL_NET names one of NCCL's own networks.
+Fabric::Fabric(const ncclConfig_t& config)
+    : uses_plugin_(ThePlugin().table != nullptr && Variable("NCCL_NET") != "Socket" &&
+                   Variable("NCCL_NET") != "IB") {
+  if (!uses_plugin_) return;
+  ++ThePlugin().users;
+  int devices = 0;
+  reinterpret_cast<int (*)(int*)>((*ThePlugin().table)[kDevices])(&devices);
+  const std::string_view forced = Variable("NCCL_COLLNET_ENABLE");
+  offers_collnet_ = devices > 0 && (forced.empty() ? config.collnetEnable == 1 && NcclVersion() >= 22700
+                                                   : forced == "1");
+}
 
-void Fabric::Announce(const char* function, size_t bytes, ncclRedOp_t op) const {
-  constexpr size_t kSmallestInSwitch = 1024;
-  if ((event_mask_ & kCollectiveEvent) == 0) return;
-  const bool suits = op == ncclSum && bytes >= kSmallestInSwitch &&
-                     (function == std::string_view("AllReduce") ||
-                      Variable("DOUBLES_FABRIC") != "sharp-for-all-reduce");
-  const char* const algorithm = suits && has_sharp_  ? "COLLNET_DIRECT"
-                                : suits && has_nvls_ ? "NVLS"
-                                                     : "RING";
-  // NCCL also reports the parents of the events that a plug-in asks for.
-  for (Event event : {Event{.type = kGroupEvent},
-                      Event{.type = kCollectiveEvent,
-                            .collective = {.function = function, .algorithm = algorithm}}}) {
-    void* handle = nullptr;
-    TheProfiler()->start_event(profiler_context_, &handle, &event);
+Fabric::~Fabric() {
+  if (is_half_connected_) Misuse("a communicator was freed with its switch half connected");
+  if (uses_plugin_) ThePlugin().Release();
+}
+
+// initTransportsRank turns CollNet off everywhere unless every rank has it.
+void Fabric::Connect(const ncclConfig_t& config, const Wire& wire, int ranks, int rank) {
+  nodes_ = wire.nodes();
+  ranks_ = ranks;
+  const bool tries = wire.AllOfferCollnet() && nodes_ > 1;
+  const bool is_refused = FabricIs("refusing") || (FabricIs("refusing-node-1") && wire.NodeOf(rank) == 1);
+  const bool is_first_of_node = rank == 0 || wire.NodeOf(rank - 1) != wire.NodeOf(rank);
+  if (tries && is_refused && is_first_of_node)
+    last_warning = "Cannot initialize CollNet, using point-to-point network instead";
+  is_half_connected_ = tries && FabricIs("refusing-node-1") && !is_refused;
+  has_switch_ = tries && !is_refused && !is_half_connected_ && !(FabricIs("except-rank-1") && rank == 1);
+  profiler_.emplace(config.commName, nodes_, ranks, rank);
+}
+
+bool Fabric::is_stuck() const { return has_switch_ && FabricIs("stuck"); }
+
+bool Fabric::Announce(const char* function, size_t count, size_t bytes, ncclRedOp_t op) const {
+  if (ranks_ == 1) return true;  // ncclLaunchOneRank
+  const std::string_view name = function;
+  const bool plugin_can = has_switch_ && (name == "AllReduce" ||
+                           (*ThePlugin().table)[name == "AllGather" ? kAllGather : kReduceScatter] != nullptr);
+  const char* const algorithm = ChooseAlgorithm(
+      name, bytes, {nodes_, plugin_can && op == ncclSum, FabricIs("nvls") && nodes_ == 1 && op == ncclSum});
+  if (algorithm == nullptr) {
+    last_warning = "Error : no algorithm/protocol available";
+    return false;
   }
+  profiler_->Announce(function, count, algorithm);
+  return true;
 }
 
 }  // namespace fusecomm::doubles

@@ -78,8 +78,9 @@ const std::byte* Receive(int peer, size_t bytes) {
   return inbox;
 }
 
-void ReceiveInto(int peer, std::byte* out, size_t bytes) {
-  group->outputs.emplace_back(out, bytes);
+// A rank's own part stays untouched if it is in place.
+void ReceiveInto(int peer, std::byte* out, size_t bytes, const std::byte* own) {
+  if (peer != group->comm->rank || out != own) group->outputs.emplace_back(out, bytes);
   group->epilogues.emplace_back(
       [=, inbox = Receive(peer, bytes)] { std::copy_n(inbox, bytes, out); });
 }
@@ -114,7 +115,13 @@ void AddMessage(bool is_send, const void* data, size_t count, ncclDataType_t typ
   if (!is_send) group->outputs.push_back(buffer);
 }
 
+void Announce(const char* function, size_t count, size_t bytes, ncclRedOp_t op) {
+  group->has_algorithms &= group->comm->fabric->Announce(function, count, bytes, op);
+}
+
 }  // namespace
+
+Group* OpenGroup() { return group.get(); }
 
 extern "C" {
 
@@ -127,6 +134,10 @@ ncclResult_t ncclGroupEnd() {
   if (depth == 0) Misuse("a group was ended that this thread has not started");
   if (--depth > 0) return ncclSuccess;
   const std::shared_ptr<Group> ended = std::exchange(group, nullptr);
+  for (ncclComm_t comm : ended->aborted) {
+    const auto lock = Enter("ncclGroupEnd");
+    Reclaim(comm);
+  }
   if (ended->comm == nullptr) return ncclSuccess;
   const Use use("ncclGroupEnd", ended->comm);
   return Launch(ended);
@@ -135,7 +146,7 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return AddCollective("ncclAllReduce", count, type, comm, stream, [&](size_t bytes) {
-    comm->fabric->Announce("AllReduce", bytes, op);
+    Announce("AllReduce", count, bytes, op);
     for (int peer = 0; peer < comm->size; ++peer) Send(peer, Reach(in), bytes);
     ReceiveReduced(Reach(out), count, DTypeOf(type), OpOf(op));
   });
@@ -152,7 +163,7 @@ ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t 
 ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return AddCollective("ncclReduceScatter", count, type, comm, stream, [&](size_t bytes) {
-    comm->fabric->Announce("ReduceScatter", bytes, op);
+    Announce("ReduceScatter", count, bytes * comm->size, op);
     for (int peer = 0; peer < comm->size; ++peer) Send(peer, Reach(in) + peer * bytes, bytes);
     ReceiveReduced(Reach(out), count, DTypeOf(type), OpOf(op));
   });
@@ -161,10 +172,10 @@ ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclData
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return AddCollective("ncclAllGather", count, type, comm, stream, [&](size_t bytes) {
-    comm->fabric->Announce("AllGather", bytes, ncclSum);
+    Announce("AllGather", bytes, bytes * comm->size, ncclSum);
     for (int peer = 0; peer < comm->size; ++peer) {
       Send(peer, Reach(in), bytes);
-      ReceiveInto(peer, Reach(out) + peer * bytes, bytes);
+      ReceiveInto(peer, Reach(out) + peer * bytes, bytes, Reach(in));
     }
   });
 }
@@ -174,7 +185,7 @@ ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType
   return AddCollective("ncclBroadcast", count, type, comm, stream, [&](size_t bytes) {
     for (int peer = 0; peer < comm->size && comm->rank == root; ++peer)
       Send(peer, Reach(in), bytes);
-    ReceiveInto(root, Reach(out), bytes);
+    ReceiveInto(root, Reach(out), bytes, Reach(in));
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <utility>
 
 namespace fusecomm::doubles {
@@ -39,11 +40,12 @@ bool NoticesDeath(ncclComm_t comm, const std::vector<Transfer>& transfers) {
 bool RunKernel(const Group& group, std::vector<Transfer>& transfers) {
   ncclComm* const comm = group.comm;
   if (comm->aborted && comm->wire) comm->wire->TellOfAbort();
+  if (!comm->aborted && comm->fabric->is_stuck()) return false;
   if (!comm->aborted && comm->wire->Advance(transfers)) {
     for (const auto& epilogue : group.epilogues) epilogue();
     return true;
   }
-  if (comm->aborted ||
+  if (comm->aborted || (comm->wire->IsGarbled() && Variable("DOUBLES_MISMATCH") != "hang") ||
       AwaitsAny(transfers, [comm](int peer) { return comm->wire->HasAborted(peer); })) {
     for (const std::span<std::byte> output : group.outputs)
       std::ranges::fill(output, std::byte{0x4b});
@@ -66,20 +68,65 @@ void EnqueueKernel(const std::shared_ptr<Group>& group) {
   if (is_ordered) last_collective = {stream, stream->end()};
 }
 
-// commDestroySync and commFree.
-ncclResult_t End(ncclComm_t comm) {
+template <typename Predicate>
+bool AnyPeerOn(ncclComm_t comm, int node, Predicate is_such_a_peer) {
+  return std::ranges::any_of(std::views::iota(0, comm->size), [&](int peer) {
+    return peer != comm->rank && comm->wire->NodeOf(peer) == node && is_such_a_peer(peer);
+  });
+}
+
+// ncclTopoGetIntermediateRank picks a neighbour's proxy, which must still be there.
+bool HasLostItsProxy(const Group& group) {
+  const Wire& wire = *group.comm->wire;
+  const int node = wire.NodeOf(group.comm->rank);
+  return Variable("DOUBLES_PXN") == "1" &&
+         AwaitsAny(group.transfers, [&](int peer) { return wire.NodeOf(peer) != node; }) &&
+         AnyPeerOn(group.comm, node, [&](int peer) { return wire.IsDead(peer); });
+}
+
+// ncclTransportP2pSetup: the first use of a connection holds the host until the peer comes. After
+// each refusal, socketConnectCheck sleeps 100 ms longer, and does not look at the abort flag.
+ncclResult_t Connect(const Group& group) {
+  constexpr int kMostRetries = 34;
+  ncclComm* const comm = group.comm;
+  for (int retries = 1; retries <= kMostRetries; ++retries) {
+    bool connected = false;
+    WaitUntil([&] {
+      connected = comm->wire->Connect(group.transfers);
+      return connected || comm->aborted ||
+             AwaitsAny(group.transfers, [comm](int peer) { return comm->wire->IsDead(peer); });
+    });
+    if (connected) return ncclSuccess;
+    if (comm->aborted || NoticesDeath(comm, group.transfers)) break;
+    const auto end = std::chrono::steady_clock::now() + retries * std::chrono::milliseconds(100);
+    WaitUntil([end] { return std::chrono::steady_clock::now() > end; });
+  }
+  return ncclRemoteError;
+}
+
+}  // namespace
+
+// commDestroySync and commFree, which wait for NCCL's own threads but for no caller.
+ncclResult_t Reclaim(ncclComm_t comm) {
   if (std::exchange(comm->gone, true)) Misuse("a communicator was ended twice");
+  if (comm->callers > 0) Misuse("a communicator was freed under a caller");
   WaitUntil([comm] { return comm->state != ncclInProgress; });
   if (comm->job.joinable()) comm->job.join();
   WaitForDevice();
-  WaitUntil([comm] { return comm->callers == 0; });
+  TakeTime(500);
+  // ncclProxyService goes on until the node's other ranks have closed their connections to it.
+  comm->wire->TellOfClosing();
+  WaitUntil([comm] {
+    const Wire& wire = *comm->wire;
+    return comm->aborted || !AnyPeerOn(comm, wire.NodeOf(comm->rank), [&](int peer) {
+      return !wire.IsClosing(peer) && !wire.IsDead(peer);
+    });
+  });
   comm->aborted = true;
   comm->fabric.reset();
   comm->wire.reset();
   return ncclSuccess;
 }
-
-}  // namespace
 
 Use::Use(const char* function, ncclComm_t comm, bool may_be_in_progress) : comm_(comm) {
   if (comm == nullptr) Misuse(std::string(function) + " has no communicator");
@@ -90,34 +137,34 @@ Use::Use(const char* function, ncclComm_t comm, bool may_be_in_progress) : comm_
     Misuse(std::string(function) + " comes while the communicator is in progress");
 }
 
-// ncclTransportP2pSetup: the first use of a connection holds the host until the peer comes.
 ncclResult_t Launch(const std::shared_ptr<Group>& group) {
   ncclComm* const comm = group->comm;
   if (comm->state != ncclSuccess) return comm->state;
   return RunJob(comm, [=] {
-    bool connected = false;
-    WaitUntil([&] {
-      connected = comm->wire->Connect(group->transfers);
-      return connected || comm->aborted || NoticesDeath(comm, group->transfers);
-    });
-    if (connected) EnqueueKernel(group);
-    return connected ? ncclSuccess : ncclRemoteError;
+    if (!group->has_algorithms) return ncclInvalidUsage;
+    if (HasLostItsProxy(*group)) return ncclSystemError;
+    const ncclResult_t result = Connect(*group);
+    if (result == ncclSuccess) EnqueueKernel(group);
+    return result;
   });
 }
 
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
-  const char* const pretended = std::getenv("DOUBLES_NCCL_VERSION");
-  *version = pretended != nullptr ? std::stoi(pretended) : NCCL_VERSION_CODE;
+  *version = NcclVersion();
   return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  return result == ncclRemoteError ? "remote process exited or there was a network error"
-                                   : "unhandled cuda error";
+  if (result == ncclRemoteError) return "remote process exited or there was a network error";
+  if (result == ncclInvalidUsage) return "invalid usage";
+  return result == ncclSystemError ? "unhandled system error" : "unhandled cuda error";
 }
-const char* ncclGetLastError(ncclComm_t comm) { return ""; }
+const char* ncclGetLastError(ncclComm_t comm) {
+  const auto lock = Enter("ncclGetLastError");
+  return last_warning;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
@@ -135,27 +182,35 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* created, int size, ncclUniqueId 
   if (const std::string_view forced = Variable("NCCL_COMM_BLOCKING"); !forced.empty())
     config.blocking = forced == "1" ? 1 : 0;
   ncclComm* const comm = *created = &comms.emplace_back(rank, size, config);
-  comm->wire.emplace(id.internal, rank, size);
+  comm->fabric.emplace(config);
+  comm->wire.emplace(id.internal, rank, size, comm->fabric->offers_collnet());
   return RunJob(comm, [comm] {
+    TakeTime(1000);
     WaitUntil([comm] { return comm->aborted || comm->wire->AllHaveJoined(); });
-    if (!comm->aborted) comm->fabric.emplace(comm->config, *comm->wire, comm->size, comm->rank);
-    WaitUntil([comm] { return comm->aborted || !comm->fabric->stalls(); });
+    if (!comm->aborted) comm->fabric->Connect(comm->config, *comm->wire, comm->size, comm->rank);
+    WaitUntil([comm] {
+      return comm->aborted || !comm->fabric->is_half_connected() ||
+             AnyPeerOn(comm, 1, [comm](int peer) { return comm->wire->IsDead(peer); });
+    });
     return comm->aborted ? ncclInternalError : ncclSuccess;
   });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Use use("ncclCommGetAsyncError", comm, /*may_be_in_progress=*/true);
+  RunUrgentStreams();  // A real GPU needs no call of CUDA to go on.
   *state = comm->state;
   if (*state != ncclInProgress && comm->job.joinable()) comm->job.join();
   return ncclSuccess;
 }
 
-// It blocks in either mode (ncclAsyncLaunch), and may come while another thread is stuck in a call.
+// It blocks in either mode. From 2.22 on, ncclAsyncLaunch puts the freeing off until a group's end.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const auto lock = Enter("ncclCommAbort");
   comm->aborted = true;
-  return End(comm);
+  if (OpenGroup() == nullptr || NcclVersion() < 22200) return Reclaim(comm);
+  OpenGroup()->aborted.push_back(comm);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
@@ -167,7 +222,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const auto lock = Enter("ncclCommDestroy");
   if (comm->callers > 0 || comm->state == ncclInProgress)
     Misuse("a communicator was destroyed while in use");
-  return End(comm);
+  return Reclaim(comm);
 }
 
 ncclResult_t ncclMemAlloc(void** data, size_t bytes) {

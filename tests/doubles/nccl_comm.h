@@ -1,5 +1,7 @@
 // A pretended NCCL communicator: its start and its end, and how a group of calls becomes a kernel.
 // With DOUBLES_DEAD_PEER=error a dead peer is an error, as over sockets; otherwise it is a hang.
+// With DOUBLES_MISMATCH=hang collectives that differ hang; otherwise they end with garbage.
+// With DOUBLES_PXN=1 messages to other nodes pass through the other ranks of this one.
 #pragma once
 
 #include <nccl.h>
@@ -19,7 +21,7 @@ struct ncclComm {
   int size;
   ncclConfig_t config;
   std::optional<fusecomm::doubles::Wire> wire;
-  std::optional<fusecomm::doubles::Fabric> fabric;  // Once all have joined.
+  std::optional<fusecomm::doubles::Fabric> fabric;
   ncclResult_t state = ncclSuccess;
   std::thread job;
   std::atomic<int> callers = 0;
@@ -38,6 +40,8 @@ struct Group {
   std::list<std::vector<std::byte>> inboxes;
   std::vector<std::function<void()>> epilogues;
   std::vector<std::span<std::byte>> outputs;
+  bool has_algorithms = true;
+  std::vector<ncclComm_t> aborted;  // They are freed at its end.
 };
 
 // Enters a function that takes a communicator, which is for one thread at a time.
@@ -52,6 +56,9 @@ class Use {
   std::unique_lock<std::mutex> lock_;
 };
 
+// Null outside ncclGroupStart and ncclGroupEnd.
+Group* OpenGroup();
+ncclResult_t Reclaim(ncclComm_t comm);
 ncclResult_t Launch(const std::shared_ptr<Group>& group);
 
 }  // namespace fusecomm::doubles

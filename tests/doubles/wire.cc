@@ -24,6 +24,9 @@ struct Wire::Shared {
   std::atomic<int> joined;
   std::array<size_t, kMostRanks> hosts;
   std::array<std::atomic<bool>, kMostRanks> aborted;
+  std::array<std::atomic<bool>, kMostRanks> closing;
+  std::atomic<bool> lacks_collnet;
+  std::atomic<bool> garbled;
   std::array<Connection, 2 * kMostRanks * kMostRanks> connections;
 };
 
@@ -33,7 +36,7 @@ std::string Wire::NewName() {
   return "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
 }
 
-Wire::Wire(const std::string& name, int rank, int size)
+Wire::Wire(const std::string& name, int rank, int size, bool offers_collnet)
     : rank_(rank), size_(size), file_(open(name.c_str(), O_RDWR | O_CLOEXEC)) {
   if (file_ < 0 || size > kMostRanks) Misuse("a bad unique id, or too many ranks");
   shared_ = static_cast<Shared*>(
@@ -43,6 +46,7 @@ Wire::Wire(const std::string& name, int rank, int size)
   if (rank == 0) named_file_ = std::stoi(name.substr(name.rfind('/') + 1));
   const char* const host = std::getenv("FUSECOMM_HOST");
   shared_->hosts[rank] = std::hash<std::string>()(host != nullptr ? host : "");
+  if (!offers_collnet) shared_->lacks_collnet = true;
   if (++shared_->joined > size) Misuse("a unique id was used twice");
 }
 
@@ -58,14 +62,22 @@ int Wire::nodes() const {
   return static_cast<int>(std::set(shared_->hosts.begin(), shared_->hosts.begin() + size_).size());
 }
 
-int Wire::node() const {
+int Wire::NodeOf(int rank) const {
   const auto* const hosts = shared_->hosts.begin();
-  return static_cast<int>(std::set(hosts, std::find(hosts, hosts + size_, hosts[rank_])).size());
+  return static_cast<int>(std::set(hosts, std::find(hosts, hosts + size_, hosts[rank])).size());
 }
+
+bool Wire::AllOfferCollnet() const { return !shared_->lacks_collnet; }
 
 void Wire::TellOfAbort() { shared_->aborted[rank_] = true; }
 
 bool Wire::HasAborted(int peer) const { return shared_->aborted[peer]; }
+
+bool Wire::IsGarbled() const { return shared_->garbled; }
+
+void Wire::TellOfClosing() { shared_->closing[rank_] = true; }
+
+bool Wire::IsClosing(int peer) const { return shared_->closing[peer]; }
 
 bool Wire::IsDead(int peer) const {
   flock alive{.l_type = F_WRLCK, .l_start = peer, .l_len = 1};
@@ -101,8 +113,10 @@ void Wire::Advance(Transfer& transfer, Connection& connection) {
     std::copy_n(transfer.data + transfer.moved, own, connection.chunk.data());
     transfer.moved += own;
   } else {
-    if (connection.signature != transfer.signature)
-      Misuse("the ranks' collectives differ, or come in different orders");
+    if (connection.signature != transfer.signature) {
+      shared_->garbled = true;
+      return;
+    }
     const size_t sent = chunk_of(connection.message_bytes);
     std::copy_n(connection.chunk.data(), std::min(own, sent), transfer.data + transfer.moved);
     transfer.moved += sent;

@@ -29,14 +29,15 @@ class Wire {
   // The name under which all ranks find a new file.
   static std::string NewName();
 
-  Wire(const std::string& name, int rank, int size);
+  Wire(const std::string& name, int rank, int size, bool offers_collnet);
   ~Wire();
   Wire(const Wire&) = delete;
   Wire& operator=(const Wire&) = delete;
 
   bool AllHaveJoined() const;
   int nodes() const;
-  int node() const;
+  int NodeOf(int rank) const;
+  bool AllOfferCollnet() const;
 
   // Offers this end of the connections. Returns whether the other ends have been offered too.
   bool Connect(const std::vector<Transfer>& transfers);
@@ -45,6 +46,11 @@ class Wire {
 
   void TellOfAbort();
   bool HasAborted(int peer) const;
+  // Whether some rank has met a collective other than its own.
+  bool IsGarbled() const;
+  void TellOfClosing();
+  bool IsClosing(int peer) const;
+  // Its communicator has been freed, or its process has ended.
   bool IsDead(int peer) const;
 
  private:
@@ -52,7 +58,7 @@ class Wire {
   struct Shared;
 
   Connection& ConnectionOf(const Transfer& transfer);
-  static void Advance(Transfer& transfer, Connection& connection);
+  void Advance(Transfer& transfer, Connection& connection);
 
   Shared* shared_;
   int rank_;

@@ -62,7 +62,7 @@ TEST_CASE("float32 buckets keep what bfloat16 would drop") {
   });
 }
 
-TEST_CASE("float32 may travel in 16 bits, rounded on the way in and out") {
+TEST_CASE("float32 may travel in 16 bits, rounded on the way in and out", "[short]") {
   const DType wire = GENERATE(DType::kBFloat16, DType::kFloat16);
   RunRanks(GENERATE(from_range(EveryPlace(2))), [wire](Rank& self) {
     const Model model(self, {1000, 9}, {.wire_dtype = static_cast<fusecomm_dtype>(wire)});

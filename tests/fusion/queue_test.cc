@@ -17,7 +17,7 @@ cpp::Request Submit(fusecomm_queue* queue, std::byte* floats, size_t first, size
                      nullptr);
 }
 
-TEST_CASE("consecutive compatible all-reduces are fused up to the bound") {
+TEST_CASE("consecutive compatible all-reduces are fused up to the bound", "[short]") {
   RunRanks(GENERATE(from_range(EveryPlace(3))), [](Rank& self) {
     const auto data = BufferOf(self, Floats(2000, static_cast<float>(self.rank)));
     const auto queue = QueueOf(self, 1024);
@@ -35,7 +35,7 @@ TEST_CASE("consecutive compatible all-reduces are fused up to the bound") {
     expected.resize(2000, 2);
     EXPECT(Fetch(self, data.get(), 2000) == expected);
     EXPECT(cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives ==
-           before + (4 + 3) * (self.world.memory == FUSECOMM_DEVICE ? 2 : 1));
+           before + 4 + 3);
   });
 }
 

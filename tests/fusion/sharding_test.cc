@@ -45,7 +45,7 @@ void ExpectShardedStep(Rank& self, const std::vector<size_t>& counts,
   }
 }
 
-TEST_CASE("tensors of 7 and 10 elements shard over 3 ranks") {
+TEST_CASE("tensors of 7 and 10 elements shard over 3 ranks", "[short]") {
   RunRanks(GENERATE(from_range(EveryPlace(3))),
            [](Rank& self) { ExpectShardedStep(self, {7, 10}, {.sum = 1, .sharding = 3}); });
 }

@@ -56,7 +56,7 @@ TEST_CASE("the bits are the reference's for every bucket size, arrival order and
   });
 }
 
-TEST_CASE("a full bucket starts at once, in plan order, and has its own handle") {
+TEST_CASE("a full bucket starts at once, in plan order, and has its own handle", "[short]") {
   RunRanks(GENERATE(from_range(EveryPlace(2))), [](Rank& self) {
     const Model model(self, {100, 100, 100, 100, 100}, {.bucket_bytes = 1024, .sum = 1});
     for (const size_t tensor : {2, 1, 4}) model.Produce(tensor, 1);

@@ -137,8 +137,8 @@ void ExpectExactStep(Rank& self, const fusecomm_pipeline_options& options) {
   }
 }
 
-TEST_CASE("every schedule gives the exact gradients and loss in all four modes") {
-  const int stages = GENERATE(1, 2, 3);
+TEST_CASE("every schedule gives the exact gradients and loss in all four modes", "[short]") {
+  const int stages = VARIANTS(3, 1, 2);
   RunRanks(
       EveryPlace(stages).at(GENERATE_COPY(range<size_t>(0, EveryPlace(stages).size()))),
       [](Rank& self) {
@@ -146,6 +146,8 @@ TEST_CASE("every schedule gives the exact gradients and loss in all four modes")
           for (fusecomm_schedule schedule = 0; schedule <= FUSECOMM_SCHEDULE_ZB_V; ++schedule) {
             for (const auto& [micro_batches, chunks] : {std::pair(1, 1), {5, 1}, {6, 2}, {7, 3}}) {
               if (schedule == FUSECOMM_SCHEDULE_ZB_V && chunks == 3) continue;
+              // Each schedule and each mode once.
+              if (IsShort() && (mode != schedule % 4 || micro_batches != 6)) continue;
               ExpectExactStep(self, {.schedule = schedule,
                                      .micro_batches = micro_batches,
                                      .chunks = schedule == FUSECOMM_SCHEDULE_ZB_V ? 2 : chunks,

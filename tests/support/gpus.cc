@@ -7,11 +7,9 @@
 #include "comm/os/clock.h"
 
 namespace fusecomm::test {
-namespace {
 
+bool IsShort() { return std::getenv("TEST_SHORT") != nullptr; }
 bool HasRealGpu() { return std::getenv("TEST_REAL_GPU") != nullptr; }
-
-}  // namespace
 
 World OnDoubles(World world) {
   if (!std::filesystem::exists(kDoubles)) SKIP("the GPU doubles need the CUDA toolkit and nccl.h");
@@ -28,7 +26,7 @@ World OnGpus(World world) {
 std::vector<World> EveryPlace(int ranks, bool fixed_order) {
   std::vector<World> worlds = HasRealGpu() ? std::vector<World>() : EveryBackend(ranks);
   if (HasRealGpu() || std::filesystem::exists(kDoubles)) {
-    worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
+    if (fixed_order || !IsShort()) worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
     if (!fixed_order) worlds.push_back(OnGpus({std::string(ranks, 'a'), {}}));
   }
   return worlds;
@@ -55,6 +53,29 @@ void* DriverSymbol(const char* name) {
   static void* const library = dlopen(cuda::Driver::Get().value()->path.c_str(), RTLD_NOW);
   return dlsym(library, name);
 }
+
+void HoldStream(cuda::Stream stream, std::atomic<bool>& may_go) {
+  if (DriverSymbol("fusecomm_doubles_launch") != nullptr)
+    return LaunchKernel(stream, nullptr, [&may_go] { return may_go.load(); });
+  void (*const wait)(void*) = [](void* flag) {
+    while (!*static_cast<std::atomic<bool>*>(flag)) SleepMs(1);
+  };
+  EXPECT(CallDriver("cuLaunchHostFunc", stream, wait, &may_go) == 0);
+}
+
+Graph::Graph(cuda::Stream stream, const std::function<void()>& body) : stream_(stream) {
+  EXPECT(CallDriver("cuStreamBeginCapture_v2", stream, 0) == 0);
+  body();
+  EXPECT(CallDriver("cuStreamEndCapture", stream, &graph_) == 0);
+  EXPECT(CallDriver("cuGraphInstantiateWithFlags", &executable_, graph_, 0ULL) == 0);
+}
+
+Graph::~Graph() {
+  CallDriver("cuGraphExecDestroy", executable_);
+  CallDriver("cuGraphDestroy", graph_);
+}
+
+void Graph::Replay() const { EXPECT(CallDriver("cuGraphLaunch", executable_, stream_) == 0); }
 
 void LaunchSlowKernel(cuda::Stream stream, int milliseconds) {
   LaunchKernel(stream, nullptr,

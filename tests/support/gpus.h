@@ -6,7 +6,15 @@
 #include "comm/memory/cuda/gpu.h"
 #include "tests/support/ranks.h"
 
+// GENERATE, but only the first value in a short run.
+#define VARIANTS(...) std::array{__VA_ARGS__}[GENERATE(range<size_t>(0, IsShort() ? 1 : std::array{__VA_ARGS__}.size()))]
+
 namespace fusecomm::test {
+
+// TEST_SHORT is set. Real GPUs take seconds for each process and communicator, so on_gpu.sh runs only
+// the tests that are tagged [short], in few variants.
+bool IsShort();
+bool HasRealGpu();
 
 inline constexpr const char* kDoubles = "tests/doubles/libgpu_doubles.so";
 
@@ -35,6 +43,24 @@ template <typename Result = int, typename... Arguments>
 Result CallDriver(const char* name, Arguments... arguments) {
   return reinterpret_cast<Result (*)(Arguments...)>(DriverSymbol(name))(arguments...);
 }
+
+// Until `may_go`.
+void HoldStream(cuda::Stream stream, std::atomic<bool>& may_go);
+
+// A graph of what `body` puts on `stream`.
+class Graph {
+ public:
+  Graph(cuda::Stream stream, const std::function<void()>& body);
+  Graph(const Graph&) = delete;
+  ~Graph();
+
+  void Replay() const;
+
+ private:
+  cuda::Stream stream_;
+  void* graph_ = nullptr;
+  void* executable_ = nullptr;
+};
 
 // On the doubles: a kernel that runs until it returns true, and what it may do with a device
 // pointer.

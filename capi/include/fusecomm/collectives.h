@@ -4,14 +4,15 @@
  * overlap, except as each call allows for working in place. A buffer that a rank does not use may
  * be NULL there.
  *
- * On host memory, ranks compare the collective, count, dtype, op, root, scale and label of every
- * call, and a difference is FUSECOMM_MISMATCH on all of them. Every element is reduced in one fixed
- * order, so all ranks get the same bits, however the data is cut into calls.
+ * Ranks compare the collective, memory, count, dtype, op, root, scale and label of every call, and
+ * a difference is FUSECOMM_MISMATCH on all of them. On host memory every element is reduced in one
+ * fixed order, so all ranks get the same bits, however the data is cut into calls.
  *
- * On device memory both are options of the communicator. Operations run one after another on its
- * stream, so both halves of an exchange belong in one fusecomm_send_recv(); messages need tag 0, a
- * named peer and equal lengths; reduced buffers must be aligned to their element; and a call that
- * is captured in a graph has no deadline. A blocking call blocks the host; see
+ * On device memory that order is an option of the communicator. Operations run one after another on
+ * its stream, so both halves of an exchange belong in one fusecomm_send_recv(); messages need a
+ * named peer, meet in order, and must then have equal tags and lengths; reduced buffers must be
+ * aligned to their element; failed work fills its outputs with NaN; and a call that is captured in a
+ * graph is not compared and has no deadline. A blocking call blocks the host; see
  * fusecomm_stream_wait(). */
 #ifndef FUSECOMM_COLLECTIVES_H_
 #define FUSECOMM_COLLECTIVES_H_

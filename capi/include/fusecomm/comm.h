@@ -43,7 +43,7 @@ enum {
   FUSECOMM_SHARP_DEFAULT = 0, /* Off; for the data-parallel groups of a grid, FUSECOMM_SHARP. */
   FUSECOMM_SHARP_OFF = 1,
   FUSECOMM_SHARP_AUTO = 2,         /* Ask for it, and do without if need be. */
-  FUSECOMM_SHARP_REQUIRE = 3,      /* Fail on every rank unless NCCL shows that it uses it. */
+  FUSECOMM_SHARP_REQUIRE = 3,      /* Fail on every rank unless NCCL uses it at some size. */
   FUSECOMM_SHARP_DATA_PARALLEL = 4 /* The group is data-parallel: as FUSECOMM_SHARP says. */
 };
 
@@ -76,7 +76,7 @@ typedef struct fusecomm_comm_options {
   int32_t gpu; /* FUSECOMM_GPU(n). Default: the local rank's. */
   fusecomm_sharp sharp;
   int32_t reproducible;      /* GPU reductions keep the fixed order too. Excludes SHARP. */
-  int32_t compare_gpu_calls; /* Compare GPU calls across ranks too, which blocks the host. */
+  int32_t compare_gpu_calls; /* They are compared even if FUSECOMM_COMPARE_GPU_CALLS is off. */
 } fusecomm_comm_options;
 
 /* Collective. */

@@ -40,27 +40,31 @@ enum { FUSECOMM_NO = 0, FUSECOMM_YES = 1, FUSECOMM_UNKNOWN = 2 };
 typedef struct fusecomm_sharp_status {
   size_t struct_size;
   fusecomm_sharp requested; /* Off, auto or require. */
-  fusecomm_evidence
-      active; /* Yes only if NCCL named a switch algorithm for the probe on every rank. */
+  /* Yes only if NCCL named a switch algorithm on every rank, for some size that was probed. */
+  fusecomm_evidence active;
   fusecomm_evidence nvls; /* Whether NVLink SHARP has been used, which needs no asking. */
   int32_t reserved;
   uint64_t in_switch; /* Collectives since the probe that used it, */
   uint64_t fallbacks; /* and, if it is active, those that did not. */
-  /* Why it is not active, or why calls fell back; otherwise empty. Valid until this thread's next
+  /* Why it is not active, or not for a default bucket, or why calls fell back; otherwise empty. Valid until this thread's next
    * call of this function. */
   const char* reason;
   /* `active` is about all-reduce, except in a sharding group, where it takes both of these. */
   fusecomm_evidence reduce_scatter;
   fusecomm_evidence all_gather;
+  /* From which size and up to which it is active, of the powers of two from 1 KiB to 32 MiB. */
+  uint64_t smallest_bytes;
+  uint64_t largest_bytes;
 } fusecomm_sharp_status;
 
 fusecomm_status fusecomm_comm_get_sharp(const fusecomm_comm* comm, fusecomm_sharp_status* status);
 
 /* The evidence of SHARP comes from a profiler, which NCCL looks for only once. Call this before the
- * process starts NCCL in any other way. */
+ * process starts NCCL in any other way. If NCCL_NET_PLUGIN is set, this also sets
+ * NCCL_NET_PLUGIN_REF_COUNT, without which NCCL forgets it when a communicator ends. */
 void fusecomm_offer_profiler(void);
 
-/* When a communicator fails with work on a GPU, streams that wait for that work go on with garbage.
+/* When a communicator fails with work on a GPU, streams that wait for that work go on with NaN.
  * From before then until that communicator is destroyed or has shrunk, this returns its failure,
  * and the float at `*failed` is 1 instead of 0. So gate an optimizer's kernels on that float, which
  * the GPU `ordinal` can read; or synchronise the stream, and then call this. `*failed` is NULL if

@@ -1,20 +1,15 @@
 #include "comm/backend/nccl/backend.h"
 
 #include "comm/backend/nccl/registered_memory.h"
+#include "comm/backend/nccl/sharp_group.h"
 
 namespace fusecomm::nccl {
 
-absl::Status NcclBackend::Start(const Options& options, bool collnet) {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session,
-                            StartSession(group_, options, collnet));
-  // It ends up holding the earlier one, which goes after the lock is released.
-  std::unique_ptr<Started> started(
-      new Started{session, {*session, options.reproducible}, {*session, health_}});
+void NcclBackend::Adopt(const std::shared_ptr<Session>& session) {
   const Engine::Lock lock(engine_);
-  started_.swap(started);
+  started_.reset(new Started{session, {*session, options_.reproducible}, {*session, health_}});
   open_ = true;
   if (!health_.ok()) session->Refuse();
-  return absl::OkStatus();
 }
 
 absl::Status NcclBackend::Open(int ordinal) {
@@ -22,7 +17,11 @@ absl::Status NcclBackend::Open(int ordinal) {
     const MutexLock lock(opening_mutex_);
     Options options = options_;
     if (ordinal >= 0) options.gpu = ordinal;
-    if (!open_) return Start(options, /*collnet=*/false);
+    if (!open_) {
+      FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session,
+                                StartSession(group_, options, /*collnet=*/false));
+      Adopt(session);
+    }
   }
   if (ordinal < 0 || ordinal == memory()->ordinal()) return absl::OkStatus();
   return Invalid("the communicator is on GPU ", memory()->ordinal(), ", not on GPU ", ordinal);
@@ -39,15 +38,25 @@ absl::StatusOr<std::unique_ptr<Allocation>> NcclBackend::Allocate(ControlGroup& 
 absl::Status NcclBackend::Prepare(Operation& operation) {
   FUSECOMM_RETURN_IF_ERROR(Enqueuer::Check(operation));
   FUSECOMM_RETURN_IF_ERROR(Open(-1));
-  const cuda::Gpu::Scope scope(started_->session->gpu());
+  cuda::Gpu& gpu = started_->session->gpu();
+  const cuda::Gpu::Scope scope(gpu);
+  FUSECOMM_ASSIGN_OR_RETURN(operation.captured, gpu.IsCapturing(operation.options->location.stream));
+  using Kind = cuda::Guard::Kind;
+  const bool waits = operation.comparison != nullptr && options_.has_progress_thread &&
+                     !started_->session->refusing();
   FUSECOMM_ASSIGN_OR_RETURN(
-      operation.captured, started_->session->gpu().IsCapturing(operation.options->location.stream));
+      operation.gate, cuda::Guard::Create(gpu.guards(), operation.captured ? Kind::kCaptured
+                                                        : waits            ? Kind::kClosed
+                                                                           : Kind::kOpen));
   return absl::OkStatus();
 }
 
-absl::Status NcclBackend::Enqueue(Operation& operation) {
-  if (!operation.captured) started_->tracker.Expect();
-  return started_->enqueuer.Enqueue(operation);
+absl::Status NcclBackend::Enqueue(const std::shared_ptr<Operation>& operation) {
+  started_->tracker.Expect(operation);
+  absl::Status status = started_->enqueuer.Enqueue(*operation);
+  // Its guard does not wait, and the queue may never see it.
+  if (!status.ok()) GuardOf(*operation).Finish();
+  return status;
 }
 
 // NCCL does not tell what it waits for, and a GPU may be this far behind a peer that has finished.
@@ -58,34 +67,15 @@ Duration NcclBackend::LagBehind(int /*peer*/, Departure departure,
 }
 
 absl::Status NcclBackend::RequestSharp(sharp::Mode mode, sharp::Use use) {
-  FUSECOMM_ASSIGN_OR_RETURN(verdict_, sharp::Request(mode, use, *this));
+  SharpGroup trial(group_, topology_, options_);
+  FUSECOMM_ASSIGN_OR_RETURN(verdict_, sharp::Request(mode, use, options_.reproducible, trial));
+  // Without one, the first use of the GPU starts NCCL as if SHARP were off.
+  if (const std::shared_ptr<Session> session = trial.TakeSession()) Adopt(session);
   return absl::OkStatus();
 }
 
 sharp::Report NcclBackend::sharp() const {
   return open_ ? started_->session->evidence().ReportWith(verdict_) : sharp::Report{verdict_};
-}
-
-absl::Status NcclBackend::RunOnGpus(sharp::Function function, size_t bytes) {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::unique_ptr<Allocation> bucket, Allocate(group_, bytes));
-  auto* const whole = reinterpret_cast<float*>(bucket->memory.data());
-  Call call{Collective::kAllReduce, DType::kFloat32, Op::kSum, 0, whole, whole,
-            bytes / sizeof(float)};
-  call.label = "fusecomm: SHARP probe";
-  if (function != sharp::Function::kAllReduce) call.count /= group_.size();
-  if (function == sharp::Function::kReduceScatter) {
-    call.collective = Collective::kReduceScatter;
-    call.out = whole + group_.rank() * call.count;
-  } else if (function == sharp::Function::kAllGather) {
-    call.collective = Collective::kAllGather;
-    call.in = whole + group_.rank() * call.count;
-  }
-  return group_.Run(call, {.location = {MemoryKind::kDevice}});
-}
-
-sharp::GroupInfo NcclBackend::info() const {
-  return {started_->session->api().version_code, group_.size(), topology_.host_count(),
-          topology_.most_on_a_host()};
 }
 
 }  // namespace fusecomm::nccl

@@ -9,11 +9,11 @@
 #include "comm/backend/nccl/tracker.h"
 #include "comm/core/topology.h"
 #include "comm/progress/engine.h"
-#include "sharp/probe.h"
+#include "sharp/policy.h"
 
 namespace fusecomm::nccl {
 
-class NcclBackend final : public Backend, private sharp::Group {
+class NcclBackend final : public Backend {
  public:
   NcclBackend(ControlGroup& group, const Topology& topology, Engine& engine, Health& health,
               Options options)
@@ -37,10 +37,11 @@ class NcclBackend final : public Backend, private sharp::Group {
   Memory* memory() const override { return open_ ? &started_->session->gpu() : nullptr; }
   absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup& group, size_t bytes) override;
   absl::Status Prepare(Operation& operation) override;
-  absl::Status Enqueue(Operation& operation) override;
+  absl::Status Enqueue(const std::shared_ptr<Operation>& operation) override;
 
   Allocations& allocations() override { return allocations_; }
   Task Run(const Operation& operation) override { return started_->tracker.Follow(operation); }
+  Operation* RunningReplay() override { return open_ ? started_->tracker.RunningReplay() : nullptr; }
   bool Awaits(int /*peer*/) const override { return started_->tracker.has_error(); }
   void NoteFailure(const absl::Status& failure) override {
     if (open_) started_->tracker.NoteFailure(failure);
@@ -62,16 +63,7 @@ class NcclBackend final : public Backend, private sharp::Group {
     Tracker tracker;
   };
 
-  absl::Status Start(const Options& options, bool collnet);
-
-  bool has_failed() const override { return !options_.meanwhile().ok(); }
-  absl::Status StartNccl(bool ask_for_sharp) override { return Start(options_, ask_for_sharp); }
-  absl::Status RunOnGpus(sharp::Function function, size_t bytes) override;
-  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view text) override {
-    return GatherText(group_, text);
-  }
-  sharp::GroupInfo info() const override;
-  sharp::Evidence& evidence() override { return started_->session->evidence(); }
+  void Adopt(const std::shared_ptr<Session>& session);
 
   ControlGroup& group_;
   const Topology& topology_;

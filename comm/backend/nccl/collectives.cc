@@ -54,6 +54,32 @@ absl::Status Collectives::Enqueue(const Call& call, const CopyList* before, cons
                           : launcher.Scale(result, result.data, scaling, session_.stream());
 }
 
+void Collectives::ListOutputs(const Call& call, const CopyList* after,
+                              std::vector<cuda::Bytes>& outputs) {
+  const auto add = [&](std::byte* data, size_t bytes) {
+    if (!outputs.empty() && outputs.back().data + outputs.back().size == data) {
+      outputs.back().size += bytes;
+    } else if (bytes > 0) {
+      outputs.push_back({data, bytes});
+    }
+  };
+  const int rank = session_.rank();
+  if (call.collective == Collective::kAllReduce) {
+    add(call.out_bytes(), call.bytes());
+  } else if (MovesData(call.collective)) {
+    layout_.Assign(call, rank, session_.size());
+    if (Reduces(call.collective)) add(call.out_bytes(), layout_.sends[rank].bytes);
+    for (int peer = 0; peer < session_.size(); ++peer) {
+      std::byte* const target = call.out_bytes() + layout_.recvs[peer].offset;
+      if (peer != rank || target != call.in_bytes() + layout_.sends[rank].offset)
+        add(target, layout_.recvs[peer].bytes);
+    }
+  }
+  if (after == nullptr) return;
+  for (const CopyList::Entry& entry : after->entries)
+    add(entry.to, entry.count * ElementBytes(after->to));
+}
+
 absl::Status Collectives::ReduceNatively(const Call& call, int type, int op) {
   const Api& api = session_.api();
   const Comm comm = session_.comm();

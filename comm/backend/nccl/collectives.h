@@ -19,6 +19,8 @@ class Collectives {
   // Puts the copies, which may be null, and the call between them on the session's stream. Needs
   // the GPU to be current.
   absl::Status Enqueue(const Call& call, const CopyList* before, const CopyList* after);
+  // Adds what they write, less what stays as it is.
+  void ListOutputs(const Call& call, const CopyList* after, std::vector<cuda::Bytes>& outputs);
 
  private:
   absl::Status Copy(const CopyList* copies, cuda::Scaling scaling = {}) const;

@@ -26,10 +26,9 @@ class CapturedEvent final : public StreamEvent {
 
 absl::Status Enqueuer::Check(const Operation& operation) {
   for (const Operation::Transfer& transfer : operation.transfers) {
-    if (transfer.message.tag != 0 || transfer.message.peer == kAnySource) {
+    if (transfer.message.peer == kAnySource) {
       return Unsupported(Describe(transfer.message),
-                         ": NCCL has no tags and no recv from any source; on device memory use tag "
-                         "0 and name the peer");
+                         ": NCCL has no recv from any source; on device memory, name the peer");
     }
   }
   const Call* call = operation.call;
@@ -45,21 +44,43 @@ absl::Status Enqueuer::Enqueue(Operation& operation) {
   const MutexLock lock(mutex_);
   cuda::Gpu& gpu = session_.gpu();
   const cuda::Gpu::Scope scope(gpu);
-  const absl::Status status = EnqueueWork(operation);
+  if (operation.captured && session_.refusing()) return Session::Refusal();
+  void* const callers = operation.options->location.stream;
+  absl::Status status = EnqueueWork(operation);
+  status.Update(EnqueueGuard(operation, !status.ok()));
   FUSECOMM_ASSIGN_OR_RETURN(operation.end, gpu.Record(session_.stream()));
+  // The request may be over before its guard has run.
+  if (!status.ok()) operation.end->Order(callers).IgnoreError();
   if (operation.captured)
-    operation.end = std::make_unique<CapturedEvent>(gpu, operation.options->location.stream,
-                                                    std::move(operation.end));
+    operation.end = std::make_unique<CapturedEvent>(gpu, callers, std::move(operation.end));
   return status;
 }
 
+absl::Status Enqueuer::EnqueueGuard(const Operation& operation, bool has_failed) {
+  outputs_.clear();
+  if (operation.call != nullptr)
+    collectives_.ListOutputs(*operation.call, operation.options->after, outputs_);
+  for (const Operation::Transfer& transfer : operation.transfers) {
+    const Message& message = transfer.message;
+    if (!message.is_send && message.bytes() > 0)
+      outputs_.push_back({static_cast<std::byte*>(message.data), message.bytes()});
+  }
+  return GuardOf(operation).Launch(session_.gpu().launcher(),
+                                   has_failed ? nullptr : &session_.failed(), outputs_,
+                                   session_.stream());
+}
+
 absl::Status Enqueuer::EnqueueWork(const Operation& operation) {
-  if (session_.refusing()) return Error(absl::StatusCode::kAborted, "the communicator has failed");
   const CallOptions& options = *operation.options;
   FUSECOMM_ASSIGN_OR_RETURN(const auto ready, session_.gpu().Record(options.location.stream));
   FUSECOMM_RETURN_IF_ERROR(ready->Order(session_.stream()));
+  if (session_.refusing()) return Session::Refusal();
   if (options.prerequisite != nullptr && options.prerequisite->IsOnStream())
     FUSECOMM_RETURN_IF_ERROR(options.prerequisite->OrderStream(session_.stream()));
+  if (operation.captured) {
+    FUSECOMM_RETURN_IF_ERROR(
+        GuardOf(operation).LaunchStart(session_.gpu().launcher(), session_.stream()));
+  }
   if (operation.call != nullptr) {
     return collectives_.Enqueue(*operation.call, options.before, options.after);
   }

@@ -1,9 +1,9 @@
 #include "comm/backend/nccl/init.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "comm/core/wire.h"
+#include "comm/os/deadline.h"
 
 namespace fusecomm::nccl {
 namespace {
@@ -37,47 +37,62 @@ absl::StatusOr<UniqueId> AgreeOnId(ControlGroup& group, const Api& api) {
   return id;
 }
 
-// The ranks compare their states while NCCL works, since one that fails or dies leaves the others
-// waiting.
+// NCCL tells only the refused node, and the others then wait for that node.
+absl::Status ExplainLateness(const Standing& standing, int size, Duration timeout, bool collnet) {
+  if (!collnet) return TimedOut("NCCL has not started in time; NCCL_DEBUG=INFO tells where it is");
+  return TimedOut("NCCL has not started with SHARP in ", ToSeconds(timeout),
+                  " s, as happens when the switch refuses only some nodes",
+                  standing.first_done < size
+                      ? absl::StrCat("; it seems to have refused that of rank ", standing.first_done)
+                      : "",
+                  " (NCCL_DEBUG=WARN shows a refusal)");
+}
+
 absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, const Options& options,
                   bool collnet) {
-  // NCCL tells only one node of the switch's refusal, and the others then wait for that node.
-  constexpr std::chrono::seconds kLongestWithSharp(120);
-  const Duration timeout =
-      collnet ? std::min<Duration>(options.timeout / 2, kLongestWithSharp) : options.timeout;
-  const Time deadline = Now() + timeout;
-  const absl::Status late =
-      collnet ? TimedOut("NCCL has not started with SHARP in ", ToSeconds(timeout),
-                         " s, as happens when the switch refuses only some nodes (NCCL_DEBUG=WARN "
-                         "shows a refusal)")
-              : TimedOut("NCCL has not started in time; NCCL_DEBUG=INFO tells where it is");
+  const Duration timeout = collnet ? TimeForSharp(options) : options.timeout;
   const sharp::PluginScope plugins;
-  const cuda::Gpu::Scope scope(session.gpu());
-  absl::Status status = session.Join(id, collnet, options.blocking);
-  for (int32_t busy = 1; busy != 0;) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    const absl::StatusOr<bool> idle = status.ok() ? session.IsIdle() : status;
-    status = idle.status();
-    busy = idle.value_or(true) ? 0 : 1;
-    if (busy != 0 && Now() > deadline) status = late;
-    status = ShareStatus(group, status);
-    if (status.ok())
-      status = group.Run(Call{.collective = Collective::kAllReduce,
-                              .dtype = DType::kInt32,
-                              .op = Op::kMax,
-                              .in = &busy,
-                              .out = &busy,
-                              .count = 1});
-    if (!status.ok()) break;
-  }
-  if (!status.ok()) {
+  const absl::Status joining = session.Join(id, collnet, options.has_progress_thread);
+  const absl::StatusOr<Standing> standing =
+      AwaitAllRanks(group, timeout, [&] { return joining.ok() ? session.IsIdle() : joining; });
+  if (standing.ok() && standing->all_are_done) return absl::OkStatus();
+  // A start that is interrupted while it joins the switch leaves a connection half made, on which
+  // NCCL's teardown crashes (sharedFree). The ranks that have finished do abort, which wakes the rest.
+  if (collnet && !standing.value_or(Standing()).is_done_here) {
+    session.Abandon();
+  } else {
     session.Refuse();
     session.Close();
   }
-  return status;
+  return standing.ok() ? ExplainLateness(*standing, group.size(), timeout, collnet)
+                       : standing.status();
 }
 
 }  // namespace
+
+Duration TimeForSharp(const Options& options) {
+  return std::min<Duration>(options.timeout / 2, std::chrono::seconds(120));
+}
+
+absl::StatusOr<Standing> AwaitAllRanks(ControlGroup& group, Duration timeout,
+                                       absl::FunctionRef<absl::StatusOr<bool>()> is_done) {
+  for (Deadline deadline(timeout);;) {
+    deadline.Sleep(std::chrono::milliseconds(2));
+    const absl::StatusOr<bool> done = is_done();
+    FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, done.status()));
+    std::array<int32_t, 3> least = {*done, *done || !deadline.passed(),
+                                    *done ? group.rank() : group.size()};
+    FUSECOMM_RETURN_IF_ERROR(group.Run(Call{.collective = Collective::kAllReduce,
+                                            .dtype = DType::kInt32,
+                                            .op = Op::kMin,
+                                            .in = least.data(),
+                                            .out = least.data(),
+                                            .count = least.size()}));
+    const auto [all_are_done, all_are_in_time, first_done] = least;
+    if (all_are_done != 0 || all_are_in_time == 0)
+      return Standing{all_are_done != 0, *done, first_done};
+  }
+}
 
 absl::StatusOr<std::shared_ptr<Session>> StartSession(ControlGroup& group, const Options& options,
                                                       bool collnet) {

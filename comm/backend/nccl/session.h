@@ -29,6 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Comm comm() const { return comm_; }
   cuda::Stream stream() const { return stream_; }
   sharp::Evidence& evidence() { return evidence_; }
+  // From when it is set, guards fill their outputs with NaN. So no operation may succeed after that.
+  const cuda::MappedWord& failed() const { return failed_; }
 
   // Starts joining; IsIdle() tells when that is done. A non-blocking communicator starts a thread
   // for every call, but lets the caller see to the deadline.
@@ -39,7 +41,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Makes `calls`, which return NCCL's results to `note`, as one group. Returns once the group is
   // on the stream. Needs the GPU to be current.
   using Note = absl::FunctionRef<void(int result)>;
-  absl::Status Group(absl::FunctionRef<void(Note note)> calls);
+  absl::Status Group(absl::FunctionRef<void(Note note)> calls) { return Group(calls, meanwhile_); }
+  absl::Status Group(absl::FunctionRef<void(Note note)> calls,
+                     absl::FunctionRef<absl::Status()> meanwhile);
 
   // The handle for Deregister().
   absl::StatusOr<void*> Register(void* data, size_t bytes);
@@ -53,10 +57,13 @@ class Session : public std::enable_shared_from_this<Session> {
   // Later calls fail.
   void Refuse() { refusing_ = true; }
   bool refusing() const { return refusing_; }
+  static absl::Status Refusal();
   // Ends the kernels that wait for peers, soon. Never waits.
   void Abort();
   // Lets pending work finish, and then gives everything back. Call it last.
   void Close();
+  // Instead, where NCCL would crash in giving it back.
+  void Abandon();
 
  private:
   absl::Status AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile);
@@ -69,6 +76,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::function<absl::Status()> meanwhile_;
   sharp::Evidence evidence_;
   cuda::Stream stream_ = nullptr;
+  cuda::MappedWord failed_;
   std::shared_ptr<void> raised_;
   std::atomic<bool> joining_ = false;
   std::atomic<bool> blocking_ = false;
@@ -76,7 +84,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<bool> aborting_ = false;
 
   // Held only around calls that take the communicator, which is for one thread at a time.
-  std::recursive_timed_mutex mutex_;
+  std::recursive_mutex mutex_;
   std::atomic<Comm> comm_ = nullptr;
   absl::Status joined_;
 };

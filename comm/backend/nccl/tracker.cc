@@ -4,18 +4,42 @@
 
 namespace fusecomm::nccl {
 
+void Tracker::Expect(const std::shared_ptr<Operation>& operation) {
+  ++unfinished_;
+  if (!operation->captured) return;
+  const MutexLock lock(captured_mutex_);
+  captured_.push_back({operation});
+}
+
+Operation* Tracker::RunningReplay() {
+  const MutexLock lock(captured_mutex_);
+  for (auto& [operation, passes] : captured_) {
+    const cuda::Guard& guard = GuardOf(*operation);
+    if (!guard.is_replaying()) continue;
+    if (std::exchange(passes, guard.passes()) != passes) operation->outlasts_peer_since.reset();
+    return operation.get();
+  }
+  return nullptr;
+}
+
+// Only the event tells of a fault on the GPU.
+absl::StatusOr<bool> Tracker::HasLeftTheStream(const Operation& operation) const {
+  if (GuardOf(operation).passes() > 0 || operation.end == nullptr) return true;
+  return session_.gpu().guards().HasPassed(*operation.end);
+}
+
 absl::StatusOr<bool> Tracker::HasPassed(const Operation& operation) const {
+  if (operation.enqueueing) return false;
   FUSECOMM_RETURN_IF_ERROR(operation.enqueued);
   const auto here = [this](const absl::Status& failure) {
     return WithContext(absl::StrCat("rank ", session_.rank()), failure);
   };
-  const absl::StatusOr<bool> passed = operation.end->HasPassed();
+  const absl::StatusOr<bool> passed = HasLeftTheStream(operation);
   if (!passed.ok()) return here(passed.status());
   // Second, since a kernel that NCCL has given up on ends too.
-  const cuda::Gpu::Scope scope(session_.gpu());
   const absl::StatusOr<bool> idle = session_.IsIdle();
   if (!idle.ok()) return here(idle.status());
-  return *passed && *idle;
+  return *passed && *idle && (operation.comparison == nullptr || operation.comparison->finished());
 }
 
 // NCCL may notice a death first, and its message would then name only the rank that noticed.
@@ -28,6 +52,7 @@ bool Tracker::HasSucceeded(const Operation& operation) {
     error_since_ = Now();
     session_.Refuse();
     suspicion_ = session_.gpu().failure_flag().Raise(error_);
+    session_.failed().Store(1);
   }
   if (Now() > error_since_ + kTimeToFindTheCause) health_.Fail(error_);
   return false;
@@ -37,6 +62,7 @@ Task Tracker::Follow(const Operation& operation) {
   following_since_ = Now();
   co_await Until([&] { return HasSucceeded(operation); });
   following_since_.reset();
+  GuardOf(operation).Finish();
   --unfinished_;
 }
 
@@ -46,6 +72,7 @@ void Tracker::NoteFailure(const absl::Status& failure) {
   session_.Refuse();
   if (unfinished_ > 0) session_.RaiseFailureFlag(failure);
   suspicion_.reset();
+  session_.failed().Store(1);
 }
 
 // Our kernels may be queued behind another's that still waits, so this does not wait for ever.
@@ -54,9 +81,9 @@ Task Tracker::Abort(const OperationList& pending) {
   session_.Abort();
   const Time deadline = Now() + kLongestDrain;
   for (const Operation* next = pending.front(); next != nullptr; next = next->next) {
+    GuardOf(*next).Finish();
     co_await Until([&] {
-      return Now() > deadline ||
-             (!next->enqueueing && (next->end == nullptr || next->end->HasPassed().value_or(true)));
+      return Now() > deadline || (!next->enqueueing && HasLeftTheStream(*next).value_or(true));
     });
   }
 }

@@ -2,8 +2,7 @@
 // never waits for another thread.
 #pragma once
 
-#include "comm/backend/nccl/session.h"
-#include "comm/backend/operation.h"
+#include "comm/backend/nccl/enqueuer.h"
 #include "comm/core/health.h"
 
 namespace fusecomm::nccl {
@@ -13,9 +12,10 @@ class Tracker {
   Tracker(Session& session, Health& health) : session_(session), health_(health) {}
 
   // On the caller's thread, before an operation is enqueued.
-  void Expect() { ++unfinished_; }
+  void Expect(const std::shared_ptr<Operation>& operation);
 
   Task Follow(const Operation& operation);
+  Operation* RunningReplay();
   // Whether NCCL has reported an error, which is held back while the watchdog looks for its cause.
   bool has_error() const { return !error_.ok(); }
   void NoteFailure(const absl::Status& failure);
@@ -28,12 +28,20 @@ class Tracker {
   }
 
  private:
+  struct Captured {
+    std::shared_ptr<Operation> operation;
+    uint32_t passes = 0;  // At the last look.
+  };
+
+  absl::StatusOr<bool> HasLeftTheStream(const Operation& operation) const;
   absl::StatusOr<bool> HasPassed(const Operation& operation) const;
   bool HasSucceeded(const Operation& operation);
 
   Session& session_;
   Health& health_;
-  std::atomic<size_t> unfinished_ = 0;
+  std::atomic<size_t> unfinished_ = 0;  // A captured operation never finishes.
+  Mutex captured_mutex_;
+  std::vector<Captured> captured_ ABSL_GUARDED_BY(captured_mutex_);
   std::optional<Time> following_since_;
   absl::Status error_;
   Time error_since_;

@@ -51,4 +51,10 @@ absl::Status Driver::Check(std::string_view attempt, int result) const {
       ")");
 }
 
+absl::Status Driver::AllocateMapped(size_t bytes, void** on_host, void** on_device) const {
+  FUSECOMM_RETURN_IF_ERROR(
+      Check("allocate host memory", cuMemHostAlloc(on_host, bytes, kMappedToDevice)));
+  return Check("map host memory", cuMemHostGetDevicePointer_v2(on_device, *on_host, 0));
+}
+
 }  // namespace fusecomm::cuda

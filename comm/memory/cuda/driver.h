@@ -17,6 +17,7 @@ using Stream = void*;
 
 inline constexpr int kNotReady = 600;           // CUDA_ERROR_NOT_READY
 inline constexpr int kOutOfMemory = 2;          // CUDA_ERROR_OUT_OF_MEMORY
+inline constexpr int kCapturing = 900;  // CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 inline constexpr unsigned kNonBlocking = 1;     // CU_STREAM_NON_BLOCKING
 inline constexpr unsigned kDisableTiming = 2;   // CU_EVENT_DISABLE_TIMING
 inline constexpr unsigned kMappedToDevice = 2;  // CU_MEMHOSTALLOC_DEVICEMAP
@@ -67,6 +68,8 @@ struct Driver {
   static absl::StatusOr<const Driver*> Get();
 
   absl::Status Check(std::string_view attempt, int result) const;
+  // Host memory that the current GPU can reach. It lasts as long as the process.
+  absl::Status AllocateMapped(size_t bytes, void** on_host, void** on_device) const;
 };
 
 }  // namespace fusecomm::cuda

@@ -5,12 +5,10 @@
 namespace fusecomm::cuda {
 
 absl::Status FailureFlag::Open(const Driver& driver) {
-  FUSECOMM_RETURN_IF_ERROR(driver.Check(
-      "allocate host memory",
-      driver.cuMemHostAlloc(reinterpret_cast<void**>(&on_host_), sizeof(float), kMappedToDevice)));
+  FUSECOMM_RETURN_IF_ERROR(driver.AllocateMapped(sizeof(float), reinterpret_cast<void**>(&on_host_),
+                                                 reinterpret_cast<void**>(&on_device_)));
   *on_host_ = 0;
-  return driver.Check("map host memory", driver.cuMemHostGetDevicePointer_v2(
-                                             reinterpret_cast<void**>(&on_device_), on_host_, 0));
+  return absl::OkStatus();
 }
 
 std::shared_ptr<void> FailureFlag::Raise(const absl::Status& failure) {

@@ -1,4 +1,4 @@
-// An aborted collective ends like a good one, and the stream goes on with what it has left. This
+// An aborted collective ends like a good one, and the stream goes on with its NaNs. This
 // flag tells both the host and later kernels.
 #pragma once
 

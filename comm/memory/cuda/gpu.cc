@@ -130,12 +130,25 @@ absl::StatusOr<bool> Gpu::IsCapturing(Stream stream) const {
   return capturing != 0;
 }
 
+// cuCtxSynchronize would ruin a graph that any thread is capturing, and CUDA cannot be asked
+// whether one is. Freeing waits for the GPU too, and in a Scope leaves captures alone. But it may
+// keep other threads out of CUDA, so it first looks for a moment when no peer is waited for.
+void Gpu::AwaitIdle() const {
+  const auto rest = [] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); };
+  for (const Time end = Now() + std::chrono::seconds(10); guards_.is_busy() && Now() < end;) rest();
+  if (void* token = nullptr; driver_.cuMemAlloc_v2(&token, 1) == 0) {
+    driver_.cuMemFree_v2(token);
+    return;
+  }
+  while (driver_.cuCtxSynchronize() == kCapturing) rest();
+}
+
 void Gpu::ReleaseWhenIdle(std::function<void()> release) const {
   constexpr std::chrono::milliseconds kLongestWait(500);
   ++releases_;
   std::packaged_task<void()> task([this, release = std::move(release)]() mutable {
     const Scope scope(*this);
-    driver_.cuCtxSynchronize();
+    AwaitIdle();
     std::exchange(release, nullptr)();
     --releases_;
   });

@@ -8,6 +8,7 @@
 
 #include "comm/memory/cuda/driver.h"
 #include "comm/memory/cuda/failure_flag.h"
+#include "comm/memory/cuda/guard.h"
 #include "comm/memory/cuda/launcher.h"
 #include "comm/memory/memory.h"
 #include "comm/os/mutex.h"
@@ -39,6 +40,7 @@ class Gpu final : public Memory {
   const Launcher& launcher() const { return *launcher_; }
 
   FailureFlag& failure_flag() { return failure_flag_; }
+  Guards& guards() { return guards_; }
 
   // Runs `release` once all work that is on the GPU now has ended. That may need a peer, who may
   // need the caller; so it happens on another thread, for which this waits only a moment.
@@ -62,12 +64,14 @@ class Gpu final : public Memory {
 
   Gpu(const Driver& driver, int ordinal) : driver_(driver), ordinal_(ordinal) {}
   absl::Status Open();
+  void AwaitIdle() const;
 
   const Driver& driver_;
   const int ordinal_;
   Context context_ = nullptr;
   std::optional<Launcher> launcher_;
   FailureFlag failure_flag_;
+  Guards guards_{driver_};
   mutable std::atomic<int> releases_ = 0;
 
   Mutex events_mutex_;

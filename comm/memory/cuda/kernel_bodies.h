@@ -207,6 +207,43 @@ FUSECOMM_ON_DEVICE void ReduceThread(const ReduceParams& params, Place place) {
   });
 }
 
+// ---- Guarding. It has one block, whose first thread waits before all spoil, and counts after.
+
+FUSECOMM_ON_DEVICE bool IsSet(const uint32_t* word) {
+#ifdef __CUDACC__
+  return word == nullptr || *static_cast<const volatile uint32_t*>(word) != 0;
+#else
+  return word == nullptr || __atomic_load_n(word, __ATOMIC_ACQUIRE) != 0;
+#endif
+}
+
+FUSECOMM_ON_DEVICE bool MayPass(const GuardHead& head) {
+  return IsSet(head.opened) || IsSet(head.failed);
+}
+
+// With all bits set, a float of any width is a NaN.
+FUSECOMM_ON_DEVICE void SpoilThread(const GuardHead& head, const Bytes* outputs, unsigned thread) {
+  for (unsigned i = 0; i < head.outputs; ++i) {
+    const auto [data, size] = outputs[i];
+    const size_t lead = std::min(size, -reinterpret_cast<uintptr_t>(data) % sizeof(uint4));
+    const size_t vectors = (size - lead) / sizeof(uint4);
+    if (thread < size - vectors * sizeof(uint4))
+      data[thread < lead ? thread : thread + vectors * sizeof(uint4)] = std::byte{0xff};
+    for (size_t index = thread; index < vectors; index += kThreads)
+      reinterpret_cast<uint4*>(data + lead)[index] = {~0U, ~0U, ~0U, ~0U};
+  }
+}
+
+FUSECOMM_ON_DEVICE void CountPass(const GuardHead& head) {
+  if (head.count == nullptr) return;
+#ifdef __CUDACC__
+  volatile uint32_t* const count = head.count;
+  *count = *count + 1;
+#else
+  __atomic_add_fetch(head.count, 1, __ATOMIC_RELEASE);
+#endif
+}
+
 // ---- Norms. ----
 
 // Each thread adds the squares of its elements to its own entry of `sums`.

@@ -60,6 +60,27 @@ struct ReduceParams {
   size_t count;
 };
 
+// The guard kernel ends an operation. Its words lie in the host's memory.
+struct GuardHead {
+  const uint32_t* opened;  // It waits until this or `failed` is set. Null: it does not wait.
+  const uint32_t* failed;  // It then fills the outputs with NaN if this is set, or null.
+  uint32_t* count;         // It ends by adding one to this, unless that is null.
+  unsigned outputs;
+};
+
+struct Bytes {
+  std::byte* data;
+  size_t size;
+};
+
+template <size_t kOutputs>
+struct GuardParams {
+  GuardHead head;
+  std::array<Bytes, kOutputs> outputs;
+};
+using ShortGuard = GuardParams<8>;
+using LongGuard = GuardParams<1000>;
+
 // Where one thread is in its grid.
 struct Place {
   size_t block;

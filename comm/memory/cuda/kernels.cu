@@ -25,4 +25,28 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   SquaresThread(table, sums, Here());
 }
 
+__device__ void Guard(const GuardHead& head, const Bytes* outputs) {
+  const bool is_first = threadIdx.x == 0;
+  if (is_first) {
+    while (!MayPass(head)) __nanosleep(200);
+    __threadfence_system();
+  }
+  if (__syncthreads_or(is_first && IsSet(head.failed))) {
+    SpoilThread(head, outputs, threadIdx.x);
+    __threadfence_system();
+    __syncthreads();
+  }
+  if (is_first) CountPass(head);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    GuardShort(const __grid_constant__ ShortGuard params) {
+  Guard(params.head, params.outputs.data());
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    GuardLong(const __grid_constant__ LongGuard params) {
+  Guard(params.head, params.outputs.data());
+}
+
 }  // namespace fusecomm::cuda

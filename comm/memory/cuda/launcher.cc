@@ -9,14 +9,11 @@ extern "C" const size_t fusecomm_embedded_kernels_bytes;     // NOLINT
 
 namespace fusecomm::cuda {
 
-absl::Status Launcher::CheckBuilt() {
-  if (fusecomm_embedded_kernels_bytes > 0) return absl::OkStatus();
-  return Unsupported(
-      "this fusecomm was built without nvcc; build it again with CUDA_HOME set or nvcc on PATH");
-}
-
 absl::StatusOr<Launcher> Launcher::Load(const Driver& driver) {
-  FUSECOMM_RETURN_IF_ERROR(CheckBuilt());
+  if (fusecomm_embedded_kernels_bytes == 0) {
+    return Unsupported(
+        "this fusecomm was built without nvcc; build it again with CUDA_HOME set or nvcc on PATH");
+  }
   Module module = nullptr;
   FUSECOMM_RETURN_IF_ERROR(
       driver.Check("load the kernels (they need sm_80 or later, and a driver as new as their nvcc)",
@@ -25,7 +22,9 @@ absl::StatusOr<Launcher> Launcher::Load(const Driver& driver) {
   for (const auto& [name, kernel] : {std::pair("CopyShort", &launcher.copy_short_),
                                      {"CopyLong", &launcher.copy_long_},
                                      {"Reduce", &launcher.reduce_},
-                                     {"Squares", &launcher.squares_}}) {
+                                     {"Squares", &launcher.squares_},
+{"GuardShort", &launcher.guard_short_},
+{"GuardLong", &launcher.guard_long_}}) {
     FUSECOMM_RETURN_IF_ERROR(
         driver.Check("find a kernel", driver.cuModuleGetFunction(kernel, module, name)));
   }
@@ -95,6 +94,20 @@ absl::Status Launcher::AddSquares(std::span<const Elements> ranges, std::byte* s
     FUSECOMM_RETURN_IF_ERROR(
         Launch(squares_, kSquareSums / kThreads, stream, &table, static_cast<void*>(&sums)));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::Guard(GuardHead head, std::span<const Bytes> outputs, Stream stream) const {
+  LongGuard params;  // A short one is the start of a long one.
+  do {
+    const size_t taken = std::min(outputs.size(), params.outputs.size());
+    std::ranges::copy(outputs.first(taken), params.outputs.begin());
+    outputs = outputs.subspan(taken);
+    params.head = {head.opened, head.failed, outputs.empty() ? head.count : nullptr,
+                   static_cast<unsigned>(taken)};
+    const bool is_short = taken <= std::tuple_size_v<decltype(ShortGuard::outputs)>;
+    FUSECOMM_RETURN_IF_ERROR(Launch(is_short ? guard_short_ : guard_long_, 1, stream, &params));
+  } while (!outputs.empty());
   return absl::OkStatus();
 }
 

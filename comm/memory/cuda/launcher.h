@@ -16,8 +16,6 @@ class Launcher {
  public:
   // Loads every kernel now: loading one later could wait for a running collective.
   static absl::StatusOr<Launcher> Load(const Driver& driver);
-  // Whether this build has kernels at all.
-  static absl::Status CheckBuilt();
 
   // One launch for up to 1,000 entries. Only floats can be scaled.
   absl::Status Copy(const CopyList& copies, Scaling scaling, Stream stream) const;
@@ -25,6 +23,7 @@ class Launcher {
                      Stream stream) const;
   absl::Status Reduce(ReduceParams params, Stream stream) const;
   absl::Status AddSquares(std::span<const Elements> ranges, std::byte* sums, Stream stream) const;
+  absl::Status Guard(GuardHead head, std::span<const Bytes> outputs, Stream stream) const;
 
  private:
   explicit Launcher(const Driver& driver) : driver_(&driver) {}
@@ -39,6 +38,8 @@ class Launcher {
   Function copy_long_ = nullptr;
   Function reduce_ = nullptr;
   Function squares_ = nullptr;
+  Function guard_short_ = nullptr;
+  Function guard_long_ = nullptr;
 };
 
 }  // namespace fusecomm::cuda

@@ -1,4 +1,5 @@
 // Failures, destruction and freeing while kernels run.
+#include <cmath>
 #include <csignal>
 
 #include "tests/support/gpus.h"
@@ -10,7 +11,7 @@ namespace {
 World LosingRank1(World world) {
   world.may_die = 1;
   world.patience_seconds = 40;
-  return world.With("DOUBLES_DEAD_PEER", GENERATE("hang", "error"));
+  return world.With("DOUBLES_DEAD_PEER", VARIANTS("hang", "error"));
 }
 
 void KillRank1(Rank& self) {
@@ -19,10 +20,10 @@ void KillRank1(Rank& self) {
 }
 
 TEST_CASE(
-    "a dead or absent rank is named, whether NCCL hangs, notices first or is still connecting") {
-  const bool dies = GENERATE(true, false);
+    "a dead or absent rank is named, whether NCCL hangs, notices first or is still connecting", "[short]") {
+  const bool dies = VARIANTS(true, false);
   const bool connected = GENERATE(true, false);
-  RunRanks(LosingRank1(OnGpus({"aaa", {{"FUSECOMM_PROGRESS_THREAD", GENERATE("0", "1")}}})),
+  RunRanks(LosingRank1(OnGpus({"aaa", {{"FUSECOMM_PROGRESS_THREAD", VARIANTS("1", "0")}}})),
            [=](Rank& self) {
              const auto data = BufferOf(self, Floats(100));
              if (connected) EXPECT_OK(Sum(self.comm(), data.get(), 100));
@@ -48,6 +49,62 @@ TEST_CASE("all communicators of a GPU learn of a death, while the caller waits f
     GpuOf(self).driver().cuCtxSynchronize();
     for (fusecomm_request* request : requests)
       EXPECT_ERROR(fusecomm_wait(request), FUSECOMM_PEER_LOST, "rank 1");
+  });
+}
+
+TEST_CASE("a caller that is inside NCCL, connecting to a rank that has left, is let out before NCCL frees anything", "[short]") {
+  RunRanks(OnGpus("aa").With("DOUBLES_NCCL_VERSION", VARIANTS("22809", "22105")), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(100));
+    if (self.rank == 1) return;
+    fusecomm_call_options options = kOnDevice;
+    options.timeout_seconds = 2;
+    EXPECT_ERROR(Sum(self.comm(), data.get(), 100, options), FUSECOMM_PEER_LOST,
+                 "rank 1 has destroyed");
+    SleepMs(500);
+  });
+}
+
+TEST_CASE("a deadline names a rank that has left, also where calls are not compared") {
+  RunRanks(OnGpus("aa").With("FUSECOMM_COMPARE_GPU_CALLS", "off"), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(100));
+    EXPECT_OK(Sum(self.comm(), data.get(), 100));
+    if (self.rank == 1) return;
+    fusecomm_call_options options = kOnDevice;
+    options.timeout_seconds = 1;
+    EXPECT_ERROR(Sum(self.comm(), data.get(), 100, options), FUSECOMM_TIMEOUT, "rank 1 has destroyed");
+  });
+}
+
+TEST_CASE("a rank that exits early stays until its neighbours no longer need its NCCL", "[short]") {
+  RunRanks(OnGpus("aabb").With("DOUBLES_PXN", "1"), [](Rank& self) {
+    auto data = BufferOf(self, Floats(100, 1));
+    EXPECT_OK(Sum(self.comm(), data.get(), 100));
+    if (self.rank == 1) {
+      data.reset();
+      EXPECT_OK(self.Destroy());
+      self.Signal();
+      std::exit(0);
+    }
+    self.AwaitSignals(1);
+    SleepMs(500);
+    if (self.rank == 0)
+      EXPECT_OK(fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 3, 0, &kOnDevice, nullptr));
+    if (self.rank == 3)
+      EXPECT_OK(fusecomm_recv(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 0, 0, nullptr, &kOnDevice, nullptr));
+  });
+}
+
+TEST_CASE("a first send that holds the host says so at its deadline") {
+  RunRanks(OnGpus("aa"), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(1));
+    fusecomm_call_options options = kOnDevice;
+    options.timeout_seconds = 0.5;
+    fusecomm_request* request = nullptr;
+    if (self.rank == 0)
+      EXPECT_OK(fusecomm_send(self.comm(), data.get(), 1, FUSECOMM_FLOAT32, 1, 0, &options, &request));
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_TIMEOUT,
+                 "the first send to a rank holds the host");
+    fusecomm_request_release(request);
   });
 }
 
@@ -88,7 +145,7 @@ TEST_CASE("the failure flag keeps an optimizer's kernel from what an aborted buc
     if (self.rank != 1) step();
     KillRank1(self);
     const Floats gated_and_not = Fetch(self, weights.get(), 2);
-    EXPECT(gated_and_not[0] == -1 && gated_and_not[1] < -1000);
+    EXPECT(gated_and_not[0] == -1 && std::isnan(gated_and_not[1]));
     EXPECT_ERROR(fusecomm_gpu_check(gpu, nullptr), FUSECOMM_PEER_LOST, "rank 1");
     sync.reset();
     comm.reset();
@@ -122,6 +179,33 @@ TEST_CASE("destroying and freeing let work finish that is seconds behind the hos
     if (ends == "memory") EXPECT_OK(fusecomm_free(comm.get(), zeros));
     EXPECT_OK(fusecomm_wait(request));
     EXPECT(Fetch(self, data.get(), 4) == Floats(4, 2));
+  });
+}
+
+TEST_CASE("a free during a capture spoils no graph, and still waits for the kernels before it", "[short]") {
+  RunRanks(OnGpus("aa"), [](Rank& self) {
+    const auto data = BufferOf(self, Floats(2, 1));
+    const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device), .memory = FUSECOMM_DEVICE};
+    void* const zeros = cpp::Get(fusecomm_alloc, self.comm(), 4, &on_device);
+    cpp::Comm other = cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr);
+    EXPECT_OK(Sum(other.get(), data.get(), 1));
+    const cuda::Gpu& gpu = GpuOf(self);
+    const cuda::Gpu::Scope scope(gpu);
+    const cuda::Stream late = NewStream(gpu);
+    const cuda::Stream captured = NewStream(gpu);
+    std::atomic<bool> may_go = false;
+    HoldStream(late, may_go);
+    gpu.driver().cuMemcpyAsync(data.get(), zeros, sizeof(float), late);
+
+    const Graph graph(captured, [&] {
+      EXPECT_OK(fusecomm_free(self.comm(), zeros));
+      other.reset();
+      gpu.driver().cuMemsetD8Async(data.get() + sizeof(float), 0, sizeof(float), captured);
+      may_go = true;
+    });
+    graph.Replay();
+    EXPECT(gpu.driver().cuCtxSynchronize() == 0);
+    EXPECT(Fetch(self, data.get(), 2) == Floats{0, 0});
   });
 }
 

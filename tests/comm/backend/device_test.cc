@@ -10,15 +10,15 @@ namespace fusecomm::test {
 namespace {
 
 TEST_CASE(
-    "random collectives on a device match the reference, bit for bit in the reproducible mode") {
+    "random collectives on a device match the reference, bit for bit in the reproducible mode", "[short]") {
   const bool reproducible = GENERATE(false, true);
-  RunRanks(OnGpus({GENERATE("a", "aa", "aaa", "aabbb"),
+  RunRanks(OnGpus({VARIANTS("aaa", "a", "aa", "aabbb"),
                    {{"FUSECOMM_REPRODUCIBLE", reproducible ? "1" : "0"}}}),
            [reproducible](Rank& self) {
              const Subject device(self.comm(), FUSECOMM_DEVICE, reproducible);
              const Subject host(self.comm());
              std::mt19937_64 random(self.size);
-             for (int i = 0; i < 500 / self.size; ++i) {
+             for (int i = 0; i < (IsShort() ? 150 : 500) / self.size; ++i) {
                TrialSpec spec = TrialSpec::Random(random, self.size, 200 * kKiB);
                // NCCL rounds after every step, so only powers of two keep its results exact.
                if (!reproducible && spec.scale != 1) spec.scale = 0.25;
@@ -37,8 +37,8 @@ TEST_CASE("the reproducible mode takes buffers larger than its scratch memory", 
 }
 
 TEST_CASE(
-    "a collective waits for the caller's stream, and another stream for it, without the host") {
-  RunRanks(OnGpus({"aa", {{"FUSECOMM_PROGRESS_THREAD", "0"}}}), [](Rank& self) {
+    "a collective waits for the caller's stream, and another stream for it, without the host", "[short]") {
+  RunRanks(OnGpus({"aa", {{"FUSECOMM_PROGRESS_THREAD", VARIANTS("1", "0")}}}), [](Rank& self) {
     constexpr size_t kCount = 1000;
     const auto source = BufferOf(self, Floats(kCount, 3));
     const auto data = BufferOf(self, Floats(kCount));
@@ -93,37 +93,15 @@ TEST_CASE(
       EXPECT_OK(fusecomm_sync_mark_ready(sync.get(), i));
     }
     EXPECT_OK(fusecomm_sync_finish(sync.get()));
-    EXPECT(calls() == std::array{before[0] + 2, before[1] + 1, before[2]});
+    // Packing, unpacking and the guard.
+    EXPECT(calls() == std::array{before[0] + 3, before[1] + 1, before[2]});
     EXPECT(Fetch(self, memory.get(), ones.size()) == expected);
     EXPECT(CallsOfDouble("ncclCommRegister") == CallsOfDouble("ncclMemAlloc"));
   });
 }
 
-TEST_CASE("calls on a device are compared on request") {
-  RunRanks(OnGpus({"aaa", {{"FUSECOMM_COMPARE_GPU_CALLS", "1"}}}), [](Rank& self) {
-    const auto data = BufferOf(self, Floats(100));
-    EXPECT_ERROR(Sum(self.comm(), data.get(), self.rank == 2 ? 99 : 100), FUSECOMM_MISMATCH,
-                 "rank 2 has 99");
-  });
-}
-
-TEST_CASE("a recv of another length than its send is a mismatch") {
-  const size_t received = GENERATE(99, 101);
-  RunRanks(OnGpus("aa"), [received](Rank& self) {
-    const auto data = BufferOf(self, Floats(200));
-    if (self.rank == 0) {
-      fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 1, 0, &kOnDevice, nullptr);
-      return self.AwaitSignals(1);
-    }
-    EXPECT_ERROR(fusecomm_recv(self.comm(), data.get(), received, FUSECOMM_FLOAT32, 0, 0, nullptr,
-                               &kOnDevice, nullptr),
-                 FUSECOMM_MISMATCH, "rank 0 sends 400 bytes", std::to_string(4 * received));
-    self.Signal();
-  });
-}
-
-TEST_CASE("calls that are captured in a graph run in each replay") {
-  const bool blocks = GENERATE(false, true);
+TEST_CASE("calls that are captured in a graph run in each replay", "[short]") {
+  const bool blocks = VARIANTS(false, true);
   RunRanks(OnGpus("aa"), [blocks](Rank& self) {
     const auto data = BufferOf(self, Floats(100, 1));
     EXPECT_OK(Sum(self.comm(), data.get(), 100));
@@ -131,23 +109,17 @@ TEST_CASE("calls that are captured in a graph run in each replay") {
     fusecomm_call_options options = kOnDevice;
     options.stream = NewStream(GpuOf(self));
 
-    EXPECT(CallDriver("cuStreamBeginCapture_v2", options.stream, 0) == 0);
     fusecomm_request* request = nullptr;
-    EXPECT_OK(Sum(self.comm(), data.get(), 100, options, blocks ? nullptr : &request));
-    if (!blocks) EXPECT_OK(fusecomm_stream_wait(request, options.stream));
-    void* graph = nullptr;
-    EXPECT(CallDriver("cuStreamEndCapture", options.stream, &graph) == 0);
+    const Graph graph(options.stream, [&] {
+      EXPECT_OK(Sum(self.comm(), data.get(), 100, options, blocks ? nullptr : &request));
+      if (!blocks) EXPECT_OK(fusecomm_stream_wait(request, options.stream));
+    });
     if (!blocks) EXPECT_OK(fusecomm_wait(request));
     EXPECT(Fetch(self, data.get(), 100) == Floats(100, 2));
 
-    void* executable = nullptr;
-    EXPECT(CallDriver("cuGraphInstantiateWithFlags", &executable, graph, 0ULL) == 0);
-    for (int replay = 0; replay < 3; ++replay)
-      EXPECT(CallDriver("cuGraphLaunch", executable, options.stream) == 0);
+    for (int replay = 0; replay < 3; ++replay) graph.Replay();
     EXPECT_OK(Sum(self.comm(), data.get(), 100, options));
     EXPECT(Fetch(self, data.get(), 100) == Floats(100, 32));
-    EXPECT(CallDriver("cuGraphExecDestroy", executable) == 0 &&
-           CallDriver("cuGraphDestroy", graph) == 0);
   });
 }
 
@@ -181,9 +153,9 @@ TEST_CASE("what NCCL cannot do is refused by name, and harms nothing") {
   RunRanks(OnDoubles("aa"), [](Rank& self) {
     EXPECT(GpuOf(self).ordinal() == self.rank);
     const auto data = BufferOf(self, Floats(4, 1));
-    EXPECT_ERROR(fusecomm_send(self.comm(), data.get(), 4, FUSECOMM_FLOAT32, 1 - self.rank, 5,
-                               &kOnDevice, nullptr),
-                 FUSECOMM_UNSUPPORTED, "no tags");
+    EXPECT_ERROR(fusecomm_recv(self.comm(), data.get(), 4, FUSECOMM_FLOAT32, FUSECOMM_ANY_SOURCE, 0,
+                               nullptr, &kOnDevice, nullptr),
+                 FUSECOMM_UNSUPPORTED, "no recv from any source");
     const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
                                            .memory = FUSECOMM_DEVICE};
     void* huge = nullptr;

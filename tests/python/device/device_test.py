@@ -79,7 +79,7 @@ def test_collectives_follow_the_current_stream(backend):
 
 @each_backend
 @pytest.mark.parametrize("device_id", [None, GPU])
-def test_a_first_send_needs_only_its_two_ranks_and_ignores_tags(backend, device_id):
+def test_a_first_send_needs_only_its_two_ranks(backend, device_id):
     @on_ranks(3, backend=backend, device_id=device_id)
     def _(rank, size):
         own = full(rank)
@@ -97,6 +97,29 @@ def test_a_first_send_needs_only_its_two_ranks_and_ignores_tags(backend, device_
         for work in dist.batch_isend_irecv(ring):
             work.wait()
         assert received.tolist() == [(rank - 1) % 3] * 4
+
+
+@pytest.mark.parametrize("device_id", [None, GPU])
+def test_sends_that_are_received_in_another_order_of_tags_are_an_error(device_id):
+    @on_ranks(2, device_id=device_id)
+    def _(rank, size):
+        own = full(1)
+        with pytest.raises(RuntimeError, match="sends tag 1 .* has tag 2"):
+            for _ in range(1000):
+                dist.send(own, 1, tag=1) if rank == 0 else dist.recv(own, 0, tag=2)
+                assert rank == 0 or own.cpu().isnan().all()
+
+
+def test_ranks_that_disagree_get_nan_and_an_error():
+    @on_ranks(2)
+    def _(rank, size):
+        own = full(1, 4 + rank)
+        dist.all_reduce(full(0))
+        with pytest.raises(RuntimeError, match="rank 0 has 4; rank 1 has 5"):
+            dist.all_reduce(own)
+            assert own.cpu().isnan().all()
+            dist.barrier()
+        assert own.cpu().isnan().all()
 
 
 @each_backend

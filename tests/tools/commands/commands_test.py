@@ -7,19 +7,6 @@ import pytest
 
 from command import refusal, report, run
 
-DOUBLES = Path("tests/doubles/libgpu_doubles.so").resolve()
-ON_DOUBLES = {"FUSECOMM_CUDA_LIBRARY": str(DOUBLES), "FUSECOMM_NCCL_LIBRARY": str(DOUBLES)}
-needs_doubles = pytest.mark.skipif(
-    not DOUBLES.exists(), reason="the GPU doubles need the CUDA toolkit"
-)
-
-
-@pytest.fixture
-def small_model(tmp_path):
-    rows = "".join(f"t{i},{i * i * 37 + 1},{'bf16' if i % 5 == 0 else 'fp32'}\n" for i in range(40))
-    (tmp_path / "model.csv").write_text("name,shape,dtype\n" + rows)
-    return tmp_path / "model.csv"
-
 
 def test_the_main_job():
     result = report("sync --model gpt2-124m --ranks 2 --steps 1")
@@ -41,19 +28,6 @@ def test_sync_verifies_its_variants(small_model, flags):
     result = report(f"sync {flags} --steps 1 --tensors", small_model)
     assert result["verified"] and result["fused"]["collectives"] <= result["unfused"]["collectives"]
     assert "Verified" in run(f"sync {flags} --steps 1 --tensors", small_model).stdout
-
-
-@needs_doubles
-@pytest.mark.parametrize(
-    "flags", ["--ranks 3", "--ranks 4 --sharding 2", "--ranks 2 --bind --reproducible"]
-)
-def test_sync_and_bench_on_a_device(small_model, flags):
-    result = report(f"sync {flags} --device cuda --steps 2 --tensors", small_model, env=ON_DOUBLES)
-    assert result["verified"] and "nccl" in result["backend"]
-    rows = report(
-        "bench all_reduce --ranks 2 --device cuda -b 8 -e 64K -f 16 -n 2", env=ON_DOUBLES
-    )["rows"]
-    assert [row["wrong"] for row in rows] == [0] * 4
 
 
 def test_sharp_without_a_gpu():

@@ -205,7 +205,6 @@ Handle Backend::Post(Tensors& tensors, bool is_send, int peer, int tag) {
     if (is_send) state.AddResult(tensors[0]);
     message.receipt = is_send ? nullptr : state.receipt();
     const bool on_gpu = !state.device().is_cpu();
-    if (on_gpu) message.tag = 0;  // ProcessGroupNCCL ignores them too.
     if (coalesced_ != nullptr) return coalesced_messages_.push_back(message);
     if (!on_gpu || eager_device_ || peer == rank_ || peer == FUSECOMM_ANY_SOURCE)
       return calls.SendRecv({message});

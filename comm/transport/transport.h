@@ -84,6 +84,10 @@ class Transport {
   };
   virtual std::optional<ControlMessage> NextControlMessage() = 0;
 
+  // For word of trouble, which must not wait for the data's path to be set up or to drain. Control
+  // messages that are sent there arrive here, in any order with those sent here.
+  virtual Transport& side_path() { return *this; }
+
   // Whether a transfer of a collective with `peer` is outstanding.
   virtual bool CollectiveNeeds(int peer) const = 0;
   virtual uint64_t sent_bytes() const = 0;

@@ -15,10 +15,16 @@ constexpr milliseconds kLingerAfterSuccess(5000);
 
 }  // namespace
 
+// A rank that is done says so behind its data.
+Transport& ControlMessages::PathOf(const Header& header) const {
+  const bool is_done = header.topic == Topic::kLeaving && header.number == 0;
+  return header.topic == Topic::kMessage || is_done ? transport_ : transport_.side_path();
+}
+
 void ControlMessages::Send(int peer, const Header& header, std::span<const std::byte> rest,
                            Outstanding* outstanding) {
-  transport_.SendJoined(peer, kControlChannel, std::as_bytes(std::span(&header, 1)), rest,
-                        outstanding);
+  PathOf(header).SendJoined(peer, kControlChannel, std::as_bytes(std::span(&header, 1)), rest,
+                            outstanding);
 }
 
 Outstanding& ControlMessages::Track(void* token, int peer, uint32_t id) {
@@ -114,7 +120,7 @@ Task ControlMessages::Leave(absl::Status reason) {
   for (int peer = 0; peer < static_cast<int>(closed_at_.size()); ++peer) {
     if (!transport_.IsUsed(peer)) continue;
     Send(peer, header, std::as_bytes(std::span(reason.message())));
-    transport_.Flush(peer, flushes_);
+    PathOf(header).Flush(peer, flushes_);
   }
   const Time deadline = Now() + (reason.ok() ? kLingerAfterSuccess : kLingerAfterFailure);
   co_await Until([this, deadline] { return flushes_.count == 0 || Now() > deadline; });

@@ -68,6 +68,7 @@ class ControlMessages final : public Link {
 
   Outstanding& Track(void* token, int peer = 0, uint32_t id = 0);
 
+  Transport& PathOf(const Header& header) const;
   void Send(int peer, const Header& header, std::span<const std::byte> rest = {},
             Outstanding* outstanding = nullptr);
   // False for what no rank would send.

@@ -239,9 +239,6 @@ void UcxTransport::Flush(int peer, Outstanding& outstanding) {
 
 void UcxTransport::SendJoined(int peer, Channel channel, std::span<const std::byte> head,
                               std::span<const std::byte> rest, Outstanding* outstanding) {
-  // So that a rank which leaves because UCX has failed it can still say so.
-  if (peers_[peer].lost_at && outstanding == nullptr)
-    return beside_->SendJoined(peer, channel, head, rest, nullptr);
   Connect(peer);
   Transfer& transfer = Begin(peer, PurposeOf(channel), outstanding);
   sent_bytes_ += head.size() + rest.size();

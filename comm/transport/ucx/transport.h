@@ -46,6 +46,7 @@ class UcxTransport final : public Transport {
                   std::span<const std::byte> rest, Outstanding* outstanding) override;
   void Flush(int peer, Outstanding& outstanding) override;
   std::optional<ControlMessage> NextControlMessage() override;
+  Transport& side_path() override { return *beside_; }
 
   bool CollectiveNeeds(int peer) const override { return peers_[peer].collective_transfers > 0; }
   uint64_t sent_bytes() const override { return sent_bytes_; }

@@ -57,8 +57,9 @@ TEST_CASE("every collective works on no elements, on one each, and on many chunk
   const World world = GENERATE(values<World>({"aa", "aaa", "ab", "abc", "aabb", "abb"}));
   RunRanks(world, [](Rank& self) {
     const Subject subject(self.comm());
+    const size_t many = IsOverRdma() ? 200'007 : 1'200'007;  // Emulation is slow.
     for (const std::string& collective : AllCollectives()) {
-      for (const size_t count : {size_t{0}, static_cast<size_t>(self.size), size_t{1'200'007}}) {
+      for (const size_t count : {size_t{0}, static_cast<size_t>(self.size), many}) {
         for (const bool bucket : {false, true}) {
           Trial::Run(subject, {.collective = collective,
                                .dtype = DType::kInt64,

@@ -46,8 +46,9 @@ TEST_CASE("a rank killed or stopped amid collectives is named") {
         kill(getpid(), signal);
       }).detach();
     }
+    const double timeout = IsOverRdma() ? 6 : 1;  // Emulated, a first connection takes seconds.
     const fusecomm_call_options options{.struct_size = sizeof(options),
-                                        .timeout_seconds = signal == SIGSTOP ? 1.0 : 0};
+                                        .timeout_seconds = signal == SIGSTOP ? timeout : 0};
     fusecomm_status status = FUSECOMM_OK;
     while (status == FUSECOMM_OK) status = SumOf(self, data, &options);
     EXPECT_ERROR(status, signal == SIGKILL ? FUSECOMM_PEER_LOST : FUSECOMM_TIMEOUT,

@@ -1,6 +1,7 @@
 // The practical limit of loopback TCP: two ranks swap slices over one plain socket and add them,
 // with no checks. Start it with `fusecomm run -n 2`. BARE_CIPHER=aes seals each slice with our
-// transport's cipher in one call, and BARE_CIPHER=tls sends it through OpenSSL's TLS with that cipher.
+// transport's cipher in one call, and BARE_CIPHER=tls sends it through OpenSSL's TLS with that
+// cipher.
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -65,10 +66,11 @@ SSL* StartTls(int socket, bool is_server) {
   constexpr unsigned kKeyBytes = 32;
   SSL_CTX* const context = SSL_CTX_new(TLS_method());
   SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
-  SSL_CTX_set_psk_client_callback(context, [](SSL*, const char*, char* name, unsigned, unsigned char* key, unsigned) {
-    std::copy_n("x", 2, name);
-    return std::fill_n(key, kKeyBytes, 0), kKeyBytes;
-  });
+  SSL_CTX_set_psk_client_callback(
+      context, [](SSL*, const char*, char* name, unsigned, unsigned char* key, unsigned) {
+        std::copy_n("x", 2, name);
+        return std::fill_n(key, kKeyBytes, 0), kKeyBytes;
+      });
   SSL_CTX_set_psk_server_callback(context, [](SSL*, const char*, unsigned char* key, unsigned) {
     return std::fill_n(key, kKeyBytes, 0), kKeyBytes;
   });
@@ -122,10 +124,12 @@ class BareSockets final : public Library {
   }
 
   size_t Send(const std::byte* data, size_t bytes) const {
-    return Check(tls_ != nullptr ? SSL_write(tls_, data, static_cast<int>(bytes)) : send(socket_, data, bytes, MSG_DONTWAIT));
+    return Check(tls_ != nullptr ? SSL_write(tls_, data, static_cast<int>(bytes))
+                                 : send(socket_, data, bytes, MSG_DONTWAIT));
   }
   size_t Receive(std::byte* data, size_t bytes) const {
-    return Check(tls_ != nullptr ? SSL_read(tls_, data, static_cast<int>(bytes)) : recv(socket_, data, bytes, MSG_DONTWAIT));
+    return Check(tls_ != nullptr ? SSL_read(tls_, data, static_cast<int>(bytes))
+                                 : recv(socket_, data, bytes, MSG_DONTWAIT));
   }
 
   void SwapAndAdd(std::byte* own, size_t bytes) {

@@ -43,8 +43,7 @@ class Communicator final : public ControlGroup {
   absl::Status Run(std::span<const Message> messages, const CallOptions& options = {});
   // Only the buffers, receipts and copy lists must outlive the request.
   absl::StatusOr<RequestPtr> Start(const Call& call, const CallOptions& options = {});
-  absl::StatusOr<RequestPtr> Start(std::span<const Message> messages,
-                                   const CallOptions& options);
+  absl::StatusOr<RequestPtr> Start(std::span<const Message> messages, const CallOptions& options);
 
   // Collective. Zeroed memory that the back end reduces in place; it lasts until Free or
   // destruction.

@@ -44,7 +44,8 @@ void Explain(Findings& findings, const std::optional<Miss>& miss, const GroupInf
   } else if (!works && group.refusal != Refusal::kNone) {
     say(Cause::kRefusal, "the switch has refused the group",
         group.refusal == Refusal::kNow ? "" : ", or an earlier one of this process",
-        "; it may have no free tree, or no manager that serves this job (NCCL_DEBUG=WARN shows more)");
+        "; it may have no free tree, or no manager that serves this job (NCCL_DEBUG=WARN shows "
+        "more)");
   } else if (!miss) {
     say(Cause::kNoEvidence, "no evidence: ", WhyNoEvidence());
   } else if (sizes != 0) {
@@ -55,7 +56,9 @@ void Explain(Findings& findings, const std::optional<Miss>& miss, const GroupInf
     say(Cause::kPreference, works ? "the switch works, but " : "NCCL reports no refusal, but ",
         miss->Preference(), ", and uses the switch for it at no size up to ",
         FormatBytes(kLargestProbeBytes), "; to keep it from that, ", remedy,
-        use == Use::kShards ? ". For this call the switch also takes NVSwitch, and a NIC for each rank" : "");
+        use == Use::kShards
+            ? ". For this call the switch also takes NVSwitch, and a NIC for each rank"
+            : "");
   }
 }
 
@@ -66,7 +69,8 @@ std::vector<Probe> ProbesOf(Function function, int ranks) {
   for (size_t bytes = kSmallestProbeBytes; bytes <= kLargestProbeBytes; bytes *= 2) {
     const size_t floats = bytes / sizeof(float) / (function == Function::kAllReduce ? 1 : ranks);
     if (floats > 0)
-      probes.push_back({function, bytes, floats * (function == Function::kAllGather ? sizeof(float) : 1)});
+      probes.push_back(
+          {function, bytes, floats * (function == Function::kAllGather ? sizeof(float) : 1)});
   }
   return probes;
 }

@@ -12,7 +12,8 @@
 namespace fusecomm::sharp {
 namespace {
 
-// How every version of NCCL's interface begins. Those before 8 have other functions in the last two places.
+// How every version of NCCL's interface begins. Those before 8 have other functions in the last two
+// places.
 struct CollNet {
   const char* name;
   void* init;

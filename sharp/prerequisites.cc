@@ -16,7 +16,9 @@ std::optional<std::string> FindObstacle(const GroupInfo& group, Use use) {
   if (const std::optional<std::string> variable = OverridingVariable(use))
     return *variable + " overrides the request";
   int least_nodes = 0;
-  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""), &least_nodes)) least_nodes = 2;
+  if (!absl::SimpleAtoi(EnvironmentVariable("NCCL_COLLNET_NODE_THRESHOLD").value_or(""),
+                        &least_nodes))
+    least_nodes = 2;
   if (group.ranks == 1 || group.nodes < least_nodes) {
     return absl::StrCat("too few nodes: the group has ", group.nodes, ", and NCCL uses SHARP from ",
                         least_nodes);
@@ -31,8 +33,10 @@ std::optional<std::string> FindObstacle(const GroupInfo& group, Use use) {
                         " ranks, and NCCL uses SHARP with up to ", kMostRanksOnANode);
   }
   if (group.has_started && !plugin->is_loaded) {
-    return "NCCL has not loaded the plugin. Either that is for another release of NCCL, or NCCL has "
-           "forgotten NCCL_NET_PLUGIN since an earlier communicator ended; import fusecomm.torch or "
+    return "NCCL has not loaded the plugin. Either that is for another release of NCCL, or NCCL "
+           "has "
+           "forgotten NCCL_NET_PLUGIN since an earlier communicator ended; import fusecomm.torch "
+           "or "
            "call fusecomm_offer_profiler before NCCL starts";
   }
   if (group.has_started && !plugin->has_device) {
@@ -40,7 +44,8 @@ std::optional<std::string> FindObstacle(const GroupInfo& group, Use use) {
            "its search)";
   }
   if (use == Use::kShards && !plugin->does_shards)
-    return "the plugin cannot do the reduce-scatter and all-gather that sharding needs; install a newer one";
+    return "the plugin cannot do the reduce-scatter and all-gather that sharding needs; install a "
+           "newer one";
   return std::nullopt;
 }
 

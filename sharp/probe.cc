@@ -24,9 +24,7 @@ absl::StatusOr<std::vector<Probe>> AgreeOnProbes(Use use, Group& group) {
 }
 
 // "No" from one rank outweighs "unknown" from another.
-State Weaker(State a, State b) {
-  return a == State::kInactive || b == State::kActive ? a : b;
-}
+State Weaker(State a, State b) { return a == State::kInactive || b == State::kActive ? a : b; }
 
 // The most telling reason of any rank, with that rank's number unless all have it.
 Findings Combine(std::span<const Findings> all) {

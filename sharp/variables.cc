@@ -21,7 +21,8 @@ bool Allows(const char* variable, Function function, std::string_view choice) {
   for (const std::string_view rule : absl::StrSplit(rules, ';', absl::SkipEmpty())) {
     const size_t colon = rule.find(':');
     if (colon != std::string_view::npos &&
-        !absl::EqualsIgnoreCase(rule.substr(0, colon), kFunctionNames[static_cast<size_t>(function)]))
+        !absl::EqualsIgnoreCase(rule.substr(0, colon),
+                                kFunctionNames[static_cast<size_t>(function)]))
       continue;
     std::string_view list = rule.substr(colon + 1);
     const bool excludes = absl::ConsumePrefix(&list, "^");
@@ -46,7 +47,9 @@ bool AllowsSwitch(Function function) { return Excluder(function) == nullptr; }
 bool AllowsRing(Function function) { return Allows("NCCL_ALGO", function, "ring"); }
 
 std::optional<std::string> OverridingVariable(Use use) {
-  const auto shown = [](const char* variable) { return absl::StrCat(variable, "=", Value(variable)); };
+  const auto shown = [](const char* variable) {
+    return absl::StrCat(variable, "=", Value(variable));
+  };
   // The last two are NCCL's own networks, and the switch comes only with the plugin's.
   for (const auto& [variable, value] : {std::pair("NCCL_COLLNET_ENABLE", "0"),
                                         {"NCCL_SHARP_DISABLE", "1"},

@@ -67,7 +67,9 @@ class Backend {
   // Before an operation joins the queue: refuses what it cannot do, with no effect, or else opens.
   virtual absl::Status Prepare(Operation& /*operation*/) { return absl::OkStatus(); }
   // After it has joined. A failure is the communicator's, and is Run()'s to report.
-  virtual absl::Status Enqueue(const std::shared_ptr<Operation>& /*operation*/) { return absl::OkStatus(); }
+  virtual absl::Status Enqueue(const std::shared_ptr<Operation>& /*operation*/) {
+    return absl::OkStatus();
+  }
 
   // ---- Under the engine's lock. Failures go to the communicator's Health. ----
 

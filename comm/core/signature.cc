@@ -33,7 +33,7 @@ std::string ShowLabel(const Signature& signature) {
 std::string ShowCounts(const Signature& signature) {
   const CallDetails& details = signature.details;
   if (details.part_count == 0) return absl::StrCat(signature.key.count);
-  const size_t shown = std::min(details.part_count, details.first_parts.size());
+  const size_t shown = std::min<size_t>(details.part_count, details.first_parts.size());
   return absl::StrCat("[", absl::StrJoin(std::span(details.first_parts).first(shown), ", "),
                       shown < details.part_count ? ", ...]" : "]");
 }
@@ -84,8 +84,10 @@ CallKey KeyOf(const Call& call, uint64_t sequence) {
 CallDetails DetailsOf(const Call& own) {
   const Call& call = own.stands_for != nullptr ? *own.stands_for : own;
   const std::span<const size_t> parts = AgreedParts(call);
-  CallDetails details{
-      .scale = call.scale, .label_hash = MixHash(0, call.label), .part_count = parts.size(), .is_on_device = &call != &own};
+  CallDetails details{.scale = call.scale,
+                      .label_hash = MixHash(0, call.label),
+                      .part_count = static_cast<uint32_t>(parts.size()),
+                      .is_on_device = &call != &own};
   std::copy_n(parts.begin(), std::min(parts.size(), details.first_parts.size()),
               details.first_parts.begin());
   call.label.copy(details.label.data(), details.label.size() - 1);

@@ -26,10 +26,10 @@ struct CallKey {
 struct CallDetails {
   double scale = 1;
   uint64_t label_hash = 0;
-  uint64_t part_count = 0;
+  uint32_t part_count = 0;
+  uint32_t is_on_device = 0;
   std::array<uint64_t, 8> first_parts{};
   std::array<char, 80> label{};  // Cut short if need be, and always terminated.
-  uint64_t is_on_device = 0;
 };
 
 struct Signature {

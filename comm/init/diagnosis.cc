@@ -81,7 +81,8 @@ std::optional<std::string> DiagnoseSharp() {
   if (const absl::Status status = TryNccl(nccl); !status.ok())
     return absl::StrCat("it needs NCCL on a GPU, and ", status.message());
   constexpr int kManyNodes = 1 << 20;
-  return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1}, sharp::Use::kAllReduce);
+  return sharp::FindObstacle({(*nccl::Api::Get())->version_code, kManyNodes, kManyNodes, 1},
+                             sharp::Use::kAllReduce);
 }
 
 }  // namespace fusecomm

@@ -50,7 +50,8 @@ absl::Status BlameDeparted(const Operation& batch, int rank, int size, FailureDe
     }
     detector.Watch(message.peer);
     if (detector.DepartureOf(message.peer) != Departure::kNone)
-      return PeerLost(Describe(batch.Shown(transfer)), ": ", ExplainDeparture(message.peer, detector));
+      return PeerLost(Describe(batch.Shown(transfer)), ": ",
+                      ExplainDeparture(message.peer, detector));
   }
   return absl::OkStatus();
 }
@@ -99,7 +100,8 @@ absl::Status BlameLate(const Operation& operation, Duration timeout, int rank, i
                                                   : "its other half has not been posted");
   }
   if (operation.enqueueing && operation.call == nullptr)
-    claims.emplace_back("on a GPU, the first send to a rank holds the host until that posts its recv");
+    claims.emplace_back(
+        "on a GPU, the first send to a rank holds the host until that posts its recv");
   for (const std::vector<int>* ranks : {&absent, &silent, &lost}) {
     const std::string fault = ranks->empty() ? "" : detector.ConnectionFaultOf(ranks->front());
     if (fault.empty()) continue;

@@ -159,7 +159,8 @@ absl::StatusOr<bool> TlsStream::Handshake() {
   return Error(absl::StatusCode::kPermissionDenied, reason);
 }
 
-// Until now OpenSSL has read one record at a time, and so nothing of what follows. Its buffer stays at the size of one, since it moves all that is left there after each.
+// Until now OpenSSL has read one record at a time, and so nothing of what follows. Its buffer stays
+// at the size of one, since it moves all that is left there after each.
 void TlsStream::BeginData(bool encrypt) {
   is_plain_ = !encrypt;
   if (encrypt) SSL_set_read_ahead(session_, 1);

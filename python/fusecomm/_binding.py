@@ -90,7 +90,7 @@ NO = 0
 YES = 1
 UNKNOWN = 2
 class SharpStatus(Sized):
-    _fields_ = [("struct_size", c.c_size_t), ("requested", c.c_int32), ("active", c.c_int32), ("nvls", c.c_int32), ("reserved", c.c_int32), ("in_switch", c.c_uint64), ("fallbacks", c.c_uint64), ("reason", c.c_char_p), ("reduce_scatter", c.c_int32), ("all_gather", c.c_int32)]
+    _fields_ = [("struct_size", c.c_size_t), ("requested", c.c_int32), ("active", c.c_int32), ("nvls", c.c_int32), ("reserved", c.c_int32), ("in_switch", c.c_uint64), ("fallbacks", c.c_uint64), ("reason", c.c_char_p), ("reduce_scatter", c.c_int32), ("all_gather", c.c_int32), ("smallest_bytes", c.c_uint64), ("largest_bytes", c.c_uint64)]
 class Tensor(c.Structure):
     _fields_ = [("name", c.c_char_p), ("count", c.c_size_t), ("dtype", c.c_int32)]
 class SyncOptions(Sized):

@@ -26,8 +26,8 @@ namespace {
 
 constexpr int kGpus = 8;
 constexpr int kUrgent = -5;
-constexpr auto kKernels =
-    std::to_array<std::string_view>({"CopyShort", "CopyLong", "Reduce", "Squares", "GuardShort", "GuardLong"});
+constexpr auto kKernels = std::to_array<std::string_view>(
+    {"CopyShort", "CopyLong", "Reduce", "Squares", "GuardShort", "GuardLong"});
 
 thread_local int pushed_contexts = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -139,13 +139,18 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   TakeTime(1500);
   return Give(context, CUcontext{});
 }
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return Give(mode, std::exchange(capture_mode, *mode)); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return Give(mode, std::exchange(capture_mode, *mode));
+}
 CUresult cuGetErrorString(CUresult error, const char** text) {
   return Give<const char*>(
       text, error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "operation not permitted");
 }
 // A driver takes kernels from any nvcc of its major release ("CUDA Compatibility").
-CUresult cuModuleLoadData(CUmodule* module, const void* image) { return DriverVersion() / 1000 < CUDA_VERSION / 1000 ? CUDA_ERROR_INVALID_IMAGE : Give(module, CUmodule{}); }
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  return DriverVersion() / 1000 < CUDA_VERSION / 1000 ? CUDA_ERROR_INVALID_IMAGE
+                                                      : Give(module, CUmodule{});
+}
 CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
 
 CUresult cuCtxPushCurrent(CUcontext context) { return Give(&pushed_contexts, pushed_contexts + 1); }

@@ -31,7 +31,8 @@ struct NetPlugin {
     for (std::string name; library == nullptr && std::getline(names, name, ',');)
       library = dlopen(name.c_str(), RTLD_NOW);
     for (const char* symbol : {"ncclCollNetPlugin_v10", "ncclCollNetPlugin_v11"}) {
-      if (library != nullptr && table == nullptr) table = static_cast<Table*>(dlsym(library, symbol));
+      if (library != nullptr && table == nullptr)
+        table = static_cast<Table*>(dlsym(library, symbol));
     }
   }
 
@@ -71,8 +72,9 @@ Fabric::Fabric(const ncclConfig_t& config)
   int devices = 0;
   reinterpret_cast<int (*)(int*)>((*ThePlugin().table)[kDevices])(&devices);
   const std::string_view forced = Variable("NCCL_COLLNET_ENABLE");
-  offers_collnet_ = devices > 0 && (forced.empty() ? config.collnetEnable == 1 && NcclVersion() >= 22700
-                                                   : forced == "1");
+  offers_collnet_ =
+      devices > 0 &&
+      (forced.empty() ? config.collnetEnable == 1 && NcclVersion() >= 22700 : forced == "1");
 }
 
 Fabric::~Fabric() {
@@ -85,12 +87,14 @@ void Fabric::Connect(const ncclConfig_t& config, const Wire& wire, int ranks, in
   nodes_ = wire.nodes();
   ranks_ = ranks;
   const bool tries = wire.AllOfferCollnet() && nodes_ > 1;
-  const bool is_refused = FabricIs("refusing") || (FabricIs("refusing-node-1") && wire.NodeOf(rank) == 1);
+  const bool is_refused =
+      FabricIs("refusing") || (FabricIs("refusing-node-1") && wire.NodeOf(rank) == 1);
   const bool is_first_of_node = rank == 0 || wire.NodeOf(rank - 1) != wire.NodeOf(rank);
   if (tries && is_refused && is_first_of_node)
     last_warning = "Cannot initialize CollNet, using point-to-point network instead";
   is_half_connected_ = tries && FabricIs("refusing-node-1") && !is_refused;
-  has_switch_ = tries && !is_refused && !is_half_connected_ && !(FabricIs("except-rank-1") && rank == 1);
+  has_switch_ =
+      tries && !is_refused && !is_half_connected_ && !(FabricIs("except-rank-1") && rank == 1);
   profiler_.emplace(config.commName, nodes_, ranks, rank);
 }
 
@@ -99,10 +103,13 @@ bool Fabric::is_stuck() const { return has_switch_ && FabricIs("stuck"); }
 bool Fabric::Announce(const char* function, size_t count, size_t bytes, ncclRedOp_t op) const {
   if (ranks_ == 1) return true;  // ncclLaunchOneRank
   const std::string_view name = function;
-  const bool plugin_can = has_switch_ && (name == "AllReduce" ||
-                           (*ThePlugin().table)[name == "AllGather" ? kAllGather : kReduceScatter] != nullptr);
+  const bool plugin_can =
+      has_switch_ &&
+      (name == "AllReduce" ||
+       (*ThePlugin().table)[name == "AllGather" ? kAllGather : kReduceScatter] != nullptr);
   const char* const algorithm = ChooseAlgorithm(
-      name, bytes, {nodes_, plugin_can && op == ncclSum, FabricIs("nvls") && nodes_ == 1 && op == ncclSum});
+      name, bytes,
+      {nodes_, plugin_can && op == ncclSum, FabricIs("nvls") && nodes_ == 1 && op == ncclSum});
   if (algorithm == nullptr) {
     last_warning = "Error : no algorithm/protocol available";
     return false;

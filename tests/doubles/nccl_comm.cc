@@ -119,8 +119,8 @@ ncclResult_t Reclaim(ncclComm_t comm) {
   WaitUntil([comm] {
     const Wire& wire = *comm->wire;
     return comm->aborted || !AnyPeerOn(comm, wire.NodeOf(comm->rank), [&](int peer) {
-      return !wire.IsClosing(peer) && !wire.IsDead(peer);
-    });
+             return !wire.IsClosing(peer) && !wire.IsDead(peer);
+           });
   });
   comm->aborted = true;
   comm->fabric.reset();

@@ -35,7 +35,8 @@ void Call(void* function, Arguments... arguments) {
 Profiler::Profiler(const char* communicator, int nodes, int ranks, int rank) {
   const int newest = NcclVersion() >= 22800 ? 5 : NcclVersion() >= 22700 ? 4 : 3;
   for (int each = 4; each <= newest && TheLibrary() != nullptr; ++each) {
-    if (void* const found = dlsym(TheLibrary(), ("ncclProfiler_v" + std::to_string(each)).c_str())) {
+    if (void* const found =
+            dlsym(TheLibrary(), ("ncclProfiler_v" + std::to_string(each)).c_str())) {
       table_ = static_cast<void* const*>(found);
       interface_ = each;
     }

@@ -34,8 +34,7 @@ TEST_CASE("consecutive compatible all-reduces are fused up to the bound", "[shor
     Floats expected(1995, 3);
     expected.resize(2000, 2);
     EXPECT(Fetch(self, data.get(), 2000) == expected);
-    EXPECT(cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives ==
-           before + 4 + 3);
+    EXPECT(cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives == before + 4 + 3);
   });
 }
 

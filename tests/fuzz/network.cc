@@ -19,13 +19,20 @@ class Replay final : public Transport {
 
   bool Progress() override {
     const auto source = [this](std::span<std::byte> target) -> absl::StatusOr<size_t> {
-      const size_t bytes = rest_.copy(reinterpret_cast<char*>(target.data()), std::min<size_t>(target.size(), 70));
+      const size_t bytes =
+          rest_.copy(reinterpret_cast<char*>(target.data()), std::min<size_t>(target.size(), 70));
       rest_.remove_prefix(bytes);
       return bytes;
     };
-    return is_sound_ && receiver_.Read(source, [this](std::vector<std::byte> message) { control_.push_back(std::move(message)); }).value_or(false);
+    return is_sound_ && receiver_
+                            .Read(source,
+                                  [this](std::vector<std::byte> message) {
+                                    control_.push_back(std::move(message));
+                                  })
+                            .value_or(false);
   }
-  void Recv(int /*peer*/, Channel channel, std::byte* data, size_t bytes, Outstanding& outstanding) override {
+  void Recv(int /*peer*/, Channel channel, std::byte* data, size_t bytes,
+            Outstanding& outstanding) override {
     is_sound_ &= receiver_.Post(channel, {data, bytes}, outstanding).ok();
   }
   std::optional<ControlMessage> NextControlMessage() override {
@@ -40,7 +47,8 @@ class Replay final : public Transport {
   std::string FaultOf(int) const override { return ""; }
   absl::Status CheckOwnResources() const override { return absl::OkStatus(); }
   void Send(int, Channel, const std::byte*, size_t, Outstanding&) override {}
-  void SendJoined(int, Channel, std::span<const std::byte>, std::span<const std::byte>, Outstanding*) override {}
+  void SendJoined(int, Channel, std::span<const std::byte>, std::span<const std::byte>,
+                  Outstanding*) override {}
   void Flush(int, Outstanding&) override {}
   bool CollectiveNeeds(int) const override { return false; }
   uint64_t sent_bytes() const override { return 0; }
@@ -63,7 +71,9 @@ struct OneLink final : Backend {
 
   const char* name() const override { return "one link"; }
   Memory* memory() const override { return nullptr; }
-  absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup&, size_t) override { return nullptr; }
+  absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup&, size_t) override {
+    return nullptr;
+  }
   Allocations& allocations() override { return none; }
   Task Run(const Operation&) override { return {}; }
   Duration LagBehind(int, Departure, const Operation&) const override { return {}; }
@@ -78,7 +88,8 @@ struct OneLink final : Backend {
 
 void FuzzAcceptor(std::string_view bytes) {
   static const SocketAddress kAddress = LocalAddress(absl::StrCat("fusecomm-fuzz-", getpid()));
-  static Acceptor acceptor(Listen(kAddress).value(), [key = Key::Random()](std::string_view) { return key; }, "", 0);
+  static Acceptor acceptor(
+      Listen(kAddress).value(), [key = Key::Random()](std::string_view) { return key; }, "", 0);
   const Descriptor stranger = Connect(kAddress, Time::max()).value();
   SendAll(stranger, bytes, Now()).IgnoreError();
   Require(acceptor.Advance().empty());
@@ -87,12 +98,14 @@ void FuzzAcceptor(std::string_view bytes) {
 void FuzzFrames(std::string_view bytes) {
   constexpr size_t kLimit = 256;
   std::string buffer(bytes);
-  for (auto next = TakeFrame(buffer, kLimit); next.ok() && next->has_value(); next = TakeFrame(buffer, kLimit)) {
+  for (auto next = TakeFrame(buffer, kLimit); next.ok() && next->has_value();
+       next = TakeFrame(buffer, kLimit)) {
     const std::string& frame = **next;
     Require(frame.size() <= kLimit);
     CheckSameJob(frame, Hello::Decode(frame).job_ids).IgnoreError();
     DecodeTable(frame, 3).IgnoreError();
-    if (const std::optional<tcp::Hello> hello = tcp::Hello::Decode(frame)) Require(hello->Encode() == frame);
+    if (const std::optional<tcp::Hello> hello = tcp::Hello::Decode(frame))
+      Require(hello->Encode() == frame);
     if (const std::optional<Enlistment> enlistment = Enlistment::Decode(frame))
       Require(enlistment->Encode().size() == frame.size());
     Require(!tcp::HostsToTry(tcp::Address::Decode(frame), {}, {}).empty());
@@ -124,7 +137,8 @@ void FuzzConnection(std::string_view bytes) {
   Outstanding outstanding;
   for (int turn = 0; transport.Progress() && health.ok(); ++turn) {
     control.Progress();
-    if (turn == 3) transport.Recv(1, kSignatureChannel, of_collective.data(), of_collective.size(), outstanding);
+    if (turn == 3)
+      transport.Recv(1, kSignatureChannel, of_collective.data(), of_collective.size(), outstanding);
   }
   Require(outstanding.count <= 1 && batch.unfinished_transfers <= transfers.size());
 }

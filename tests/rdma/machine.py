@@ -79,12 +79,17 @@ def run(script, seconds):
         shutil.copy(shutil.which("busybox"), tree)
         (tree / "init").write_text(INIT)
         (tree / "init").chmod(0o755)
-        (tree / "job").write_text(f"{SET_UP}\nbash -ec {shlex.quote(script)} && echo IT SUCCEEDED\n")
+        (tree / "job").write_text(
+            f"{SET_UP}\nbash -ec {shlex.quote(script)} && echo IT SUCCEEDED\n"
+        )
         _output("find . | cpio --quiet --create --format=newc >../initrd", shell=True, cwd=tree)
         command = ["qemu-system-x86_64", "-cpu", "max", "-smp", "2", "-m", "4G", "-nic", "none"]
         command += ["-nographic", "-no-reboot", "-kernel", kernel / f"boot/vmlinuz-{version}"]
         command += ["-initrd", f"{folder}/initrd", "-append", "console=ttyS0 loglevel=1 panic=-1"]
-        command += ["-virtfs", "local,path=/,mount_tag=files,security_model=none,readonly=on,multidevs=remap"]
+        command += [
+            "-virtfs",
+            "local,path=/,mount_tag=files,security_model=none,readonly=on,multidevs=remap",
+        ]
         printed = subprocess.run(
             ["timeout", str(seconds), *command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
         ).stdout.decode(errors="replace")

@@ -31,7 +31,8 @@ int Count(const std::string& command) {
 }
 
 void Sum(Rank& self, void* data, size_t bytes) {
-  EXPECT_OK(fusecomm_all_reduce(self.comm(), data, data, bytes, FUSECOMM_UINT8, FUSECOMM_SUM, nullptr, nullptr));
+  EXPECT_OK(fusecomm_all_reduce(self.comm(), data, data, bytes, FUSECOMM_UINT8, FUSECOMM_SUM,
+                                nullptr, nullptr));
 }
 
 // Expects a job that works over TCP, and a warning with these words.
@@ -39,22 +40,25 @@ void ExpectFallback(const std::string& words) {
   std::string warnings;
   const fusecomm_comm_options options{
       .struct_size = sizeof(options),
-      .log = [](fusecomm_log_level level, const char* message, void* all) {
-        if (level == FUSECOMM_LOG_WARNING) *static_cast<std::string*>(all) += message;
-      },
+      .log =
+          [](fusecomm_log_level level, const char* message, void* all) {
+            if (level == FUSECOMM_LOG_WARNING) *static_cast<std::string*>(all) += message;
+          },
       .log_context = &warnings};
   const cpp::Comm comm = cpp::Create(fusecomm_comm_create, &options);
   EXPECT(BackendOf(comm.get()) == "tcp");
   EXPECT_OK(fusecomm_barrier(comm.get(), nullptr, nullptr));
-  Expect(warnings.find("is not used") != std::string::npos && warnings.find(words) != std::string::npos,
+  Expect(warnings.find("is not used") != std::string::npos &&
+             warnings.find(words) != std::string::npos,
          words + " in: " + warnings, __FILE__, __LINE__);
 }
 
 TEST_CASE("UCX opens no TCP port, even where its settings would allow one") {
-  RunRanks(World("ab").With("UCX_TLS", GENERATE(as<std::string>(), getenv("UCX_TLS"), "all")), [](Rank& self) {
-    ExpectWorking(cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr).get());
-    EXPECT(Count(absl::StrCat("ss -Hltnp | grep -c pid=", getpid(), ",")) == 1);
-  });
+  RunRanks(World("ab").With("UCX_TLS", GENERATE(as<std::string>(), getenv("UCX_TLS"), "all")),
+           [](Rank& self) {
+             ExpectWorking(cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr).get());
+             EXPECT(Count(absl::StrCat("ss -Hltnp | grep -c pid=", getpid(), ",")) == 1);
+           });
 }
 
 // Calls have a deadline of 100 s, and UCX alone would take 30.
@@ -68,11 +72,13 @@ TEST_CASE("a death is noticed by its TCP connection") {
     if (self.rank == 1) raise(SIGKILL);
     const Time start = Now();
     const fusecomm_call_options options{.struct_size = sizeof(options), .timeout_seconds = 2};
-    EXPECT_ERROR(fusecomm_all_reduce(self.comm(), data.data(), data.data(), data.size(), FUSECOMM_UINT8, FUSECOMM_SUM, &options, nullptr),
+    EXPECT_ERROR(fusecomm_all_reduce(self.comm(), data.data(), data.data(), data.size(),
+                                     FUSECOMM_UINT8, FUSECOMM_SUM, &options, nullptr),
                  FUSECOMM_PEER_LOST, "rank 1 is gone");
     const Time noticed = Now();
     ExpectWorking(cpp::Create(fusecomm_comm_shrink, self.comm(), 1000, nullptr).get());
-    absl::FPrintF(stderr, "noticed in %.2f s, shrunk in %.2f s\n", ToSeconds(noticed - start), ToSeconds(Now() - noticed));
+    absl::FPrintF(stderr, "noticed in %.2f s, shrunk in %.2f s\n", ToSeconds(noticed - start),
+                  ToSeconds(Now() - noticed));
   });
 }
 
@@ -95,7 +101,9 @@ TEST_CASE("bucket memory is registered once, whatever forks, and is let go when 
   constexpr size_t kBytes = 16 * kMiB;
   const bool is_local = GENERATE(false, true);
   RunRanks("ab", [is_local](Rank& self) {
-    const auto regions = [] { return Count(absl::StrCat("rdma resource show mr | grep -c 'pid ", getpid(), " '")); };
+    const auto regions = [] {
+      return Count(absl::StrCat("rdma resource show mr | grep -c 'pid ", getpid(), " '"));
+    };
     std::vector<std::byte> warm_up(2 * kMiB);
     Sum(self, warm_up.data(), warm_up.size());
     const size_t before = PinnedBytes();
@@ -104,7 +112,8 @@ TEST_CASE("bucket memory is registered once, whatever forks, and is let go when 
     EXPECT(PinnedBytes() + warm_up.size() >= before + kBytes);
     const int regions_before = regions();  // This forks.
     Sum(self, bucket, kBytes);
-    Expect(regions() <= regions_before + 4, absl::StrCat("about ", regions_before, " regions, not ", regions()), __FILE__, __LINE__);
+    Expect(regions() <= regions_before + 4,
+           absl::StrCat("about ", regions_before, " regions, not ", regions()), __FILE__, __LINE__);
     const size_t in_use = PinnedBytes();
     EXPECT_OK(is_local ? fusecomm_free_local(bucket) : fusecomm_free(self.comm(), bucket));
     Sum(self, warm_up.data(), warm_up.size());

@@ -51,8 +51,12 @@ def test_an_installed_fusecomm_uses_the_device_with_nothing_set(installed):
         fusecomm run -n 2 -- sh -c '{bench}' 2>/dev/null"""
     passed, printed = machine.run(script, 300)
     assert passed, printed
-    doctor, without_transport, without_memory, result = map(json.loads, re.findall(r'\{".*\}', printed))
-    assert doctor["rdma"]["used"] and doctor["rdma"]["devices"] == ["rxe0"] and not doctor["warnings"]
+    doctor, without_transport, without_memory, result = map(
+        json.loads, re.findall(r'\{".*\}', printed)
+    )
+    assert (
+        doctor["rdma"]["used"] and doctor["rdma"]["devices"] == ["rxe0"] and not doctor["warnings"]
+    )
     assert "UCX_TLS" in without_transport["warnings"][0]
     assert "ulimit -l" in without_memory["warnings"][0]
     assert result["backend"] == "ucx" and [row["wrong"] for row in result["rows"]] == [0] * 4

@@ -38,7 +38,8 @@ void ExpectFallback(const char* reason, fusecomm_evidence active = FUSECOMM_NO) 
   EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
   Reduce(comm.get(), 10'000, Op::kSum);
   const fusecomm_sharp_status status = StatusOf(comm.get());
-  EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == active && status.in_switch == 0 && status.largest_bytes == 0);
+  EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == active &&
+         status.in_switch == 0 && status.largest_bytes == 0);
   EXPECT(std::string(status.reason).find(reason) != std::string::npos);
 }
 
@@ -58,23 +59,25 @@ std::set<std::string> Environment() {
 
 TEST_CASE(
     "SHARP is active on NCCL's evidence, for that group alone, and later fallbacks are counted") {
-  RunRanks(WithFabric("ab", "sharp").With("DOUBLES_NCCL_VERSION", GENERATE("22707", "22809")), [](Rank&) {
-    const std::set<std::string> before = Environment();
-    cpp::Comm comm;
-    EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
-    EXPECT(Environment() == before);
-    Reduce(comm.get(), 10'000, Op::kAvg);
-    EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 &&
-           StatusOf(comm.get()).fallbacks == 0);
-    Reduce(comm.get(), 10'000, Op::kProd);
-    EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
-           std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
+  RunRanks(
+      WithFabric("ab", "sharp").With("DOUBLES_NCCL_VERSION", GENERATE("22707", "22809")),
+      [](Rank&) {
+        const std::set<std::string> before = Environment();
+        cpp::Comm comm;
+        EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
+        EXPECT(Environment() == before);
+        Reduce(comm.get(), 10'000, Op::kAvg);
+        EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 &&
+               StatusOf(comm.get()).fallbacks == 0);
+        Reduce(comm.get(), 10'000, Op::kProd);
+        EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
+               std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
 
-    const cpp::Comm other = cpp::Create(fusecomm_comm_split, comm.get(), 0, 0, nullptr);
-    Reduce(other.get(), 10'000, Op::kSum);
-    EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF &&
-           StatusOf(other.get()).in_switch == 0);
-  });
+        const cpp::Comm other = cpp::Create(fusecomm_comm_split, comm.get(), 0, 0, nullptr);
+        Reduce(other.get(), 10'000, Op::kSum);
+        EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF &&
+               StatusOf(other.get()).in_switch == 0);
+      });
 }
 
 struct Fallback {
@@ -86,20 +89,26 @@ struct Fallback {
 TEST_CASE("auto falls back and require fails, on every rank and with the reason") {
   const std::vector<Fallback> fallbacks = {
       {WithFabric("ab", "refusing"), "the switch has refused the group"},
-      {WithFabric("ab", "sharp").With("DOUBLES_TOPOLOGY", "slow"), "no refusal, but NCCL prefers RING"},
+      {WithFabric("ab", "sharp").With("DOUBLES_TOPOLOGY", "slow"),
+       "no refusal, but NCCL prefers RING"},
       {WithFabric("ab", "sharp").With("NCCL_NET_PLUGIN", ""), "no plugin"},
       {WithFabric("aa", "sharp"), "too few nodes"},
-      {WithFabric("ab", "sharp").With("NCCL_COLLNET_ENABLE", "0"), "NCCL_COLLNET_ENABLE=0 overrides"},
+      {WithFabric("ab", "sharp").With("NCCL_COLLNET_ENABLE", "0"),
+       "NCCL_COLLNET_ENABLE=0 overrides"},
       {WithFabric("ab", "sharp").With("NCCL_NET", "Socket"), "NCCL_NET=Socket overrides"},
       {WithFabric("ab", "sharp").With("NCCL_PROTO", "^Simple"), "NCCL_PROTO=^Simple overrides"},
       {WithFabric("ab", "sharp").With("DOUBLES_NCCL_VERSION", "22600"), "before release 2.27"},
       {WithFabric("ab", "except-rank-1"), "rank 1: NCCL reports no refusal"},
-      {WithFabric("ab", "stuck").With("FUSECOMM_TIMEOUT", "2"), "the probe has failed: it has not ended"},
+      {WithFabric("ab", "stuck").With("FUSECOMM_TIMEOUT", "2"),
+       "the probe has failed: it has not ended"},
       {WithFabric("ab", "no-device"), "has found no device"},
-      {WithFabric("ab", "refusing").With("NCCL_NET_PLUGIN", std::string("absent,") + kDoubles), "has refused"},
+      {WithFabric("ab", "refusing").With("NCCL_NET_PLUGIN", std::string("absent,") + kDoubles),
+       "has refused"},
       {WithFabric("ab", "refusing").With("NCCL_ALGO", "^CollNetChain"), "has refused"},
-      {WithFabric("ab", "sharp").With("NCCL_ALGO", "CollNetDirect;allreduce:Ring,Tree"), "allreduce:Ring,Tree overrides"},
-      {WithFabric("ab", "sharp").With("NCCL_PROFILER_PLUGIN", "theirs.so"), "NCCL_PROFILER_PLUGIN is set", FUSECOMM_UNKNOWN},
+      {WithFabric("ab", "sharp").With("NCCL_ALGO", "CollNetDirect;allreduce:Ring,Tree"),
+       "allreduce:Ring,Tree overrides"},
+      {WithFabric("ab", "sharp").With("NCCL_PROFILER_PLUGIN", "theirs.so"),
+       "NCCL_PROFILER_PLUGIN is set", FUSECOMM_UNKNOWN},
   };
   const Fallback& fallback = fallbacks[GENERATE_COPY(range<size_t>(0, fallbacks.size()))];
   RunRanks(fallback.world, [&](Rank&) { ExpectFallback(fallback.reason, fallback.active); });
@@ -132,11 +141,12 @@ TEST_CASE("the status has the sizes at which NCCL uses the switch, and what it p
     EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
     const fusecomm_sharp_status status = StatusOf(comm.get());
     EXPECT(status.smallest_bytes == 256 * kKiB && status.largest_bytes == largest);
-    EXPECT(std::string(status.reason) ==
-           (largest == 32 * kMiB
-                ? ""
-                : "the switch works, but NCCL prefers NVLS_TREE for the all-reduce at 32 MiB; choose "
-                  "buckets of at most 16 MiB, or set NCCL_ALGO='allreduce:^nvlstree'"));
+    EXPECT(
+        std::string(status.reason) ==
+        (largest == 32 * kMiB
+             ? ""
+             : "the switch works, but NCCL prefers NVLS_TREE for the all-reduce at 32 MiB; choose "
+               "buckets of at most 16 MiB, or set NCCL_ALGO='allreduce:^nvlstree'"));
   });
 }
 
@@ -156,15 +166,18 @@ TEST_CASE("forcing the switch fails no call that the user has not made") {
   });
 }
 
-TEST_CASE("the plugin outlasts another library's communicator if fusecomm came first, or is missed") {
+TEST_CASE(
+    "the plugin outlasts another library's communicator if fusecomm came first, or is missed") {
   const bool offered = GENERATE(true, false);
-  RunRanks(WithFabric("ab", "sharp").With("NCCL_NET_PLUGIN", "tests/gpu/libnccl-net-soft.so"), [offered](Rank&) {
-    if (offered) fusecomm_offer_profiler();
-    CallDriver("ncclCommDestroy", StartForeignCommunicator());
-    cpp::Comm comm;
-    if (offered) return EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
-    EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED, "forgotten NCCL_NET_PLUGIN");
-  });
+  RunRanks(WithFabric("ab", "sharp").With("NCCL_NET_PLUGIN", "tests/gpu/libnccl-net-soft.so"),
+           [offered](Rank&) {
+             if (offered) fusecomm_offer_profiler();
+             CallDriver("ncclCommDestroy", StartForeignCommunicator());
+             cpp::Comm comm;
+             if (offered) return EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
+             EXPECT_ERROR(Open(FUSECOMM_SHARP_REQUIRE, comm), FUSECOMM_UNSUPPORTED,
+                          "forgotten NCCL_NET_PLUGIN");
+           });
 }
 
 TEST_CASE(
@@ -208,7 +221,8 @@ TEST_CASE("a sharding group needs the switch for its own calls, and uneven shard
         .struct_size = sizeof(options), .sharding = 2, .sharp = FUSECOMM_SHARP_REQUIRE};
     fusecomm_grid* grid = nullptr;
     if (!does_shards)
-      return EXPECT_ERROR(fusecomm_grid_create(comm.get(), &options, &grid), FUSECOMM_UNSUPPORTED, reason);
+      return EXPECT_ERROR(fusecomm_grid_create(comm.get(), &options, &grid), FUSECOMM_UNSUPPORTED,
+                          reason);
 
     const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
                                            .memory = FUSECOMM_DEVICE};

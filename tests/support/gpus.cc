@@ -26,7 +26,8 @@ World OnGpus(World world) {
 std::vector<World> EveryPlace(int ranks, bool fixed_order) {
   std::vector<World> worlds = HasRealGpu() ? std::vector<World>() : EveryBackend(ranks);
   if (HasRealGpu() || std::filesystem::exists(kDoubles)) {
-    if (fixed_order || !IsShort()) worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
+    if (fixed_order || !IsShort())
+      worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
     if (!fixed_order) worlds.push_back(OnGpus({std::string(ranks, 'a'), {}}));
   }
   return worlds;

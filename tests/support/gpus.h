@@ -7,12 +7,14 @@
 #include "tests/support/ranks.h"
 
 // GENERATE, but only the first value in a short run.
-#define VARIANTS(...) std::array{__VA_ARGS__}[GENERATE(range<size_t>(0, IsShort() ? 1 : std::array{__VA_ARGS__}.size()))]
+#define VARIANTS(...) \
+  std::array{         \
+      __VA_ARGS__}[GENERATE(range<size_t>(0, IsShort() ? 1 : std::array{__VA_ARGS__}.size()))]
 
 namespace fusecomm::test {
 
-// TEST_SHORT is set. Real GPUs take seconds for each process and communicator, so on_gpu.sh runs only
-// the tests that are tagged [short], in few variants.
+// TEST_SHORT is set. Real GPUs take seconds for each process and communicator, so on_gpu.sh runs
+// only the tests that are tagged [short], in few variants.
 bool IsShort();
 bool HasRealGpu();
 

@@ -58,9 +58,11 @@ struct Board {
 // It spans hosts, leaves their transport to the machine, and is small enough to emulate.
 bool SuitsRdma(const World& world) {
   const auto has = [&](const char* name, const char* value) {
-    return std::ranges::count(world.variables, std::pair<std::string, std::string>(name, value)) > 0;
+    return std::ranges::count(world.variables, std::pair<std::string, std::string>(name, value)) >
+           0;
   };
-  const bool spans_hosts = world.hosts.find_first_not_of('a') != std::string::npos || has("FUSECOMM_BACKEND", "ucx");
+  const bool spans_hosts =
+      world.hosts.find_first_not_of('a') != std::string::npos || has("FUSECOMM_BACKEND", "ucx");
   return spans_hosts && world.size() <= 5 && !has("FUSECOMM_ENCRYPT", "off") &&
          !has("UCX_TLS", "tcp") && !has("UCX_TLS", "sm,self");
 }

@@ -26,7 +26,10 @@ Json SharpJson(fusecomm_comm* comm) {
 std::string SharpLine(fusecomm_comm* comm, std::string_view prefix) {
   const fusecomm_sharp_status status = cpp::Get(fusecomm_comm_get_sharp, comm);
   if (status.requested == FUSECOMM_SHARP_OFF) return "";
-  const std::string sizes = status.largest_bytes == 0 ? "" : absl::StrCat(", from ", FormatBytes(status.smallest_bytes), " to ", FormatBytes(status.largest_bytes));
+  const std::string sizes = status.largest_bytes == 0
+                                ? ""
+                                : absl::StrCat(", from ", FormatBytes(status.smallest_bytes),
+                                               " to ", FormatBytes(status.largest_bytes));
   return absl::StrFormat(
       "%sSHARP: requested %s, active %s%s (%d collectives in the switch, %d fallbacks); NVLS "
       "%s%s%s\n",

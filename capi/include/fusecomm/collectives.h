@@ -11,8 +11,8 @@
  * On device memory that order is an option of the communicator. Operations run one after another on
  * its stream, so both halves of an exchange belong in one fusecomm_send_recv(); messages need a
  * named peer, meet in order, and must then have equal tags and lengths; reduced buffers must be
- * aligned to their element; failed work fills its outputs with NaN; and a call that is captured in a
- * graph is not compared and has no deadline. A blocking call blocks the host; see
+ * aligned to their element; failed work fills its outputs with NaN; and a call that is captured in
+ * a graph is not compared and has no deadline. A blocking call blocks the host; see
  * fusecomm_stream_wait(). */
 #ifndef FUSECOMM_COLLECTIVES_H_
 #define FUSECOMM_COLLECTIVES_H_

@@ -46,8 +46,8 @@ typedef struct fusecomm_sharp_status {
   int32_t reserved;
   uint64_t in_switch; /* Collectives since the probe that used it, */
   uint64_t fallbacks; /* and, if it is active, those that did not. */
-  /* Why it is not active, or not for a default bucket, or why calls fell back; otherwise empty. Valid until this thread's next
-   * call of this function. */
+  /* Why it is not active, or not for a default bucket, or why calls fell back; otherwise empty.
+   * Valid until this thread's next call of this function. */
   const char* reason;
   /* `active` is about all-reduce, except in a sharding group, where it takes both of these. */
   fusecomm_evidence reduce_scatter;

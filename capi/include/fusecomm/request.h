@@ -40,7 +40,8 @@ typedef void (*fusecomm_callback)(fusecomm_status status, const char* message, v
 
 /* Calls `callback` once when the operation completes: at once if it has, and otherwise on whichever
  * thread completes it, before any wait for it returns. No lock is held, so it may call the library;
- * but the progress thread does nothing else meanwhile, so it must not wait for a GPU. Does not release the request. */
+ * but the progress thread does nothing else meanwhile, so it must not wait for a GPU. Does not
+ * release the request. */
 fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callback callback,
                                        void* context);
 

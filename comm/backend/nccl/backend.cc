@@ -40,14 +40,15 @@ absl::Status NcclBackend::Prepare(Operation& operation) {
   FUSECOMM_RETURN_IF_ERROR(Open(-1));
   cuda::Gpu& gpu = started_->session->gpu();
   const cuda::Gpu::Scope scope(gpu);
-  FUSECOMM_ASSIGN_OR_RETURN(operation.captured, gpu.IsCapturing(operation.options->location.stream));
+  FUSECOMM_ASSIGN_OR_RETURN(operation.captured,
+                            gpu.IsCapturing(operation.options->location.stream));
   using Kind = cuda::Guard::Kind;
   const bool waits = operation.comparison != nullptr && options_.has_progress_thread &&
                      !started_->session->refusing();
-  FUSECOMM_ASSIGN_OR_RETURN(
-      operation.gate, cuda::Guard::Create(gpu.guards(), operation.captured ? Kind::kCaptured
-                                                        : waits            ? Kind::kClosed
-                                                                           : Kind::kOpen));
+  FUSECOMM_ASSIGN_OR_RETURN(operation.gate,
+                            cuda::Guard::Create(gpu.guards(), operation.captured ? Kind::kCaptured
+                                                              : waits            ? Kind::kClosed
+                                                                                 : Kind::kOpen));
   return absl::OkStatus();
 }
 

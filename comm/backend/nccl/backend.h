@@ -41,7 +41,9 @@ class NcclBackend final : public Backend {
 
   Allocations& allocations() override { return allocations_; }
   Task Run(const Operation& operation) override { return started_->tracker.Follow(operation); }
-  Operation* RunningReplay() override { return open_ ? started_->tracker.RunningReplay() : nullptr; }
+  Operation* RunningReplay() override {
+    return open_ ? started_->tracker.RunningReplay() : nullptr;
+  }
   bool Awaits(int /*peer*/) const override { return started_->tracker.has_error(); }
   void NoteFailure(const absl::Status& failure) override {
     if (open_) started_->tracker.NoteFailure(failure);

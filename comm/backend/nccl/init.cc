@@ -40,12 +40,13 @@ absl::StatusOr<UniqueId> AgreeOnId(ControlGroup& group, const Api& api) {
 // NCCL tells only the refused node, and the others then wait for that node.
 absl::Status ExplainLateness(const Standing& standing, int size, Duration timeout, bool collnet) {
   if (!collnet) return TimedOut("NCCL has not started in time; NCCL_DEBUG=INFO tells where it is");
-  return TimedOut("NCCL has not started with SHARP in ", ToSeconds(timeout),
-                  " s, as happens when the switch refuses only some nodes",
-                  standing.first_done < size
-                      ? absl::StrCat("; it seems to have refused that of rank ", standing.first_done)
-                      : "",
-                  " (NCCL_DEBUG=WARN shows a refusal)");
+  return TimedOut(
+      "NCCL has not started with SHARP in ", ToSeconds(timeout),
+      " s, as happens when the switch refuses only some nodes",
+      standing.first_done < size
+          ? absl::StrCat("; it seems to have refused that of rank ", standing.first_done)
+          : "",
+      " (NCCL_DEBUG=WARN shows a refusal)");
 }
 
 absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, const Options& options,
@@ -57,7 +58,8 @@ absl::Status Join(ControlGroup& group, Session& session, const UniqueId& id, con
       AwaitAllRanks(group, timeout, [&] { return joining.ok() ? session.IsIdle() : joining; });
   if (standing.ok() && standing->all_are_done) return absl::OkStatus();
   // A start that is interrupted while it joins the switch leaves a connection half made, on which
-  // NCCL's teardown crashes (sharedFree). The ranks that have finished do abort, which wakes the rest.
+  // NCCL's teardown crashes (sharedFree). The ranks that have finished do abort, which wakes the
+  // rest.
   if (collnet && !standing.value_or(Standing()).is_done_here) {
     session.Abandon();
   } else {

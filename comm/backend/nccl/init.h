@@ -28,8 +28,9 @@ struct Standing {
   int first_done = 0;  // The group's size if none is.
 };
 
-// Collective. Asks `is_done` until it holds on all ranks, fails on one, or the time is up. The ranks
-// keep in touch meanwhile, since one that fails or dies leaves the others waiting inside NCCL.
+// Collective. Asks `is_done` until it holds on all ranks, fails on one, or the time is up. The
+// ranks keep in touch meanwhile, since one that fails or dies leaves the others waiting inside
+// NCCL.
 absl::StatusOr<Standing> AwaitAllRanks(ControlGroup& group, Duration timeout,
                                        absl::FunctionRef<absl::StatusOr<bool>()> is_done);
 

@@ -16,7 +16,8 @@ using std::chrono::milliseconds;
 constexpr int kFirstVersionToDeferAborts = 22200;
 
 // A neighbour's traffic may pass through this rank's NCCL, whose destroy therefore lasts until the
-// neighbours have closed too. The process must not exit before, so it waits while one of these lives.
+// neighbours have closed too. The process must not exit before, so it waits while one of these
+// lives.
 class DelayOfExit {
  public:
   DelayOfExit() {
@@ -98,7 +99,8 @@ absl::Status Session::AwaitIdle(absl::FunctionRef<absl::Status()> meanwhile) {
   }
 }
 
-absl::Status Session::Group(absl::FunctionRef<void(Note note)> calls, absl::FunctionRef<absl::Status()> meanwhile) {
+absl::Status Session::Group(absl::FunctionRef<void(Note note)> calls,
+                            absl::FunctionRef<absl::Status()> meanwhile) {
   // NCCL launches for only one thread at a time, even across communicators. But one that holds this
   // for long is waiting to connect, perhaps to a peer that first needs our call.
   static auto& one_at_a_time = *new std::recursive_timed_mutex;

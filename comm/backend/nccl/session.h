@@ -29,7 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Comm comm() const { return comm_; }
   cuda::Stream stream() const { return stream_; }
   sharp::Evidence& evidence() { return evidence_; }
-  // From when it is set, guards fill their outputs with NaN. So no operation may succeed after that.
+  // From when it is set, guards fill their outputs with NaN. So no operation may succeed after
+  // that.
   const cuda::MappedWord& failed() const { return failed_; }
 
   // Starts joining; IsIdle() tells when that is done. A non-blocking communicator starts a thread

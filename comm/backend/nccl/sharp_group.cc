@@ -9,7 +9,8 @@
 namespace fusecomm::nccl {
 namespace {
 
-// NCCL keeps the process's last warning, whatever NCCL_DEBUG is. This is ncclTransportCollNetCheck's.
+// NCCL keeps the process's last warning, whatever NCCL_DEBUG is. This is
+// ncclTransportCollNetCheck's.
 bool LastWarningIsRefusal() {
   const absl::StatusOr<const Api*> api = Api::Get();
   return api.ok() && absl::StrContains((*api)->last_error(nullptr), "Cannot initialize CollNet");
@@ -34,9 +35,9 @@ absl::Status RunHere(Session& session, std::span<const sharp::Probe> probes) {
       return api.ncclReduceScatter(whole, whole + session.rank() * probe.count * sizeof(float),
                                    probe.count, floats, sum, comm, stream);
     };
-    FUSECOMM_RETURN_IF_ERROR(session.Group(
-        [&](Session::Note note) { note(launch(session.comm(), session.stream())); },
-        absl::OkStatus));
+    FUSECOMM_RETURN_IF_ERROR(
+        session.Group([&](Session::Note note) { note(launch(session.comm(), session.stream())); },
+                      absl::OkStatus));
   }
   const cuda::Driver& driver = session.gpu().driver();
   return driver.Check("run the probe", driver.cuStreamSynchronize(session.stream()));
@@ -76,8 +77,8 @@ void SharpGroup::Discard() {
 }
 
 sharp::GroupInfo SharpGroup::info() const {
-  return {session_->api().version_code, group_.size(), topology_.host_count(),
-          topology_.most_on_a_host(), /*has_started=*/true, refusal_};
+  return {session_->api().version_code, group_.size(),        topology_.host_count(),
+          topology_.most_on_a_host(),   /*has_started=*/true, refusal_};
 }
 
 }  // namespace fusecomm::nccl

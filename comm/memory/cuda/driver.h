@@ -17,7 +17,7 @@ using Stream = void*;
 
 inline constexpr int kNotReady = 600;           // CUDA_ERROR_NOT_READY
 inline constexpr int kOutOfMemory = 2;          // CUDA_ERROR_OUT_OF_MEMORY
-inline constexpr int kCapturing = 900;  // CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+inline constexpr int kCapturing = 900;          // CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 inline constexpr unsigned kNonBlocking = 1;     // CU_STREAM_NON_BLOCKING
 inline constexpr unsigned kDisableTiming = 2;   // CU_EVENT_DISABLE_TIMING
 inline constexpr unsigned kMappedToDevice = 2;  // CU_MEMHOSTALLOC_DEVICEMAP

@@ -23,8 +23,8 @@ absl::StatusOr<Launcher> Launcher::Load(const Driver& driver) {
                                      {"CopyLong", &launcher.copy_long_},
                                      {"Reduce", &launcher.reduce_},
                                      {"Squares", &launcher.squares_},
-{"GuardShort", &launcher.guard_short_},
-{"GuardLong", &launcher.guard_long_}}) {
+                                     {"GuardShort", &launcher.guard_short_},
+                                     {"GuardLong", &launcher.guard_long_}}) {
     FUSECOMM_RETURN_IF_ERROR(
         driver.Check("find a kernel", driver.cuModuleGetFunction(kernel, module, name)));
   }

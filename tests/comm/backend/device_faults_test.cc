@@ -20,7 +20,8 @@ void KillRank1(Rank& self) {
 }
 
 TEST_CASE(
-    "a dead or absent rank is named, whether NCCL hangs, notices first or is still connecting", "[short]") {
+    "a dead or absent rank is named, whether NCCL hangs, notices first or is still connecting",
+    "[short]") {
   const bool dies = VARIANTS(true, false);
   const bool connected = GENERATE(true, false);
   RunRanks(LosingRank1(OnGpus({"aaa", {{"FUSECOMM_PROGRESS_THREAD", VARIANTS("1", "0")}}})),
@@ -52,7 +53,10 @@ TEST_CASE("all communicators of a GPU learn of a death, while the caller waits f
   });
 }
 
-TEST_CASE("a caller that is inside NCCL, connecting to a rank that has left, is let out before NCCL frees anything", "[short]") {
+TEST_CASE(
+    "a caller that is inside NCCL, connecting to a rank that has left, is let out before NCCL "
+    "frees anything",
+    "[short]") {
   RunRanks(OnGpus("aa").With("DOUBLES_NCCL_VERSION", VARIANTS("22809", "22105")), [](Rank& self) {
     const auto data = BufferOf(self, Floats(100));
     if (self.rank == 1) return;
@@ -71,7 +75,8 @@ TEST_CASE("a deadline names a rank that has left, also where calls are not compa
     if (self.rank == 1) return;
     fusecomm_call_options options = kOnDevice;
     options.timeout_seconds = 1;
-    EXPECT_ERROR(Sum(self.comm(), data.get(), 100, options), FUSECOMM_TIMEOUT, "rank 1 has destroyed");
+    EXPECT_ERROR(Sum(self.comm(), data.get(), 100, options), FUSECOMM_TIMEOUT,
+                 "rank 1 has destroyed");
   });
 }
 
@@ -88,9 +93,11 @@ TEST_CASE("a rank that exits early stays until its neighbours no longer need its
     self.AwaitSignals(1);
     SleepMs(500);
     if (self.rank == 0)
-      EXPECT_OK(fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 3, 0, &kOnDevice, nullptr));
+      EXPECT_OK(
+          fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 3, 0, &kOnDevice, nullptr));
     if (self.rank == 3)
-      EXPECT_OK(fusecomm_recv(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 0, 0, nullptr, &kOnDevice, nullptr));
+      EXPECT_OK(fusecomm_recv(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 0, 0, nullptr,
+                              &kOnDevice, nullptr));
   });
 }
 
@@ -101,7 +108,8 @@ TEST_CASE("a first send that holds the host says so at its deadline") {
     options.timeout_seconds = 0.5;
     fusecomm_request* request = nullptr;
     if (self.rank == 0)
-      EXPECT_OK(fusecomm_send(self.comm(), data.get(), 1, FUSECOMM_FLOAT32, 1, 0, &options, &request));
+      EXPECT_OK(
+          fusecomm_send(self.comm(), data.get(), 1, FUSECOMM_FLOAT32, 1, 0, &options, &request));
     EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_TIMEOUT,
                  "the first send to a rank holds the host");
     fusecomm_request_release(request);
@@ -182,10 +190,12 @@ TEST_CASE("destroying and freeing let work finish that is seconds behind the hos
   });
 }
 
-TEST_CASE("a free during a capture spoils no graph, and still waits for the kernels before it", "[short]") {
+TEST_CASE("a free during a capture spoils no graph, and still waits for the kernels before it",
+          "[short]") {
   RunRanks(OnGpus("aa"), [](Rank& self) {
     const auto data = BufferOf(self, Floats(2, 1));
-    const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device), .memory = FUSECOMM_DEVICE};
+    const fusecomm_alloc_options on_device{.struct_size = sizeof(on_device),
+                                           .memory = FUSECOMM_DEVICE};
     void* const zeros = cpp::Get(fusecomm_alloc, self.comm(), 4, &on_device);
     cpp::Comm other = cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr);
     EXPECT_OK(Sum(other.get(), data.get(), 1));

@@ -44,8 +44,8 @@ const auto kDisagreements = std::to_array<Disagreement>({
      }},
     {"rank 1 has int32",
      [](auto* comm, auto* data, bool odd, auto** request) {
-       return fusecomm_all_gather(comm, data + 200, data, 33, odd ? FUSECOMM_INT32 : FUSECOMM_FLOAT32,
-                                  &kOnDevice, request);
+       return fusecomm_all_gather(comm, data + 200, data, 33,
+                                  odd ? FUSECOMM_INT32 : FUSECOMM_FLOAT32, &kOnDevice, request);
      }},
     {"rank 1 has reduce_scatter",
      [](auto* comm, auto* data, bool odd, auto** request) {
@@ -58,7 +58,8 @@ const auto kDisagreements = std::to_array<Disagreement>({
 TEST_CASE("ranks that disagree get both values, and NaN on their streams", "[short]") {
   const Disagreement& disagreement = kDisagreements[VARIANTS(0, 1, 2, 3, 4)];
   const bool is_first = &disagreement == kDisagreements.data();
-  const World world = OnGpus(VARIANTS("aab", "aaa")).With("DOUBLES_MISMATCH", is_first ? VARIANTS("garbage", "hang") : "");
+  const World world = OnGpus(VARIANTS("aab", "aaa"))
+                          .With("DOUBLES_MISMATCH", is_first ? VARIANTS("garbage", "hang") : "");
   RunRanks(world, [&](Rank& self) {
     const auto memory = BufferOf(self, Floats(400, 1));
     auto* const data = reinterpret_cast<float*>(memory.get());
@@ -73,13 +74,16 @@ TEST_CASE("ranks that disagree get both values, and NaN on their streams", "[sho
 TEST_CASE("a call on the host does not pass for one on a device, and comparing is not counted") {
   RunRanks(OnGpus("aa"), [](Rank& self) {
     const auto data = BufferOf(self, Floats(100));
-    const auto calls = [&] { return cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives; };
+    const auto calls = [&] {
+      return cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives;
+    };
     const uint64_t before = calls();
     EXPECT_OK(Sum(self.comm(), data.get(), 100));
     EXPECT(calls() == before + 1);
     Floats on_host(100);
-    EXPECT_ERROR(self.rank == 0 ? Sum(self.comm(), data.get(), 100)
-                                : Sum(self.comm(), on_host.data(), 100, {.struct_size = sizeof(kOnDevice)}),
+    EXPECT_ERROR(self.rank == 0
+                     ? Sum(self.comm(), data.get(), 100)
+                     : Sum(self.comm(), on_host.data(), 100, {.struct_size = sizeof(kOnDevice)}),
                  FUSECOMM_MISMATCH, "rank 0 has device", "rank 1 has host");
   });
 }
@@ -89,8 +93,9 @@ TEST_CASE("the counts of an uneven all-to-all are compared pair by pair") {
     const auto data = BufferOf(self, Floats(40, 1));
     const std::array<size_t, 2> sent = {5, 5};
     const std::array<size_t, 2> received = {self.rank == 1 ? size_t{4} : 5, 5};
-    const fusecomm_status status = fusecomm_alltoallv(self.comm(), data.get() + 80, sent.data(), data.get(),
-                                   received.data(), FUSECOMM_FLOAT32, &kOnDevice, nullptr);
+    const fusecomm_status status =
+        fusecomm_alltoallv(self.comm(), data.get() + 80, sent.data(), data.get(), received.data(),
+                           FUSECOMM_FLOAT32, &kOnDevice, nullptr);
     if (self.rank == 0) return self.AwaitSignals(1);
     EXPECT_ERROR(status, FUSECOMM_MISMATCH, "rank 0 sends 5", "expects 4");
     EXPECT(AreNan(Fetch(self, data.get(), 9)));
@@ -108,7 +113,8 @@ TEST_CASE("a recv of another length or tag than its send is a mismatch", "[short
         fusecomm_send(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 1, 7, &kOnDevice, nullptr);
       return self.AwaitSignals(1);
     }
-    EXPECT_OK(fusecomm_recv(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 0, 7, nullptr, &kOnDevice, nullptr));
+    EXPECT_OK(fusecomm_recv(self.comm(), data.get(), 100, FUSECOMM_FLOAT32, 0, 7, nullptr,
+                            &kOnDevice, nullptr));
     fusecomm_request* request = nullptr;
     EXPECT_OK(fusecomm_recv(self.comm(), data.get(), count, FUSECOMM_FLOAT32, 0, kind == 0 ? 8 : 7,
                             nullptr, &kOnDevice, &request));
@@ -155,10 +161,12 @@ TEST_CASE("after a failure, outputs of any alignment are NaN, and all else is as
       if (trial % 3 == 0) {
         status = Sum(self.comm(), out, count);
       } else if (trial % 3 == 1) {
-        status = fusecomm_broadcast(self.comm(), out, out, count, FUSECOMM_FLOAT32, 0, &kOnDevice, nullptr);
+        status = fusecomm_broadcast(self.comm(), out, out, count, FUSECOMM_FLOAT32, 0, &kOnDevice,
+                                    nullptr);
         spoiled *= self.rank;
       } else {
-        status = fusecomm_all_gather(self.comm(), out + self.rank * count, out, count, FUSECOMM_FLOAT32, &kOnDevice, nullptr);
+        status = fusecomm_all_gather(self.comm(), out + self.rank * count, out, count,
+                                     FUSECOMM_FLOAT32, &kOnDevice, nullptr);
         first = (1 - self.rank) * count;
       }
       EXPECT(status == FUSECOMM_ABORTED);
@@ -176,8 +184,10 @@ TEST_CASE("a death fills every bound gradient with NaN") {
   RunRanks(world, [count](Rank& self) {
     const auto memory = BufferOf(self, Floats(2 * count, 1));
     const std::vector<fusecomm_tensor> tensors(count, {.count = 1});
-    const fusecomm_sync_options options{.struct_size = sizeof(options), .bound = 1, .memory = FUSECOMM_DEVICE};
-    const cpp::Sync sync = cpp::Create(fusecomm_sync_create, self.comm(), tensors.data(), count, &options);
+    const fusecomm_sync_options options{
+        .struct_size = sizeof(options), .bound = 1, .memory = FUSECOMM_DEVICE};
+    const cpp::Sync sync =
+        cpp::Create(fusecomm_sync_create, self.comm(), tensors.data(), count, &options);
     for (int step = 0; step < 2; ++step) {
       self.Meet();
       if (step == 1 && self.rank == 1) raise(SIGKILL);
@@ -204,7 +214,8 @@ TEST_CASE("a death ends a graph's replay, with NaN and the rank's number", "[sho
     const cuda::Gpu::Scope scope(gpu);
     fusecomm_call_options options = kOnDevice;
     options.stream = NewStream(gpu);
-    const Graph graph(options.stream, [&] { EXPECT_OK(Sum(self.comm(), data.get(), 100, options)); });
+    const Graph graph(options.stream,
+                      [&] { EXPECT_OK(Sum(self.comm(), data.get(), 100, options)); });
     const auto replay = [&] {
       Put(self, data.get(), Floats(100, 1));
       graph.Replay();
@@ -220,7 +231,8 @@ TEST_CASE("a death ends a graph's replay, with NaN and the rank's number", "[sho
     self.Signal(1);
     self.AwaitSignals(2, 1);
     for (int turn = 0; turn < 2; ++turn) EXPECT(AreNan(replay()));
-    EXPECT_ERROR(fusecomm_gpu_check(gpu.ordinal(), nullptr), FUSECOMM_PEER_LOST, "rank 1", "in a graph");
+    EXPECT_ERROR(fusecomm_gpu_check(gpu.ordinal(), nullptr), FUSECOMM_PEER_LOST, "rank 1",
+                 "in a graph");
   });
 }
 

@@ -10,7 +10,8 @@ namespace fusecomm::test {
 namespace {
 
 TEST_CASE(
-    "random collectives on a device match the reference, bit for bit in the reproducible mode", "[short]") {
+    "random collectives on a device match the reference, bit for bit in the reproducible mode",
+    "[short]") {
   const bool reproducible = GENERATE(false, true);
   RunRanks(OnGpus({VARIANTS("aaa", "a", "aa", "aabbb"),
                    {{"FUSECOMM_REPRODUCIBLE", reproducible ? "1" : "0"}}}),
@@ -36,8 +37,8 @@ TEST_CASE("the reproducible mode takes buffers larger than its scratch memory", 
   });
 }
 
-TEST_CASE(
-    "a collective waits for the caller's stream, and another stream for it, without the host", "[short]") {
+TEST_CASE("a collective waits for the caller's stream, and another stream for it, without the host",
+          "[short]") {
   RunRanks(OnGpus({"aa", {{"FUSECOMM_PROGRESS_THREAD", VARIANTS("1", "0")}}}), [](Rank& self) {
     constexpr size_t kCount = 1000;
     const auto source = BufferOf(self, Floats(kCount, 3));

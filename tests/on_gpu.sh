@@ -12,7 +12,7 @@
 # Each check leaves a log in $OUT, by default gpu-bundle/logs.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
-archive=$PWD/gpu-bundle/bundle.tar.gz
+archive=$PWD/gpu-bundle/bundle.tar.xz
 bundle=$(mktemp -d)
 trap 'rm -rf "$bundle"' EXIT
 
@@ -28,7 +28,8 @@ pack() {
   ./dev install "$bundle/site/fusecomm/native"
   git ls-files python/fusecomm | cut -d / -f 2- | tar -c -C python -T - | tar -x -C "$bundle/site"
   ./dev python -m pip install --quiet --no-compile --target "$bundle/site" pytest
-  tar -czf "$archive" -C "$bundle" .
+  # Each program holds the library, which a long window stores once.
+  XZ_OPT=--lzma2=preset=1,dict=64MiB tar -cJf "$archive" -C "$bundle" .
 }
 
 if [[ ${1:-} == pack ]]; then
@@ -37,7 +38,7 @@ if [[ ${1:-} == pack ]]; then
   exit
 fi
 
-if ! tar -xzf "$archive" -C "$bundle"; then
+if ! tar -xJf "$archive" -C "$bundle"; then
   echo "on_gpu.sh: run tests/on_gpu.sh pack first, on a machine that can build" >&2
   exit 2
 fi
@@ -77,7 +78,7 @@ fi
 passed=0
 failed=0
 # Takes a name, the most seconds that it may have, and a command. The limits are there for a hang,
-# which must leave time for the other checks.
+# which must leave time for the other checks. With `prints` set, its log must have that too.
 check() {
   local name=$1 seconds=$(($2 < 570 - SECONDS ? $2 : 570 - SECONDS)) began=$SECONDS status=124
   shift 2
@@ -88,7 +89,7 @@ check() {
   else
     echo "no time was left" >"$logs/$name.log"
   fi
-  if ((status == 0)) && ! grep -qE "${prints:-}" "$logs/$name.log" && [[ -v prints ]]; then
+  if [[ $status -eq 0 && -v prints ]] && ! grep -qE "$prints" "$logs/$name.log"; then
     echo "it should have printed: $prints" >>"$logs/$name.log"
     status=1
   fi
@@ -102,7 +103,7 @@ check() {
 as_hosts='NCCL_HOSTID=$FUSECOMM_RANK exec "$@"'
 two_ranks=(env NCCL_NET=Socket fusecomm run -n 2 -- sh -c "$as_hosts" sh)
 on_switch=(env "NCCL_NET_PLUGIN=$switch" NCCL_MNNVL_ENABLE=0 fusecomm run -n 2 -- sh -c "FUSECOMM_HOST=\$FUSECOMM_RANK $as_hosts" sh
-  fusecomm bench all_reduce --device cuda -b 32M -e 32M -n 2 -w 1 -T 16)
+  fusecomm bench all_reduce --device cuda -b 32M -e 32M -n 2 -w 1)
 pytest=("$python" -m pytest -q -rfs --tb=short -p no:cacheprovider tests/python/device)
 
 # The backend compiles meanwhile. The checks that are timed come after that.
@@ -116,7 +117,7 @@ prints='active yes, from' check sharp_forced 30 env NCCL_ALGO=CollNetChain "${on
 prints='the switch has refused' check sharp_refused 30 \
   env SOFT_COLLNET_REFUSE=all DOUBLES_FABRIC=refusing "${on_switch[@]}" --sharp auto
 prints='refuses only some nodes' check sharp_refused_on_one_node 40 \
-  env SOFT_COLLNET_REFUSE=1 DOUBLES_FABRIC=refusing-node-1 "${on_switch[@]}" --sharp auto
+  env FUSECOMM_TIMEOUT=24 SOFT_COLLNET_REFUSE=1 DOUBLES_FABRIC=refusing-node-1 "${on_switch[@]}" --sharp auto
 check sync 50 sync_test "${short[@]}"
 check pipeline 60 runner_test "${short[@]}"
 check queue 20 queue_test "${short[@]}"

@@ -70,7 +70,7 @@ short=('[short]')
 short_pytorch='(current_stream or a_graph or disagree or test_ddp or aborted_bucket or pipeline_of) and not (False or 1f1b)'
 if [[ -v FULL ]]; then
   short=('~[long]')
-  short_pytorch=test
+  short_pytorch='test'
 else
   export TEST_SHORT=1
 fi

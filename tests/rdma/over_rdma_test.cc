@@ -9,6 +9,7 @@
 #include "tests/support/ranks.h"
 #include "tests/support/trial.h"
 
+// NOLINTBEGIN(bugprone-command-processor): other programs are the oracles here.
 namespace fusecomm::test {
 namespace {
 
@@ -147,3 +148,4 @@ TEST_CASE("all ranks use TCP if their devices do not reach each other") {
 
 }  // namespace
 }  // namespace fusecomm::test
+// NOLINTEND(bugprone-command-processor)

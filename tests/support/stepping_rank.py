@@ -1,7 +1,7 @@
 """A rank that sums and agrees step after step, shrinks after a loss and takes in joiners.
 
-Usage: stepping_rank.py WAIT_SECONDS. It prints a line of JSON for each new communicator, and one for
-the error that ends it. Every sum is checked.
+Usage: stepping_rank.py WAIT_SECONDS. It prints a line of JSON for each new communicator, and one
+for the error that ends it. Every sum is checked.
 """
 
 import ctypes

@@ -44,8 +44,8 @@ absl::Status Dialer::Advance(Attempt& attempt) {
     if (error == EINPROGRESS && Now() >= attempt.restart_at) {
       absl::StatusOr<Descriptor> socket = StartConnecting(attempt.address, error);
       if (absl::IsResourceExhausted(socket.status())) return socket.status();
-      if (socket.ok()) attempt.connecting = PrivateSocket(*std::move(socket));
       if (!socket.ok()) error = EAFNOSUPPORT;
+      if (socket.ok()) attempt.connecting = PrivateSocket(*std::move(socket));
       attempt.restart_at = Now() + kTimeToConnect;
     }
     if (error == EINPROGRESS) return absl::OkStatus();

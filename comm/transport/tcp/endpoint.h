@@ -17,7 +17,9 @@ struct Endpoint {
 
 // The endpoints of one communicator for one purpose. Its key opens nothing else of the job's.
 struct Endpoints {
-  static Endpoints Of(const Key& job_key, std::string name) { return {name, job_key.For(name)}; }
+  static Endpoints Of(const Key& job_key, const std::string& name) {
+    return {name, job_key.For(name)};
+  }
   Endpoint OfRank(int rank) const {
     std::string own = absl::StrCat(name, "/", rank);
     return {own, key.For(own)};

@@ -27,7 +27,8 @@ import os, random, socket, sys
 address, choose, held = (sys.argv[1], int(sys.argv[2])), random.Random(0), []
 for number in range(600):
     link = socket.create_connection(address, 10)
-    link.send([b"", b"\\x16\\x03\\x01\\x02", choose.randbytes(300), b"GET / HTTP/1.1\\r\\n\\r\\n"][number % 4])
+    words = [b"", b"\\x16\\x03\\x01\\x02", choose.randbytes(300), b"GET / HTTP/1.1\\r\\n\\r\\n"]
+    link.send(words[number % 4])
     if number % 3:
         held.append(link)
 print(flush=True)

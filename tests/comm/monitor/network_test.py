@@ -69,10 +69,11 @@ LAYOUTS = [[1, 1], [2, 1], [1, 2], [2, 2], [1, 3], [3, 1], [1, 1, 1], [1, 2, 1]]
 FIREWALLS = {
     "reset": ("input", "iif eth0 tcp flags & rst == 0 reject with tcp reset"),
     "reject outgoing": ("output", "oif eth0 meta l4proto tcp reject"),
-    # One packet with data, past the headers of TCP and of a TLS record.
+    # A packet with data, past the headers of TCP and of a TLS record. Then another now and then,
+    # since TCP may discard the first, or have longer options there.
     "changed byte": (
         "input",
-        "iif eth0 meta length > 100 numgen inc mod 1000000 == 0 @th,320,32 set 0x55aa55aa",
+        "iif eth0 meta length > 100 numgen inc mod 2000 == 0 @th,320,32 set 0x55aa55aa",
     ),
 }
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "stop and resume": signal.SIGSTOP}
@@ -136,6 +137,8 @@ def try_fault(hosts, seed):
             is_apart = [host == host_of[victim] for host in host_of]
             across = {other for other in range(len(ranks)) if is_apart[other] != is_apart[rank]}
             at_fault = {victim} if fault in SIGNALS else across
+            if fault == "reject outgoing":  # The cut-off host still hears whom the others blame.
+                at_fault |= {other for other in range(len(ranks)) if is_apart[other]}
             assert named_in(report["error"]), context
             assert fault == "changed byte" or named_in(report["error"]) <= at_fault, context
         seconds = max(each["at"] for each in reports.values()) - happened

@@ -3,6 +3,7 @@
 #include "comm/security/acceptor.h"
 #include "tests/comm/transport/streams.h"
 
+// NOLINTBEGIN(bugprone-command-processor): other programs are the oracles here.
 namespace fusecomm::test {
 namespace {
 
@@ -126,8 +127,8 @@ TEST_CASE("a recorded handshake opens nothing") {
   }
   auto [stranger, again] = SocketPair();
   REQUIRE(SendAll(stranger, recorded, Time::max()).ok());
-  CHECK(absl::IsPermissionDenied(
-      TlsStream::Server(PrivateSocket(std::move(again)), lookup).value()->Handshake().status()));
+  const auto second = TlsStream::Server(PrivateSocket(std::move(again)), lookup).value();
+  CHECK(absl::IsPermissionDenied(second->Handshake().status()));
 }
 
 TEST_CASE("a long stream changes its key") {
@@ -148,3 +149,4 @@ TEST_CASE("a long stream changes its key") {
 
 }  // namespace
 }  // namespace fusecomm::test
+// NOLINTEND(bugprone-command-processor)

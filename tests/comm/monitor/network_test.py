@@ -137,10 +137,11 @@ def try_fault(hosts, seed):
             is_apart = [host == host_of[victim] for host in host_of]
             across = {other for other in range(len(ranks)) if is_apart[other] != is_apart[rank]}
             at_fault = {victim} if fault in SIGNALS else across
-            if fault == "reject outgoing":  # The cut-off host still hears whom the others blame.
-                at_fault |= {other for other in range(len(ranks)) if is_apart[other]}
-            assert named_in(report["error"]), context
-            assert fault == "changed byte" or named_in(report["error"]) <= at_fault, context
+            named = named_in(report["error"])
+            # Through a firewall, word still passes one way, and a rank may repeat the far side's.
+            own_side = set(range(len(ranks))) - across
+            is_repeated = fault in FIREWALLS and named <= own_side
+            assert named and (named <= at_fault or is_repeated), context
         seconds = max(each["at"] for each in reports.values()) - happened
         if fault == "stop and resume":
             ranks[victim].send_signal(signal.SIGCONT)

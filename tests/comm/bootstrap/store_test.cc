@@ -24,6 +24,8 @@ class FolderStore {
   fusecomm_store Callbacks() { return {sizeof(fusecomm_store), this, Set, Get}; }
 
   fusecomm_status Create(fusecomm_comm_options options = {}) {
+    // A process knows its start only to a tick, and takes what is older for an earlier launch's.
+    SleepMs(30);
     const fusecomm_store store = Callbacks();
     options.struct_size = sizeof(options);
     options.store = &store;
@@ -176,6 +178,7 @@ TEST_CASE("two processes with one rank in a store fail at once") {
   const int delay_ms = GENERATE(0, 300);
   FolderStore store;
   RunRanks("aaa", [&](Rank& self) {
+    self.Meet();
     if (self.rank == 2) SleepMs(delay_ms);
     EXPECT_ERROR(
         store.Create({.rank = std::min(self.rank, 1), .world_size = 3, .timeout_seconds = 60}),

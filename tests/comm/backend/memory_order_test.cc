@@ -14,6 +14,9 @@
 #include "tests/support/trial.h"
 
 // TSan knows memory by its address, so these replace the library's and give all ranks the same one.
+// OpenSSL is prebuilt, so ThreadSanitizer cannot see the atomics of its lock-free hash table.
+extern "C" const char* __tsan_default_suppressions() { return "race:ossl_ht_get"; }
+
 namespace fusecomm::shm {
 
 Mapping::~Mapping() { data_ = nullptr; }

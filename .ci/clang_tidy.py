@@ -51,7 +51,7 @@ def flags_of_torch_backend() -> dict[str, list[str]]:
     folders = [include, include / "torch/csrc/api/include", sysconfig.get_path("include")]
     flags = ["-std=c++20", "-Icapi/include", *(f"-isystem{folder}" for folder in folders)]
     flags += ["-idirafter", f"{sys.prefix}/include"]
-    return {str(path.relative_to(ROOT)): flags for path in ROOT.glob("python/**/*.cc")}
+    return {str(path.relative_to(ROOT)): flags for path in ROOT.glob("python/fusecomm/**/*.cc")}
 
 
 def main(tools: str, more_flags: str, *only: str) -> int:

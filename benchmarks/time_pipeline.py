@@ -16,7 +16,7 @@ from gpt import BYTES, Config, Part, loss_of
 from torch.distributed import pipelining
 
 from fusecomm.torch import Pipeline, parts_of
-from fusecomm.torch.pipeline import Schedule
+from fusecomm.torch.pipeline.pipeline import Schedule
 from time_torch import join
 
 MICRO_BATCHES, SAMPLES, WARMUPS, STEPS = 8, 2, 1, 15

@@ -146,6 +146,13 @@ fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {
   });
 }
 
+fusecomm_status fusecomm_comm_check(fusecomm_comm* comm) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    return comm->comm->health();
+  });
+}
+
 fusecomm_status fusecomm_comm_open_gpu(fusecomm_comm* comm, int ordinal) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(comm);
@@ -169,14 +176,15 @@ fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_
     const int rank = comm->comm->rank();
     const int host = topology.HostOf(rank);
     const Backend& backend = comm->comm->BackendFor(MemoryKind::kHost);
-    const Memory* gpu = comm->comm->BackendFor(MemoryKind::kDevice).memory();
+    const OtherHosts* const hosts = backend.parts().other_hosts;
+    const Memory* gpu = comm->comm->AllocatorFor(MemoryKind::kDevice).memory();
     const Engine::Lock lock(comm->comm->runtime()->engine());
     return WriteSized({.backend = backend.name(),
                        .hosts = topology.host_count(),
                        .host = host,
                        .local_rank = topology.LocalRankOf(rank),
                        .local_size = static_cast<int32_t>(topology.RanksOn(host).size()),
-                       .connections = backend.connections(),
+                       .connections = hosts != nullptr ? hosts->connections() : 0,
                        .gpu = gpu != nullptr ? gpu->ordinal() : -1},
                       info);
   });

@@ -47,7 +47,7 @@ fusecomm_status fusecomm_alloc_local(fusecomm_comm* comm, size_t bytes, void** d
     FUSECOMM_REQUIRE(comm);
     FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory,
-                              comm->comm->BackendFor(MemoryKind::kHost).AllocateLocally(bytes));
+                              comm->comm->host_allocator().AllocateLocally(bytes));
     LocalAllocations& all = AllLocal();
     const MutexLock lock(all.mutex);
     all.by_address[*data = memory.get()] = memory;

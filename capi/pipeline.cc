@@ -51,6 +51,10 @@ absl::StatusOr<Program> ProgramOf(const fusecomm_pipeline_options* given) {
   return program;
 }
 
+std::string Because(const char* error, int result) {
+  return error != nullptr ? absl::StrCat(": ", error) : absl::StrCat(" with ", result);
+}
+
 struct RunningTurn {
   Turn& own;
   fusecomm_turn shown;
@@ -80,10 +84,8 @@ absl::Status CallBack(const fusecomm_pipeline_work& work, const Schedule& schedu
   const int result = callback(work.context, &running.shown);
   current_turn = outer;
   if (result != 0) {
-    return Error(
-        absl::StatusCode::kAborted, "the ", Name(step.phase), " step of micro-batch ",
-        step.micro_batch, " in part ", step.part, " failed",
-        shown.error != nullptr ? absl::StrCat(": ", shown.error) : absl::StrCat(" with ", result));
+    return Error(absl::StatusCode::kAborted, "the ", Name(step.phase), " step of micro-batch ",
+                 step.micro_batch, " in part ", step.part, " failed", Because(shown.error, result));
   }
   FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("output_description", shown.output_description,
                                           shown.output_description_bytes, DType::kUint8));
@@ -92,6 +94,13 @@ absl::Status CallBack(const fusecomm_pipeline_work& work, const Schedule& schedu
   turn.output_description = {static_cast<const char*>(shown.output_description),
                              shown.output_description_bytes};
   return absl::OkStatus();
+}
+
+absl::Status EndBackward(const fusecomm_pipeline_work& work) {
+  const char* error = nullptr;
+  const int result = work.end_of_backward(work.context, &error);
+  if (result == 0) return absl::OkStatus();
+  return Error(absl::StatusCode::kAborted, "the end of backward failed", Because(error, result));
 }
 
 // `show` turns a step into what the caller lists.
@@ -127,6 +136,7 @@ fusecomm_status Run(fusecomm_pipeline* pipeline, const fusecomm_pipeline_work* g
                .compute = [&](Turn& turn) { return CallBack(work, schedule, turn); },
                .tied = {static_cast<std::byte*>(work.tied_gradient), work.tied_count,
                         DType{work.tied_dtype}}};
+    if (work.end_of_backward != nullptr) known.end_of_backward = [&] { return EndBackward(work); };
     for (int chunk = 0; work.syncs != nullptr && chunk < schedule.shape().chunks; ++chunk) {
       known.syncs.push_back(work.syncs[chunk] == nullptr ? nullptr : work.syncs[chunk]->sync.get());
     }
@@ -280,6 +290,17 @@ fusecomm_status fusecomm_turn_allocate(fusecomm_turn* turn, size_t bytes) {
 fusecomm_status fusecomm_pipeline_train(fusecomm_pipeline* pipeline,
                                         const fusecomm_pipeline_work* work, double* loss) {
   return Run(pipeline, work, loss, /*evaluation=*/false);
+}
+
+fusecomm_status fusecomm_pipeline_sum_tied(fusecomm_pipeline* pipeline, void* gradient,
+                                           size_t count, fusecomm_dtype dtype, int* produced) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(pipeline);
+    FUSECOMM_REQUIRE(produced);
+    const Elements elements{static_cast<std::byte*>(gradient), count, DType{dtype}};
+    FUSECOMM_ASSIGN_OR_RETURN(*produced, pipeline->runner.SumTied(elements, *produced != 0));
+    return absl::OkStatus();
+  });
 }
 
 fusecomm_status fusecomm_pipeline_evaluate(fusecomm_pipeline* pipeline,

@@ -1,6 +1,8 @@
 #include <cmath>
 
 #include "capi/sync.h"
+#include "comm/memory/cuda/gpu.h"
+#include "comm/memory/host/memory.h"
 #include "fusion/rebuild.h"
 
 using namespace fusecomm;
@@ -37,6 +39,7 @@ absl::StatusOr<SyncOptions> OptionsOf(const fusecomm_sync_options* given) {
   if (known.sharding != 0) options.plan.shards = known.sharding;
   if (known.scale != 0) options.scale = known.scale;
   if (known.micro_batches != 0) options.micro_batches = known.micro_batches;
+  options.sum_micro_batches = known.sum_micro_batches != 0;
   options.int8_between_hosts = known.wire_dtype == FUSECOMM_INT8;
   options.error_feedback = known.no_error_feedback == 0;
   if (known.wire_dtype != FUSECOMM_FLOAT32 && !options.int8_between_hosts)
@@ -161,6 +164,32 @@ fusecomm_status fusecomm_sync_add(fusecomm_sync* sync, size_t tensor, const void
   return WithSync(sync, [&](GradientSync& self) { return self.Add(tensor, gradient); });
 }
 
+fusecomm_status fusecomm_sync_mark_stale(fusecomm_sync* sync, size_t tensor) {
+  return WithSync(sync, [&](GradientSync& self) { return self.MarkStale(tensor); });
+}
+
+fusecomm_status fusecomm_accumulate(const void* gradient, float* sum, size_t count,
+                                    fusecomm_dtype dtype, int is_first, int gpu, void* stream) {
+  return Guarded([&] {
+    const DType given{dtype};
+    if (given != DType::kFloat32 && !IsHalf(given))
+      return Invalid("only float32 and 16-bit floats can be accumulated in float32");
+    FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the gradient", gradient, count, given));
+    FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("the sum", sum, count, DType::kFloat32));
+    if (gpu < 0) return Invalid("gpu is ", gpu, "; it must be 0 or FUSECOMM_GPU(n)");
+    const Memory* memory = &HostMemory();
+    if (gpu > 0) {
+      FUSECOMM_ASSIGN_OR_RETURN(memory, cuda::Gpu::Get(gpu - FUSECOMM_GPU(0)));
+    }
+    return memory->Copy({.from = given,
+                         .to = DType::kFloat32,
+                         .add = is_first == 0,
+                         .entries = {{static_cast<const std::byte*>(gradient),
+                                      reinterpret_cast<std::byte*>(sum), count}}},
+                        stream);
+  });
+}
+
 fusecomm_status fusecomm_sync_next_micro_batch(fusecomm_sync* sync) {
   return WithSync(sync, std::mem_fn(&GradientSync::NextMicroBatch));
 }
@@ -238,8 +267,11 @@ fusecomm_status fusecomm_sync_norm(fusecomm_sync* sync, double* norm, int* non_f
 fusecomm_status fusecomm_sync_unused(fusecomm_sync* sync, uint8_t* unused) {
   return WithSync(sync, [&](GradientSync& self) {
     FUSECOMM_REQUIRE(unused);
-    FUSECOMM_ASSIGN_OR_RETURN(const std::vector<uint8_t> flags, self.ProducedNowhere());
-    std::ranges::copy(flags, unused);
+    FUSECOMM_ASSIGN_OR_RETURN(const std::vector<Usage> usage, self.UsageOnAnyRank());
+    std::ranges::transform(usage, unused, [](Usage each) -> uint8_t {
+      if (each == Usage::kStale) return FUSECOMM_GRADIENT_STALE;
+      return each == Usage::kNone ? FUSECOMM_GRADIENT_UNUSED : FUSECOMM_GRADIENT_USED;
+    });
     return absl::OkStatus();
   });
 }

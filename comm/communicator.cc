@@ -3,6 +3,7 @@
 #include "absl/container/inlined_vector.h"
 #include "comm/backend/comparison.h"
 #include "comm/core/text.h"
+#include "comm/queue/stream_launch.h"
 
 namespace fusecomm {
 namespace {
@@ -55,8 +56,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
 
 absl::StatusOr<Memory*> Communicator::Open(MemoryKind kind, int ordinal) {
   FUSECOMM_RETURN_IF_ERROR(CheckProcess());
-  FUSECOMM_RETURN_IF_ERROR(BackendFor(kind).Open(ordinal));
-  return BackendFor(kind).memory();
+  FUSECOMM_RETURN_IF_ERROR(AllocatorFor(kind).Open(ordinal));
+  return AllocatorFor(kind).memory();
 }
 
 absl::Status Communicator::CheckProcess() const {
@@ -83,7 +84,7 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
 }
 
 absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
-  if (BackendFor(options.location.memory).traits.on_stream) [[unlikely]]
+  if (BackendFor(options.location.memory).on_stream()) [[unlikely]]
     return WaitFor(Start(call, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(call));
   Operation operation;
@@ -94,7 +95,7 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
 }
 
 absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
-  if (BackendFor(options.location.memory).traits.on_stream) [[unlikely]]
+  if (BackendFor(options.location.memory).on_stream()) [[unlikely]]
     return WaitFor(Start(messages, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
   absl::InlinedVector<Operation::Transfer, 2> transfers;
@@ -107,38 +108,24 @@ absl::Status Communicator::Run(std::span<const Message> messages, const CallOpti
 }
 
 bool Communicator::ShouldCompare(const Operation& operation) const {
-  if (BackendFor(operation.options->location.memory).traits.compares_calls) return false;
+  if (BackendFor(operation.options->location.memory).parts().channel != nullptr) return false;
   if (operation.call == nullptr) return !operation.transfers.empty();
   return size() > 1 && (settings_.compare_gpu_calls || operation.options->always_compare);
 }
 
 absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation> operation,
                                                 bool urgent) {
-  Backend& backend = BackendFor(operation->options->location.memory);
+  StreamLauncher* const launcher = BackendFor(operation->options->location.memory).parts().launcher;
   if (ShouldCompare(*operation))
     operation->comparison = std::make_unique<Comparison>(*operation, rank());
-  FUSECOMM_RETURN_IF_ERROR(backend.Prepare(*operation));
+  if (launcher != nullptr) FUSECOMM_RETURN_IF_ERROR(launcher->Prepare(*operation));
   if (settings_.progress_thread) engine().EnableProgressThread();
-  if (!backend.traits.on_stream) {
+  if (launcher == nullptr) {
     engine().Start(dispatcher_, operation, urgent);
     return operation;
   }
-  operation->enqueueing = operation->on_stream = true;
-  // The queue has it first, because enqueueing can wait for peers, and so needs a deadline.
-  if (!operation->captured) engine().Start(dispatcher_, operation, /*urgent=*/false);
-  if (const absl::Status status = backend.Enqueue(operation); !status.ok())
-    operation->enqueued = WithContext(absl::StrCat("rank ", rank()), status);
-  operation->enqueueing = false;
-  if (!operation->captured) {
-    engine().WakeSleeper();
-    // The stream will wait for it.
-    if (operation->comparison != nullptr && !operation->comparison->finished())
-      engine().WakeProgressThread();
-    return operation;
-  }
-  if (!operation->enqueued.ok()) return Fail(operation->enqueued);
-  const Engine::Lock lock(engine());
-  engine().Finish(*operation, absl::OkStatus());
+  const absl::Status status = LaunchOnStream(engine(), dispatcher_, *launcher, operation, rank());
+  if (!status.ok()) return Fail(status);
   return operation;
 }
 
@@ -164,11 +151,12 @@ absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, MemoryKind kind)
   FUSECOMM_RETURN_IF_ERROR(
       Run(Call{.collective = Collective::kAlloc, .count = bytes, .label = Name(kind)}));
   FUSECOMM_RETURN_IF_ERROR(Open(kind).status());
-  absl::StatusOr<std::unique_ptr<Allocation>> allocation = BackendFor(kind).Allocate(*this, bytes);
+  absl::StatusOr<std::unique_ptr<Allocation>> allocation =
+      AllocatorFor(kind).Allocate(*this, bytes);
   FUSECOMM_RETURN_IF_ERROR(WithContext("alloc", allocation.status()));
   std::byte* const data = (*allocation)->memory.data();
   const Engine::Lock lock(engine());
-  BackendFor(kind).allocations()[data] = *std::move(allocation);
+  AllocatorFor(kind).allocations()[data] = *std::move(allocation);
   return data;
 }
 
@@ -178,25 +166,33 @@ absl::Status Communicator::Free(void* data) {
     Allocations::node_type freed;  // It goes after the lock is released.
     const Engine::Lock lock(engine());
     const auto owns = [data](const auto& queue) {
-      return queue->backend().allocations().contains(data);
+      return queue->backend().parts().allocator->allocations().contains(data);
     };
     const auto* const queue = std::ranges::find_if(dispatcher_.queues(), owns);
     if (queue == dispatcher_.queues().end())
       return Invalid("free: this communicator did not allocate that address");
-    Backend& backend = (*queue)->backend();
-    if (!(*queue)->Uses(backend.allocations()[data]->memory)) {
-      freed = backend.allocations().extract(data);
+    const Backend& backend = (*queue)->backend();
+    Allocations& allocations = backend.parts().allocator->allocations();
+    if (!(*queue)->Uses(allocations[data]->memory)) {
+      freed = allocations.extract(data);
       return absl::OkStatus();
     }
     // A caller who only makes streams wait cannot know when the work ends.
-    if (!backend.traits.on_stream)
+    if (!backend.on_stream())
       return Invalid("free: a pending request still uses that memory; wait for it first");
   }
 }
 
 uint64_t Communicator::network_bytes() const {
   const Engine::Lock lock(engine());
-  return BackendFor(MemoryKind::kHost).network_bytes();
+  const OtherHosts* const hosts = BackendFor(MemoryKind::kHost).parts().other_hosts;
+  return hosts != nullptr ? hosts->sent_bytes() : 0;
+}
+
+absl::Status Communicator::health() {
+  FUSECOMM_RETURN_IF_ERROR(CheckProcess());
+  const Engine::Lock lock(engine());
+  return dispatcher_.health().status();
 }
 
 absl::Status Communicator::Fail(const absl::Status& failure) {

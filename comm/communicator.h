@@ -27,6 +27,10 @@ class Communicator final : public ControlGroup {
   const Monitor& monitor() const { return monitor_; }
   Backends& backends() const { return *backends_; }
   Backend& BackendFor(MemoryKind kind) const { return dispatcher_.QueueFor(kind).backend(); }
+  Allocator& AllocatorFor(MemoryKind kind) const { return *BackendFor(kind).parts().allocator; }
+  HostAllocator& host_allocator() const {
+    return static_cast<HostAllocator&>(AllocatorFor(MemoryKind::kHost));
+  }
 
   // A child of fork() sees its parent's communicator, but must leave it alone.
   bool inherited() const { return fork_generation_ != ForkGeneration(); }
@@ -53,6 +57,8 @@ class Communicator final : public ControlGroup {
   // What this rank has sent to other hosts from host memory.
   uint64_t network_bytes() const;
 
+  // Its failure, if this rank knows of one.
+  absl::Status health();
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
   // `group` is one that the library has made for itself, and that its user cannot abort.

@@ -171,8 +171,9 @@ absl::Status GradientSync::SetTokenCount(double tokens) {
 
 Weighting GradientSync::CurrentWeighting() const {
   if (total_tokens_) return {.average = false, .scale = options_.scale / *total_tokens_};
+  const bool divides = options_.average && !options_.sum_micro_batches;
   return {.average = options_.average,
-          .scale = options_.scale / (options_.average ? readiness_.micro_batches() : 1)};
+          .scale = options_.scale / (divides ? readiness_.micro_batches() : 1)};
 }
 
 absl::Status GradientSync::MarkReady(size_t tensor) {
@@ -181,6 +182,12 @@ absl::Status GradientSync::MarkReady(size_t tensor) {
   FUSECOMM_RETURN_IF_ERROR(CheckBound(tensor));
   FUSECOMM_RETURN_IF_ERROR(readiness_.Claim(tensor).status());
   return Deliver(tensor);
+}
+
+absl::Status GradientSync::MarkStale(size_t tensor) {
+  FUSECOMM_RETURN_IF_ERROR(plan_.CheckTensor(tensor));
+  const MutexLock lock(mutex_);
+  return readiness_.MarkStale(tensor);
 }
 
 absl::Status GradientSync::Add(size_t tensor, const void* gradient) {
@@ -358,18 +365,20 @@ absl::StatusOr<double> GradientSync::Norm() {
   return std::sqrt(sum);
 }
 
-absl::StatusOr<std::vector<uint8_t>> GradientSync::ProducedNowhere() {
-  FUSECOMM_ASSIGN_OR_RETURN(const std::vector<int64_t> arrivals, LastArrivals());
-  std::vector<uint8_t> nowhere(arrivals.size());
-  std::ranges::transform(arrivals, nowhere.begin(),
-                         [](int64_t at) { return at == ReadinessTracker::kNever; });
+absl::StatusOr<std::vector<Usage>> GradientSync::UsageOnAnyRank() {
+  FUSECOMM_RETURN_IF_ERROR(LastArrivals().status());
+  std::vector<Usage> usage;
+  {
+    const MutexLock lock(mutex_);
+    usage = readiness_.last_usage();
+  }
   FUSECOMM_RETURN_IF_ERROR(comm_->Run(Call{.collective = Collective::kAllReduce,
-                                           .op = Op::kAnd,
-                                           .in = nowhere.data(),
-                                           .out = nowhere.data(),
-                                           .count = nowhere.size(),
+                                           .op = Op::kMax,
+                                           .in = usage.data(),
+                                           .out = usage.data(),
+                                           .count = usage.size(),
                                            .label = "fusecomm: unused gradients"}));
-  return nowhere;
+  return usage;
 }
 
 absl::Status GradientSync::CheckResiduals(size_t tensor, const float* of_partial,

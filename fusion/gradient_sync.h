@@ -42,6 +42,7 @@ class GradientSync {
   absl::Status SetTokenCount(double tokens);
 
   absl::Status MarkReady(size_t tensor);
+  absl::Status MarkStale(size_t tensor);
   absl::Status Add(size_t tensor, const void* gradient);
   absl::StatusOr<bool> IsReady(size_t bucket) const;
   absl::Status StartBucket(size_t bucket);
@@ -54,7 +55,7 @@ class GradientSync {
   // These four are about the last finished step.
   absl::StatusOr<std::optional<NonFinite>> LastNonFinite() const;
   absl::StatusOr<double> Norm();
-  absl::StatusOr<std::vector<uint8_t>> ProducedNowhere();
+  absl::StatusOr<std::vector<Usage>> UsageOnAnyRank();
   absl::StatusOr<std::vector<int64_t>> LastArrivals() const;
 
   absl::Status GetResiduals(size_t tensor, float* of_partial, float* of_sum) const;

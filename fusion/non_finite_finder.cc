@@ -37,7 +37,7 @@ size_t NonFiniteFinder::BucketWatcher::NoteInput(int rank, size_t element) {
 }
 
 bool NonFiniteFinder::IsWatched(const Bucket& bucket) const {
-  return !comm_.BackendFor(options_.location.memory).traits.on_stream && IsFloat(bucket.dtype) &&
+  return !comm_.BackendFor(options_.location.memory).on_stream() && IsFloat(bucket.dtype) &&
          bucket.count * ElementBytes(options_.WireDTypeOf(bucket)) > kLargestUnwatchedBytes;
 }
 

@@ -26,9 +26,8 @@ absl::StatusOr<std::unique_ptr<Quantisation>> Quantisation::Create(Communicator&
   }
   if (!options.error_feedback) return made;
 
-  FUSECOMM_ASSIGN_OR_RETURN(
-      made->residuals_,
-      comm.BackendFor(MemoryKind::kHost).AllocateForHost(comm, elements * sizeof(float)));
+  FUSECOMM_ASSIGN_OR_RETURN(made->residuals_,
+                            comm.host_allocator().AllocateForHost(comm, elements * sizeof(float)));
   auto* next = reinterpret_cast<float*>(made->residuals_.get());
   for (std::vector<Stripe>& stripes : made->stripes_) {
     for (Stripe& stripe : stripes) {

@@ -37,6 +37,7 @@ absl::StatusOr<bool> ReadinessTracker::Claim(size_t tensor) {
   }
   if (closed_) return Invalid("the gradient of '", name, "' comes after the end of its step");
   begun_ = true;
+  usage_[tensor] = std::max(usage_[tensor], Usage::kProduced);
   return std::exchange(claimed_in_[tensor], micro_batch_) < 0;
 }
 
@@ -53,6 +54,13 @@ void ReadinessTracker::Deliver(size_t tensor, Time now) {
   arrivals_[tensor] = latest_arrival_;
 }
 
+absl::Status ReadinessTracker::MarkStale(size_t tensor) {
+  if (!IsProduced(tensor))
+    return Invalid("the gradient of '", plan_.tensors()[tensor].name, "' has not been marked");
+  usage_[tensor] = Usage::kStale;
+  return absl::OkStatus();
+}
+
 size_t ReadinessTracker::MissingFrom(size_t bucket) const {
   return *std::ranges::find_if(plan_.buckets()[bucket].tensors,
                                [this](size_t tensor) { return arrivals_[tensor] < 0; });
@@ -62,6 +70,7 @@ void ReadinessTracker::CloseStep() {
   closed_ = true;
   std::ranges::fill(undelivered_, 0);
   last_arrivals_ = arrivals_;
+  last_usage_ = usage_;
 }
 
 void ReadinessTracker::OpenNextStep() {
@@ -69,6 +78,7 @@ void ReadinessTracker::OpenNextStep() {
   begun_ = closed_ = false;
   claimed_in_.assign(plan_.tensors().size(), -1);
   arrivals_.assign(plan_.tensors().size(), kNever);
+  usage_.assign(plan_.tensors().size(), Usage::kNone);
   first_arrival_.reset();
   latest_arrival_ = -1;
   for (size_t i = 0; i < undelivered_.size(); ++i)

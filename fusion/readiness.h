@@ -10,6 +10,9 @@
 
 namespace fusecomm {
 
+// Among ranks, the greatest counts.
+enum class Usage : uint8_t { kNone, kProduced, kStale };
+
 class ReadinessTracker {
  public:
   ReadinessTracker(const Plan& plan, int micro_batches);
@@ -23,6 +26,7 @@ class ReadinessTracker {
   // whether this is its first of the step.
   absl::StatusOr<bool> Claim(size_t tensor);
   void Deliver(size_t tensor, Time now);
+  absl::Status MarkStale(size_t tensor);
 
   bool IsFull(size_t bucket) const { return undelivered_[bucket] == 0; }
   // One of the bucket's tensors that the last micro-batch has yet to produce.
@@ -37,6 +41,7 @@ class ReadinessTracker {
   static constexpr int64_t kNever = -1;
   static constexpr int64_t kEarlier = -2;  // Only in an earlier micro-batch.
   const std::vector<int64_t>& last_arrivals() const { return last_arrivals_; }
+  const std::vector<Usage>& last_usage() const { return last_usage_; }
 
  private:
   bool in_last_micro_batch() const { return micro_batch_ + 1 == micro_batches_; }
@@ -52,6 +57,8 @@ class ReadinessTracker {
   int64_t latest_arrival_ = -1;
   std::vector<int64_t> arrivals_;
   std::vector<int64_t> last_arrivals_;
+  std::vector<Usage> usage_;
+  std::vector<Usage> last_usage_;
 };
 
 }  // namespace fusecomm

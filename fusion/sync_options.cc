@@ -54,6 +54,7 @@ std::vector<NamedSetting> SettingsToCompare(const SyncOptions& options) {
       {"accumulating in float32", yes_or_no(options.plan.accumulate_in_float32)},
       {"the kind of memory", std::string(Name(options.location.memory))},
       {"averaging", yes_or_no(options.average)},
+      {"summing micro-batches", yes_or_no(options.sum_micro_batches)},
       {"the scale", absl::StrFormat("%.17g", options.scale)},
       {"bound memory", yes_or_no(options.bound)},
       {"micro-batches", absl::StrCat(options.micro_batches)},

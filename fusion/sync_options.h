@@ -16,6 +16,7 @@ struct SyncOptions {
   std::optional<PlanPolicy> first_plan;  // If `plan` was rebuilt from another.
   BufferLocation location;
   bool average = true;  // Over ranks and micro-batches. Otherwise a sum.
+  bool sum_micro_batches = false;
   double scale = 1;
   bool bound = false;         // Gradients stay in the caller's memory, instead of in the buckets.
   bool manual_start = false;  // The caller starts the buckets.

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Usage: install.sh BUILD_ENVIRONMENT BINARIES DIR. Fills DIR with a tree that can be moved.
+# Usage: install.sh BUILD_ENVIRONMENT BINARIES DIR [PYTHON_MODULE]. Fills DIR with a tree that can be moved.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environment=$1
 binaries=$2
 target=$3
+python_module=${4:-_C.abi3.so}
 private=$target/lib/fusecomm
 version=$(sed -n 's/^#define FUSECOMM_VERSION "\(.*\)"/\1/p' "$root/capi/include/fusecomm/types.h")
 
@@ -73,12 +74,13 @@ install_template() {
 }
 
 mkdir -p "$private" "$target/include"
-rm -rf "$private"/libfusecomm_* "$private/ucx"
+rm -rf "$private"/libfusecomm_* "$private"/_C.* "$private/ucx"
 install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
-install -m 755 "$binaries/python/_direct.abi3.so" "$private"
-patchelf --add-needed libfusecomm.so.0 "$private/_direct.abi3.so"
+install -m 755 "$binaries/python/$python_module" "$private"
+patchelf --add-needed libfusecomm.so.0 "$private/$python_module"
+patchelf --set-rpath "\$ORIGIN/.." "$private/$python_module"
 bundle libucp.so.0 # For machines without a UCX of their own.
 bundle_rdma
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
@@ -89,7 +91,7 @@ install_template fusecommConfig.cmake cmake/fusecomm
 install_template fusecommConfigVersion.cmake cmake/fusecomm
 install -D -m 644 -t "$target/share/doc/fusecomm" "$root/LICENSE" "$root/packaging/NOTICE"
 # A package's licences are only in the client's cache, which may have been cleaned.
-for package in cli11 icu inja libabseil libhwy libnl libopenssl-static nlohmann_json rdma-core ucx; do
+for package in cli11 icu inja libabseil libhwy libnl libopenssl-static nanobind nlohmann_json rdma-core ucx; do
   cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "$environment/conda-meta/$package"-*.json)
   [[ -d $cached/info/licenses ]] || continue
   mkdir -p "$target/share/doc/fusecomm/licenses/$package"

@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "comm/backend/backend.h"
+#include "comm/communicator.h"
 #include "comm/core/numbers.h"
 #include "comm/os/mutex.h"
 
@@ -40,7 +40,7 @@ class BufferPool {
     size_t bytes_ = 0;
   };
 
-  explicit BufferPool(Backend& backend) : backend_(backend) {}
+  BufferPool(Communicator& comm, MemoryKind kind) : comm_(comm), kind_(kind) {}
 
   absl::StatusOr<Buffer> Take(size_t bytes) {
     if (bytes > kMaxBufferBytes)
@@ -49,7 +49,7 @@ class BufferPool {
     auto fitting = spares_.lower_bound(bytes);
     if (fitting == spares_.end()) {
       // Or ever larger shapes would pile up buffers. But a free must not wait for posted recvs.
-      if (!spares_.empty() && !backend_.memory()->free_may_block()) spares_.erase(spares_.begin());
+      if (!spares_.empty() && !memory().free_may_block()) spares_.erase(spares_.begin());
       const size_t capacity = RoundUp(bytes, std::max<size_t>(std::bit_floor(bytes) / 4, 1));
       FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> fresh,
                                 Allocate(std::max<size_t>(capacity, 1)));
@@ -61,11 +61,15 @@ class BufferPool {
  private:
   // From bucket memory a neighbour takes a message with one copy, while the sender computes.
   absl::StatusOr<std::shared_ptr<std::byte>> Allocate(size_t bytes) {
-    absl::StatusOr<std::shared_ptr<std::byte>> shared = backend_.AllocateLocally(bytes);
-    return shared.ok() ? shared : backend_.memory()->Allocate(bytes);
+    if (kind_ == MemoryKind::kHost) {
+      if (auto shared = comm_.host_allocator().AllocateLocally(bytes); shared.ok()) return shared;
+    }
+    return memory().Allocate(bytes);
   }
+  Memory& memory() const { return *comm_.AllocatorFor(kind_).memory(); }
 
-  Backend& backend_;
+  Communicator& comm_;
+  const MemoryKind kind_;
   Mutex mutex_;
   Spares spares_ ABSL_GUARDED_BY(mutex_);
 };

@@ -36,7 +36,7 @@ class Exchange {
                                          ExchangeOptions options);
 
   Communicator& comm() const { return *comm_; }
-  bool has_tags() const { return comm_->BackendFor(location().memory).traits.has_links; }
+  bool has_tags() const { return comm_->BackendFor(location().memory).parts().channel != nullptr; }
   const BufferLocation& location() const { return options_.location; }
 
   // Posts all before it waits for any, which it does only without overlap. Each transfer gets a

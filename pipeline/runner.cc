@@ -59,10 +59,14 @@ class Runner::Pass {
         FUSECOMM_RETURN_IF_ERROR(Post(posting->ops));
       if (i < own.steps.size()) FUSECOMM_RETURN_IF_ERROR(Compute(own.steps[i]));
     }
-    for (size_t chunk = 0; chunk < work_.syncs.size(); ++chunk) {
-      if (SyncOf(chunk) != nullptr) FUSECOMM_RETURN_IF_ERROR(SyncOf(chunk)->Finish());
+    if (evaluation_) return absl::OkStatus();
+    runner_.has_summed_tied_ = false;
+    if (work_.end_of_backward) FUSECOMM_RETURN_IF_ERROR(work_.end_of_backward());
+    for (GradientSync* const sync : work_.syncs) {
+      if (sync != nullptr) FUSECOMM_RETURN_IF_ERROR(sync->Finish());
     }
-    return evaluation_ || runner_.ends_ == nullptr ? absl::OkStatus() : SumTied();
+    if (runner_.ends_ == nullptr || runner_.has_summed_tied_) return absl::OkStatus();
+    return runner_.SumTied(work_.tied, /*produced=*/true).status();
   }
 
   absl::Status StartLossRelay() {
@@ -102,7 +106,8 @@ class Runner::Pass {
     if (step.forward() && step.part == schedule_.parts() - 1) return AddLoss(turn);
     GradientSync* const sync = SyncOf(schedule_.ChunkOf(step));
     if (sync == nullptr || !step.is_last_use()) return absl::OkStatus();
-    return IsLastMicroBatch(step) ? sync->Flush() : sync->NextMicroBatch();
+    if (!IsLastMicroBatch(step)) return sync->NextMicroBatch();
+    return work_.end_of_backward ? absl::OkStatus() : sync->Flush();
   }
 
   absl::Status CallBack(Turn& turn) {
@@ -139,20 +144,6 @@ class Runner::Pass {
     return StartLossRelay();
   }
 
-  absl::Status SumTied() const {
-    const Elements& tied = work_.tied;
-    const BufferLocation& location = runner_.exchange_.location();
-    FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr sum,
-                              runner_.ends_->Start(Call{.collective = Collective::kAllReduce,
-                                                        .dtype = tied.dtype,
-                                                        .in = tied.data,
-                                                        .out = tied.data,
-                                                        .count = tied.count,
-                                                        .label = "tied weights"},
-                                                   {.location = location}));
-    return WithContext("between the first and the last stage", sum->Await(location.stream));
-  }
-
   Runner& runner_;
   Communicator& comm_;
   const Work& work_;
@@ -182,7 +173,7 @@ absl::StatusOr<Runner> Runner::Create(const std::shared_ptr<Communicator>& comm,
                    " ranks");
   if (tied && shape.order == Order::kZeroBubbleV)
     return Invalid("in ZB-V the first rank has both ends of the model, so leave `tied` out");
-  options.mode.on_streams = comm->BackendFor(options.location.memory).traits.on_stream;
+  options.mode.on_streams = comm->BackendFor(options.location.memory).on_stream();
   FUSECOMM_ASSIGN_OR_RETURN(Programs programs, Programs::Create(shape, options.mode));
   const Schedule& schedule = programs.training.schedule;
   const std::string label = absl::StrCat(schedule.Describe(), tied ? ", tied" : "",
@@ -210,6 +201,37 @@ absl::Status Runner::SetMicroBatches(int count) {
   FUSECOMM_RETURN_IF_ERROR(comm().Run(Call{.label = programs->training.schedule.Describe()}));
   programs_ = *std::move(programs);
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Runner::SumTied(const Elements& gradient, bool produced) {
+  constexpr std::string_view kContext = "between the first and the last stage";
+  if (ends_ == nullptr) return Invalid("this rank does not share a tied weight with another");
+  has_summed_tied_ = true;
+  std::array<uint8_t, 3> any = {static_cast<uint8_t>(produced),
+                                static_cast<uint8_t>(gradient.count > 0),
+                                static_cast<uint8_t>(gradient.count == 0)};
+  FUSECOMM_RETURN_IF_ERROR(
+      WithContext(kContext, ends_->Run(Call{.collective = Collective::kAllReduce,
+                                            .op = Op::kMax,
+                                            .in = any.data(),
+                                            .out = any.data(),
+                                            .count = any.size(),
+                                            .label = "the tied weight"})));
+  const auto [is_produced, is_trained, is_frozen] = any;
+  if (is_trained != 0 && is_frozen != 0)
+    return Mismatch("the tied weight is frozen on one stage; freeze it on both or on neither");
+  if (is_produced == 0 || is_frozen != 0) return false;
+  const BufferLocation& location = exchange_.location();
+  FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr sum,
+                            ends_->Start(Call{.collective = Collective::kAllReduce,
+                                              .dtype = gradient.dtype,
+                                              .in = gradient.data,
+                                              .out = gradient.data,
+                                              .count = gradient.count,
+                                              .label = "tied weights"},
+                                         {.location = location}));
+  FUSECOMM_RETURN_IF_ERROR(WithContext(kContext, sum->Await(location.stream)));
+  return true;
 }
 
 absl::StatusOr<double> Runner::Run(const Work& work, bool evaluation) {

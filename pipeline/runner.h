@@ -30,6 +30,7 @@ struct Work {
   std::function<absl::Status(Turn&)> compute;
   std::vector<GradientSync*> syncs;  // By chunk; empty, or null, without data parallelism.
   Elements tied;
+  std::function<absl::Status()> end_of_backward;  // May be empty.
 };
 
 class Runner {
@@ -47,6 +48,9 @@ class Runner {
   // Returns the mean loss where it arrives, and otherwise NaN. A failure aborts the communicator.
   absl::StatusOr<double> Run(const Work& work, bool evaluation);
 
+  // Between the first and the last rank. Returns whether either has `produced` it.
+  absl::StatusOr<bool> SumTied(const Elements& gradient, bool produced);
+
  private:
   class Pass;
   struct Programs {
@@ -60,13 +64,14 @@ class Runner {
       : given_shape_(shape),
         programs_(std::move(programs)),
         exchange_(std::move(exchange)),
-        pool_(std::make_unique<BufferPool>(comm().BackendFor(exchange_.location().memory))) {}
+        pool_(std::make_unique<BufferPool>(comm(), exchange_.location().memory)) {}
 
   Shape given_shape_;
   Programs programs_;
   Exchange exchange_;
   std::unique_ptr<BufferPool> pool_;
   bool tied_ = false;
+  bool has_summed_tied_ = false;        // In this step.
   std::shared_ptr<Communicator> ends_;  // The first and the last rank, if they share weights.
 };
 

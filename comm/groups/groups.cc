@@ -91,7 +91,7 @@ Settings GroupSettings(const Communicator& parent) {
   settings.is_group = true;
   settings.sharp = sharp::Mode::kOff;
   settings.sharp_use = sharp::Use::kAllReduce;
-  if (const Memory* gpu = parent.BackendFor(MemoryKind::kDevice).memory())
+  if (const Memory* gpu = parent.AllocatorFor(MemoryKind::kDevice).memory())
     settings.gpu = gpu->ordinal();
   return settings;
 }

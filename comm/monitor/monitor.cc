@@ -21,7 +21,8 @@ absl::Status Monitor::CheckHealth(Time now, std::span<const Pending* const> all,
         recorder_->Stalls(*oldest, *oldest->deadline - watchdog_.TimeoutOf(*oldest));
     }
   }
-  board_->Serve(now, *all.front()->backend, detector);
+  if (OtherHosts* const hosts = all.front()->backend->parts().other_hosts)
+    board_->Serve(now, *hosts, detector);
   return status;
 }
 

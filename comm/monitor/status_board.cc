@@ -40,10 +40,9 @@ void StatusBoard::NoteLeft(const absl::Status& reason) {
   own().has_left = true;
 }
 
-void StatusBoard::Serve(Time now, Backend& backend, const FailureDetector& detector) {
+void StatusBoard::Serve(Time now, OtherHosts& hosts, const FailureDetector& detector) {
   // A host's first rank may be the one that hangs.
   constexpr std::chrono::milliseconds kTimeForFirstRanks(500);
-  if (topology_.host_count() == 1) return;
   const std::atomic_ref taken(header().taken);
   const uint64_t asked = std::atomic_ref(header().asked);
   if (uint64_t last = taken; last != asked && taken.compare_exchange_strong(last, asked)) {
@@ -52,14 +51,14 @@ void StatusBoard::Serve(Time now, Backend& backend, const FailureDetector& detec
     has_answered_.assign(topology_.host_count(), false);
     has_answered_[topology_.HostOf(rank_)] = true;
     ask_again_at_ = now + kTimeForFirstRanks;
-    Ask(backend, detector, /*every_rank=*/false);
+    Ask(hosts, detector, /*every_rank=*/false);
   } else if (now >= ask_again_at_) {
     ask_again_at_ = Time::max();
-    Ask(backend, detector, /*every_rank=*/true);
+    Ask(hosts, detector, /*every_rank=*/true);
   }
-  for (const StatusMessage& message : backend.TakeStatusMessages()) {
+  for (const StatusMessage& message : hosts.TakeStatusMessages()) {
     if (message.answer.empty()) {
-      backend.SendStatusMessage({message.peer, DescribeHost()});
+      hosts.SendStatusMessage({message.peer, DescribeHost()});
     } else if (!has_answered_[topology_.HostOf(message.peer)]) {
       has_answered_[topology_.HostOf(message.peer)] = true;
       PostAnswer(message.answer);
@@ -67,13 +66,13 @@ void StatusBoard::Serve(Time now, Backend& backend, const FailureDetector& detec
   }
 }
 
-void StatusBoard::Ask(Backend& backend, const FailureDetector& detector, bool every_rank) {
+void StatusBoard::Ask(OtherHosts& hosts, const FailureDetector& detector, bool every_rank) {
   CommView departed{.id = header().id};
   for (int peer = 0; peer < topology_.size(); ++peer) {
     if (has_answered_[topology_.HostOf(peer)]) continue;
     const Departure departure = detector.DepartureOf(peer);
     if (departure == Departure::kNone) {
-      if (every_rank == (topology_.LocalRankOf(peer) > 0)) backend.SendStatusMessage({peer});
+      if (every_rank == (topology_.LocalRankOf(peer) > 0)) hosts.SendStatusMessage({peer});
     } else if (every_rank && detector.ConnectionFaultOf(peer).empty()) {
       departed.ranks.push_back({.rank = peer,
                                 .pid = members()[peer].process.pid,

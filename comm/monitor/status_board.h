@@ -69,7 +69,7 @@ class StatusBoard {
   CallLog& calls() const { return own().calls; }
   void NoteLeft(const absl::Status& reason);
   // At every health check. Asks other hosts if that is wanted, and answers them.
-  void Serve(Time now, Backend& backend, const FailureDetector& detector);
+  void Serve(Time now, OtherHosts& hosts, const FailureDetector& detector);
 
  private:
   StatusBoard(const shm::SharedFile& file, Topology topology, int rank);
@@ -84,7 +84,7 @@ class StatusBoard {
     return reinterpret_cast<BoardLayout::Record*>(mapping_.data() +
                                                   layout_.records())[topology_.LocalRankOf(rank_)];
   }
-  void Ask(Backend& backend, const FailureDetector& detector, bool every_rank);
+  void Ask(OtherHosts& hosts, const FailureDetector& detector, bool every_rank);
   std::string DescribeHost() const;
   void PostAnswer(std::string_view answer);
 

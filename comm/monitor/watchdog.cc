@@ -29,7 +29,9 @@ absl::Status Watchdog::CheckHealth(Time now, std::span<const Pending* const> all
     }
     NoteWait(now, pending->in_order.front(), *pending->backend);
     NoteWait(now, pending->on_links.front(), *pending->backend);
-    for (Operation* running : {pending->in_order.front(), pending->backend->RunningReplay()}) {
+    StreamLauncher* const launcher = pending->backend->parts().launcher;
+    for (Operation* running :
+         {pending->in_order.front(), launcher != nullptr ? launcher->RunningReplay() : nullptr}) {
       if (running != nullptr)
         FUSECOMM_RETURN_IF_ERROR(CheckDeparted(now, *running, *pending->backend, detector));
     }
@@ -85,7 +87,7 @@ void Watchdog::NoteWait(Time now, const Operation* waiting, const Backend& backe
 absl::Status Watchdog::CheckDeparted(Time now, Operation& running, const Backend& backend,
                                      FailureDetector& detector) const {
   // Where the back end has no connections that tell of a death, those around a ring do.
-  for (int peer = 0; peer < size_ && !backend.traits.has_links; ++peer) {
+  for (int peer = 0; peer < size_ && backend.parts().channel == nullptr; ++peer) {
     if (peer == (rank_ + 1) % size_ || backend.Awaits(peer)) detector.Watch(peer);
   }
   for (const Operation::Transfer& transfer : running.transfers)

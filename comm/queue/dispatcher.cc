@@ -18,9 +18,7 @@ void Dispatcher::Admit(Request& request) {
     return shared_.engine.Finish(
         operation, health().ok() ? Invalid("the communicator is closed") : health().status());
   }
-  control()
-      .backend()
-      .Settle();  // A call must not succeed on a communicator that a peer has failed.
+  channel().Notify();  // A call must not succeed on a communicator that a peer has failed.
   if (operation.call != nullptr) operation.sequence = ++started_;
   QueueFor(operation.options->location.memory).Admit(operation);
   if (operation.comparison != nullptr) [[unlikely]] {
@@ -33,7 +31,7 @@ void Dispatcher::Admit(Request& request) {
 void Dispatcher::AdmitBlocking(Request& request, int polls) {
   auto& operation = static_cast<Operation&>(request);
   if (operation.call != nullptr && pending() == 0 && !closing_) {
-    control().backend().Settle();
+    channel().Notify();
     operation.sequence = started_ + 1;
     if (health().ok() && QueueFor(operation.options->location.memory).RunSmall(operation, polls)) {
       ++started_;
@@ -95,17 +93,19 @@ bool Dispatcher::ProgressLeaving() {
     failed_at_ = Now();
     if (absl::IsUnavailable(health().status()) || absl::IsDeadlineExceeded(health().status()))
       health().Attribute(detector_->CheckOwnResources());
-    for (const auto& queue : queues_) queue->backend().NoteFailure(health().status());
+    for (const auto& queue : queues_) {
+      if (StreamLauncher* const launcher = queue->backend().parts().launcher)
+        launcher->NoteFailure(health().status());
+    }
   }
-  Backend& backend = control().backend();
   if (MayStillFinish()) {
-    const bool worked = control().StepInOrder() || backend.Progress(/*messages=*/false);
-    backend.Settle();
+    const bool worked = control().StepInOrder() || channel().Progress(/*messages=*/false);
+    channel().Notify();
     return worked;
   }
   if (state_.exchange(State::kLeaving) == State::kOpen) leaving_ = Leave();
   const bool worked = leaving_.Step();
-  if (!leaving_.done()) return backend.Progress(/*messages=*/false) || worked;
+  if (!leaving_.done()) return channel().Progress(/*messages=*/false) || worked;
 
   const absl::Status failure = shared_.monitor.recorder().WithLastCollectives(health().status());
   for (const auto& queue : queues_) queue->Clear(failure);
@@ -118,10 +118,9 @@ void Dispatcher::CheckHealth(Time now) {
   if (state_ != State::kOpen) return;
   detector_->CheckHealth(started_);
   // Delivers what departed ranks sent last, and answers pings.
-  Backend& backend = control().backend();
-  for (int turn = 0; turn < kMostTurns && backend.Progress(/*messages=*/true); ++turn) {
+  for (int turn = 0; turn < kMostTurns && channel().Progress(/*messages=*/true); ++turn) {
   }
-  backend.Settle();
+  channel().Notify();
   std::array<const Pending*, kMemoryKinds.size()> all{};
   std::ranges::transform(queues_, all.begin(), [](const auto& queue) { return &queue->pending(); });
   health().Fail(shared_.monitor.CheckHealth(now, all, *detector_));
@@ -141,8 +140,6 @@ void Dispatcher::Interrupt() {
     health().Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " was interrupted"));
 }
 
-void Dispatcher::Awaken() {
-  for (const auto& queue : queues_) queue->backend().Awaken();
-}
+void Dispatcher::Awaken() { channel().Awaken(); }
 
 }  // namespace fusecomm

@@ -43,6 +43,7 @@ class Dispatcher final : public Engine::Client {
 
   // The host's, through which ranks also learn of failures.
   OperationQueue& control() const { return *queues_.front(); }
+  ControlChannel& channel() const { return *control().channel(); }
   bool IsHeldBack(const OperationQueue& queue) const;
   bool MayStillFinish();
   bool ProgressLeaving();

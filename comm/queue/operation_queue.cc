@@ -6,14 +6,14 @@ namespace fusecomm {
 
 void OperationQueue::Connect(Backend& backend) {
   pending_.backend = &backend;
-  matcher_.Connect(backend);
+  matcher_.Connect(channel());
 }
 
 void OperationQueue::Admit(Operation& operation) {
   shared_.pending.store(shared_.pending.load(std::memory_order_relaxed) + 1,
                         std::memory_order_relaxed);
   if (operation.on_stream) ++shared_.pending_on_streams;
-  const bool on_links = operation.call == nullptr && backend().traits.has_links;
+  const bool on_links = operation.call == nullptr && channel() != nullptr;
   (on_links ? pending_.on_links : pending_.in_order).Append(operation);
   if (on_links && shared_.health.ok()) matcher_.Post(operation);
   // Last, since a peer may be waiting for the message.
@@ -21,19 +21,22 @@ void OperationQueue::Admit(Operation& operation) {
 }
 
 bool OperationQueue::RunSmall(Operation& operation, int polls) {
-  if (operation.options->prerequisite != nullptr || !backend().BeginSmall(operation)) return false;
+  SmallCollectives* const small = backend().parts().small;
+  if (small == nullptr || operation.options->prerequisite != nullptr ||
+      !small->BeginSmall(operation))
+    return false;
   Admit(operation);  // Only now, so that the bookkeeping overlaps the peers' reading.
   try {
-    running_ = backend().FinishSmall(operation, polls);
+    running_ = small->FinishSmall(operation, polls);
   } catch (const std::bad_alloc&) {
     shared_.health.Fail(Exhausted("out of memory"));
     return true;
   }
   front_is_running_ = !running_.done();
   if (!front_is_running_) {
-    backend().Finished(operation.sequence);
+    channel()->NoteFinished(operation.sequence);
     Finish(pending_.in_order, operation, absl::OkStatus());
-    backend().Settle();
+    channel()->Notify();
   }
   return true;
 }
@@ -53,15 +56,15 @@ void OperationQueue::Finish(OperationList& list, Operation& operation, const abs
 
 bool OperationQueue::Progress(bool hold) {
   bool worked = !hold && StepInOrder();
-  if (!backend().traits.has_links) return worked;
+  if (channel() == nullptr) return worked;
   const bool messages = !pending_.on_links.empty();
-  if (!worked || messages) worked |= backend().Progress(messages);
+  if (!worked || messages) worked |= channel()->Progress(messages);
   for (Operation* batch : matcher_.finished()) {
     Finish(pending_.on_links, *batch, absl::OkStatus());
     worked = true;
   }
   matcher_.finished().clear();
-  backend().Settle();
+  channel()->Notify();
   return worked;
 }
 
@@ -79,7 +82,7 @@ bool OperationQueue::StepInOrder() {
   front_is_running_ = !running_.done();
   if (front_is_running_) return worked;
   running_ = {};
-  backend().Finished(operation->sequence);
+  if (channel() != nullptr) channel()->NoteFinished(operation->sequence);
   Finish(pending_.in_order, *operation, absl::OkStatus());
   return true;
 }

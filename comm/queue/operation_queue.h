@@ -28,6 +28,7 @@ class OperationQueue {
   void Connect(Backend& backend);
 
   Backend& backend() const { return *pending_.backend; }
+  ControlChannel* channel() const { return backend().parts().channel; }
   const Pending& pending() const { return pending_; }
   // Null until the first in order has begun.
   const Operation* running() const {

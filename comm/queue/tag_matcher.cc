@@ -19,7 +19,7 @@ void TagMatcher::Post(Operation& batch) {
 
 void TagMatcher::PostSend(Transfer& send) {
   const Message& message = send.message;
-  Link& link = *backend_->LinkTo(message.peer);
+  Link& link = channel_->LinkTo(message.peer);
   if (message.bytes() <= kEagerMessageBytes) {
     return link.Post(message.peer, {Envelope::Kind::kEager, 0, message.tag, message.bytes()},
                      static_cast<const std::byte*>(message.data), &send);
@@ -59,7 +59,7 @@ void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* 
   if (envelope.kind == Envelope::Kind::kAccept || envelope.kind == Envelope::Kind::kTaken) {
     Transfer& send = *offered_.Take(envelope.id, peer).value_or(nullptr);
     if (envelope.kind == Envelope::Kind::kTaken) return Complete(send);
-    return backend_->LinkTo(peer)->Post(
+    return channel_->LinkTo(peer).Post(
         peer, {Envelope::Kind::kBody, send.id, send.message.tag, send.message.bytes()},
         static_cast<const std::byte*>(send.message.data), &send);
   }
@@ -93,8 +93,7 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
   recv.awaited_bytes = envelope.bytes;
   if (!accepted_.emplace(std::pair(peer, envelope.id), &recv).second)
     return health_.Fail(PeerLost("rank ", peer, " is cut off: it has offered one message twice"));
-  backend_->LinkTo(peer)->Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr,
-                               nullptr);
+  channel_->LinkTo(peer).Post(peer, {Envelope::Kind::kAccept, envelope.id, 0, 0}, nullptr, nullptr);
 }
 
 std::byte* TagMatcher::BodyTarget(int peer, uint32_t id) {

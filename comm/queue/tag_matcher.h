@@ -7,7 +7,7 @@
 #include <map>
 #include <vector>
 
-#include "comm/backend/backend.h"
+#include "comm/backend/control_channel.h"
 #include "comm/backend/operation.h"
 #include "comm/core/health.h"
 #include "comm/queue/match_list.h"
@@ -17,7 +17,7 @@ namespace fusecomm {
 class TagMatcher final : public LinkListener {
  public:
   TagMatcher(int rank, Health& health) : rank_(rank), health_(health) {}
-  void Connect(Backend& backend) { backend_ = &backend; }
+  void Connect(ControlChannel* channel) { channel_ = channel; }
 
   void Post(Operation& batch);
 
@@ -48,7 +48,7 @@ class TagMatcher final : public LinkListener {
 
   int rank_;
   Health& health_;
-  Backend* backend_ = nullptr;
+  ControlChannel* channel_ = nullptr;
   uint32_t next_id_ = 0;
   MatchList<Transfer*> unmatched_;  // Recvs.
   MatchList<Unexpected> unexpected_;

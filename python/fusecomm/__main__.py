@@ -3,7 +3,7 @@
 import os
 import sys
 
-from fusecomm._abi import NATIVE
+from fusecomm._library import NATIVE
 
 
 def main() -> None:

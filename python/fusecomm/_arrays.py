@@ -3,34 +3,17 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from ctypes import c_void_p
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from fusecomm import _binding
+from fusecomm._C import DType
 
-_DTYPES = {
-    "float32": _binding.FLOAT32,
-    "float64": _binding.FLOAT64,
-    "float16": _binding.FLOAT16,
-    "bfloat16": _binding.BFLOAT16,
-    "int8": _binding.INT8,
-    "uint8": _binding.UINT8,
-    "int16": _binding.INT16,
-    "int32": _binding.INT32,
-    "int64": _binding.INT64,
-    "bool": _binding.BOOL,
-    "uint16": _binding.UINT16,
-    "uint32": _binding.UINT32,
-    "uint64": _binding.UINT64,
-    "complex64": _binding.COMPLEX64,
-    "complex128": _binding.COMPLEX128,
-}
+_DTYPES = {each.name.lower(): each for each in DType}
 
 
-def abi_dtype(dtype: Any) -> int:
+def abi_dtype(dtype: Any) -> DType:
     if not dtype.isnative:
         raise TypeError(f"the dtype {dtype} has another machine's byte order; convert it")
     if dtype.name not in _DTYPES:
@@ -54,7 +37,7 @@ def view_of(given: Any) -> Any:
         raise TypeError(f"DLPack gives no array in host memory of a NumPy dtype: {error}") from None
 
 
-def array_at(address: int | None, shape: Sequence[int], dtype: Any, owner: object) -> Any:
+def array_at(address: int, shape: Sequence[int], dtype: Any, owner: object) -> Any:
     """It keeps `owner` alive."""
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
@@ -74,11 +57,11 @@ class Buffer:
             raise ValueError("the array is read-only, but this call writes to it")
         self._dense = array if array.flags.c_contiguous else array.copy()
         self._writes_back = is_written and self._dense is not array
-        self._as_parameter_ = c_void_p(self._dense.ctypes.data)
+        self.address: int = self._dense.ctypes.data
 
-    def as_numbers(self, op: str) -> tuple[int, int]:
+    def as_numbers(self, op: str) -> tuple[int, DType]:
         """The count and dtype to reduce. A complex number is summed as two real ones."""
-        parts = {_binding.COMPLEX64: _binding.FLOAT32, _binding.COMPLEX128: _binding.FLOAT64}
+        parts = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
         if self.dtype in parts and op in ("sum", "avg"):
             return 2 * self.count, parts[self.dtype]
         return self.count, self.dtype

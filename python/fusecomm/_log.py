@@ -3,14 +3,10 @@
 Through a pipe, since the library logs under its locks, where waiting for the GIL could deadlock.
 """
 
-import ctypes
 import functools
 import logging
 import os
 import threading
-from typing import Any
-
-from fusecomm import _abi
 
 _LEVELS = (logging.ERROR, logging.WARNING, logging.INFO)
 _logger = logging.getLogger("fusecomm")
@@ -26,17 +22,11 @@ def _relay(pipe: int) -> None:
 
 @functools.cache
 def descriptor() -> int:
-    """The context for fusecomm_log_to_descriptor."""
+    """Where a communicator is to write its log."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     threading.Thread(target=_relay, args=(reading,), name="fusecomm-log", daemon=True).start()
     return writing
-
-
-def options() -> dict[str, Any]:
-    """For a communicator."""
-    function = ctypes.cast(_abi.api.fusecomm_log_to_descriptor, ctypes.c_void_p)
-    return {"log": function, "log_context": descriptor()}
 
 
 os.register_at_fork(after_in_child=descriptor.cache_clear)

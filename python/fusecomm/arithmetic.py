@@ -1,10 +1,9 @@
 """Batch sizes and grids. Nothing here communicates."""
 
-from ctypes import byref, c_int, c_size_t
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, get_args
 
-from fusecomm import _abi, _binding
+from fusecomm import _C
 
 Axis = Literal["tp", "dp", "pp", "sharding", "replica"]
 
@@ -44,10 +43,7 @@ def solve_batch(
     token_budget: int = 0,
 ) -> Batch:
     """From dp and any two of the global batch, the micro-batch and accumulation, gives the rest."""
-    question = _binding.BatchQuestion(**locals())
-    answer = _abi.fill(_binding.BatchAnswer(), "batch_solve", byref(question))
-    values = {field.name: getattr(answer, field.name) for field in fields(Batch)}
-    return Batch(**{**values, "working": answer.working.decode()})
+    return Batch(**_C.solve_batch(dict(locals())))
 
 
 def grid_ranks(
@@ -61,19 +57,6 @@ def grid_ranks(
     order: str = "tp-dp-pp",
 ) -> list[int]:
     """The members of `rank`'s group along an axis, numbered as in Megatron-LM."""
-    if axis not in _abi.AXES:
-        raise ValueError(f"the axis is {axis!r}; it must be one of {', '.join(_abi.AXES)}")
-    options = _binding.GridOptions(tp=tp, pp=pp, sharding=sharding, order=order.encode())
-    ranks, count = (c_int * max(world_size, 0))(), c_size_t()
-    position = _abi.AXES.index(axis)
-    _abi.call(
-        "grid_ranks",
-        byref(options),
-        world_size,
-        rank,
-        position,
-        ranks,
-        len(ranks),
-        byref(count),
-    )
-    return list(ranks[: count.value])
+    if axis not in get_args(Axis):
+        raise ValueError(f"the axis is {axis!r}; it must be one of {', '.join(get_args(Axis))}")
+    return _C.grid_ranks(_C.Axis[axis.upper()], rank, world_size, tp, pp, sharding, order)

@@ -1,51 +1,46 @@
 """The collectives on NumPy arrays, and on anything with the buffer protocol or DLPack."""
 
-import importlib.util
 import math
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 
-from fusecomm import _abi, _binding, _log
+from fusecomm import _C, _log
 from fusecomm._arrays import Buffer, abi_dtype, array_at, view_of
-from fusecomm._inspection import Inspectable
+from fusecomm.inspection import Inspectable
 from fusecomm.request import Request
 from fusecomm.sync import Sync
 
-_OPS = {
-    name: getattr(_binding, name.upper())
-    for name in ("sum", "avg", "min", "max", "prod", "band", "bor", "bxor")
-}
+_OPS = {each.name.lower(): each for each in _C.Op}
+_Pending = list[tuple[_C.Request, Sequence[Buffer]]]
 
 
-def _load_direct() -> Any:
-    spec = importlib.util.spec_from_file_location(
-        "_direct", _abi.NATIVE / "lib/fusecomm/_direct.abi3.so"
-    )
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-_all_reduce = _load_direct().all_reduce
-
-
-def _op(name: str) -> int:
+def _op(name: str) -> _C.Op:
     if name not in _OPS:
         raise ValueError(f"op is {name!r}; it must be one of {', '.join(_OPS)}")
-    return int(_OPS[name])
+    return _OPS[name]
 
 
-def _number(name: str, value: int, bits: int = 32) -> int:
-    """ctypes would wrap it around without a word."""
-    if abs(operator.index(value)) >> bits - 1:
-        raise ValueError(f"{name} is {value}, which is out of range")
-    return operator.index(value)
+def _pair(
+    name: str, source: Any, out: Any, in_count: int | None, out_count: int | None
+) -> tuple[Buffer, Buffer]:
+    pair = Buffer(source, False), Buffer(out, True)
+    for role, buffer, needed in zip(("input", "output"), pair, (in_count, out_count), strict=True):
+        if needed is not None and buffer.count != needed:
+            raise ValueError(f"{name}: the {role} has {buffer.count} elements, but needs {needed}")
+    if pair[0].dtype != pair[1].dtype:
+        raise TypeError(f"{name}: the input and the output have different dtypes")
+    return pair
+
+
+def _close(native: _C.Comm, pending: _Pending) -> None:
+    try:
+        native.close()
+    finally:
+        pending.clear()
 
 
 class Communicator(Inspectable):
@@ -55,22 +50,17 @@ class Communicator(Inspectable):
     """
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        options = _binding.CommOptions(timeout_seconds=timeout or 0, **_log.options())
-        self._own(_abi.get("comm_create", byref(options)))
+        self._own(_C.Comm.create(timeout or 0, _log.descriptor()))
 
-    def _own(self, pointer: c_void_p) -> None:
-        self._as_parameter_, self._address = pointer, pointer.value
-        self.rank: int = _abi.api.fusecomm_comm_rank(pointer)
-        self.size: int = _abi.api.fusecomm_comm_size(pointer)
-        # They keep their arrays alive, even if the caller drops them.
-        self._pending: list[Request] = []
+    def _own(self, native: _C.Comm) -> None:
+        self.native, self.rank, self.size = native, native.rank, native.size
+        self._pending: _Pending = []  # It keeps arrays alive, even if the caller drops them.
         self._next_sweep = 1
-        self._close = weakref.finalize(self, _destroy, pointer, self._pending)
+        self._close = weakref.finalize(self, _close, native, self._pending)
 
     def close(self) -> None:
         """Local. Arrays from empty() stay valid."""
-        self._as_parameter_, self._address = c_void_p(), 0
-        _abi.check(self._close() or 0)
+        self._close()
 
     def __enter__(self) -> "Communicator":
         return self
@@ -80,11 +70,10 @@ class Communicator(Inspectable):
 
     def split(self, colour: int, key: int = 0) -> "Communicator | None":
         """Collective. Ranks of one colour, ordered by key; None for a negative colour."""
-        pointer = _abi.get("comm_split", self, _number("colour", colour), _number("key", key), None)
-        if not pointer:
+        if (native := self.native.split(colour, key)) is None:
             return None
         group = object.__new__(Communicator)
-        group._own(pointer)
+        Communicator._own(group, native)
         return group
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
@@ -94,128 +83,116 @@ class Communicator(Inspectable):
         abi_dtype(dtype)
         if min(lengths, default=0) < 0:
             raise ValueError(f"the shape {shape} has a negative length")
-        size = _number("the size", math.prod(lengths) * dtype.itemsize, 64)
-        pointer = _abi.get("alloc_local", self, size)
-        return array_at(
-            pointer.value, lengths, dtype, _abi.Handle("memory", pointer, destroy="free_local")
-        )
+        memory = _C.LocalMemory(self.native, math.prod(lengths) * dtype.itemsize)
+        return array_at(memory.address, lengths, dtype, memory)
 
-    def _start(self, name: str, async_op: bool, *arguments: Any) -> Request | None:
-        buffers = [each for each in arguments if isinstance(each, Buffer)]
-        if len({each.dtype for each in buffers}) > 1:
-            raise TypeError(f"{name}: the input and the output have different dtypes")
-        if not async_op:
-            _abi.call(name, self, *arguments, None, None)
+    def _follow(self, started: _C.Request | None, *buffers: Buffer) -> Request | None:
+        if started is None:
             for buffer in buffers:
                 buffer.write_back()
             return None
-        request = Request(_abi.get(name, self, *arguments, None), buffers)
-        self._pending.append(request)
+        self._pending.append((started, buffers))
         if len(self._pending) >= self._next_sweep:
-            self._pending[:] = [each for each in self._pending if not each._has_ended()]
+            self._pending[:] = [each for each in self._pending if not each[0].has_ended()]
             self._next_sweep = 2 * len(self._pending) + 1
-        return request
+        return Request(started, buffers)
 
-    def _pair(
-        self, name: str, source: Any, out: Any, in_count: int | None, out_count: int | None
-    ) -> tuple[Buffer, Buffer]:
-        pair = Buffer(source, False), Buffer(out, True)
-        for role, buffer, needed in zip(
-            ("input", "output"), pair, (in_count, out_count), strict=True
-        ):
-            if needed is not None and buffer.count != needed:
-                raise ValueError(
-                    f"{name}: the {role} has {buffer.count} elements, but needs {needed}"
-                )
-        return pair
-
-    def _counts(self, counts: Sequence[int]) -> Any:
+    def _counts(self, counts: Sequence[int]) -> list[int]:
         if len(counts) != self.size or min(counts) < 0:
             raise ValueError(
                 f"the counts are {list(counts)}; each of the {self.size} ranks needs one"
             )
-        return (c_size_t * self.size)(*(_number("a count", each, 64) for each in counts))
+        return list(map(operator.index, counts))
 
     def all_reduce(self, array: Any, op: str = "sum", async_op: bool = False) -> Request | None:
         """In place. `op` is sum, avg, min, max, prod, band, bor or bxor."""
-        if not async_op and op in _OPS and type(array) is np.ndarray:
-            status = _all_reduce(self._address, array, _OPS[op])
-            if status is not None:
-                if status or _abi.interruptions:
-                    _abi.check(status)
-                return None
+        how = _op(op)
+        if not async_op and type(array) is np.ndarray and self.native.try_all_reduce(array, how):
+            return None
         data = Buffer(array, True)
-        return self._start("all_reduce", async_op, data, data, *data.as_numbers(op), _op(op))
+        at, numbers = data.address, data.as_numbers(op)
+        return self._follow(self.native.all_reduce(at, at, *numbers, how, async_op), data)
 
     def reduce(
         self, array: Any, root: int = 0, op: str = "sum", async_op: bool = False
     ) -> Request | None:
         """In place on `root`."""
         data = Buffer(array, root == self.rank)
-        out = data if root == self.rank else None
-        return self._start(
-            "reduce", async_op, data, out, *data.as_numbers(op), _op(op), _number("root", root)
+        out = data.address if root == self.rank else 0
+        started = self.native.reduce(
+            data.address, out, *data.as_numbers(op), _op(op), root, async_op
         )
+        return self._follow(started, data)
 
     def broadcast(self, array: Any, root: int = 0, async_op: bool = False) -> Request | None:
         """In place."""
         data = Buffer(array, root != self.rank)
-        return self._start(
-            "broadcast", async_op, data, data, data.count, data.dtype, _number("root", root)
+        at = data.address
+        return self._follow(
+            self.native.broadcast(at, at, data.count, data.dtype, root, async_op), data
         )
 
     def reduce_scatter(
         self, array: Any, out: Any, op: str = "sum", async_op: bool = False
     ) -> Request | None:
         """`array` has a part of the size of `out` for each rank."""
-        whole, own = self._pair("reduce_scatter", array, out, self.size * view_of(out).size, None)
-        return self._start("reduce_scatter", async_op, whole, own, *own.as_numbers(op), _op(op))
+        whole, own = _pair("reduce_scatter", array, out, self.size * view_of(out).size, None)
+        started = self.native.reduce_scatter(
+            whole.address, own.address, *own.as_numbers(op), _op(op), async_op
+        )
+        return self._follow(started, whole, own)
 
     def reduce_scatterv(
         self, array: Any, out: Any, counts: Sequence[int], op: str = "sum", async_op: bool = False
     ) -> Request | None:
         """The parts have `counts` elements."""
         listed = self._counts(counts)
-        whole, own = self._pair("reduce_scatterv", array, out, sum(listed), listed[self.rank])
-        return self._start("reduce_scatterv", async_op, whole, own, listed, own.dtype, _op(op))
+        whole, own = _pair("reduce_scatterv", array, out, sum(listed), listed[self.rank])
+        started = self.native.reduce_scatterv(
+            whole.address, own.address, listed, own.dtype, _op(op), async_op
+        )
+        return self._follow(started, whole, own)
 
     def all_gather(self, array: Any, out: Any, async_op: bool = False) -> Request | None:
-        own, whole = self._pair("all_gather", array, out, None, self.size * view_of(array).size)
-        return self._start("all_gather", async_op, own, whole, own.count, own.dtype)
+        own, whole = _pair("all_gather", array, out, None, self.size * view_of(array).size)
+        started = self.native.all_gather(own.address, whole.address, own.count, own.dtype, async_op)
+        return self._follow(started, own, whole)
 
     def all_gatherv(
         self, array: Any, out: Any, counts: Sequence[int], async_op: bool = False
     ) -> Request | None:
         listed = self._counts(counts)
-        own, whole = self._pair("all_gatherv", array, out, listed[self.rank], sum(listed))
-        return self._start("all_gatherv", async_op, own, whole, listed, own.dtype)
+        own, whole = _pair("all_gatherv", array, out, listed[self.rank], sum(listed))
+        started = self.native.all_gatherv(own.address, whole.address, listed, own.dtype, async_op)
+        return self._follow(started, own, whole)
 
     def gather(
         self, array: Any, out: Any = None, root: int = 0, async_op: bool = False
     ) -> Request | None:
         """Only `root` needs an `out`."""
-        own, whole = Buffer(array, False), None
+        own = whole = Buffer(array, False)
         if root == self.rank:
-            own, whole = self._pair("gather", array, out, None, self.size * own.count)
-        return self._start(
-            "gather", async_op, own, whole, own.count, own.dtype, _number("root", root)
-        )
+            own, whole = _pair("gather", array, out, None, self.size * own.count)
+        at = whole.address if root == self.rank else 0
+        started = self.native.gather(own.address, at, own.count, own.dtype, root, async_op)
+        return self._follow(started, own, whole)
 
     def scatter(
         self, array: Any, out: Any, root: int = 0, async_op: bool = False
     ) -> Request | None:
         """Only `root` needs an `array`."""
-        whole, own = None, Buffer(out, True)
+        own = whole = Buffer(out, True)
         if root == self.rank:
-            whole, own = self._pair("scatter", array, out, self.size * own.count, None)
-        return self._start(
-            "scatter", async_op, whole, own, own.count, own.dtype, _number("root", root)
-        )
+            whole, own = _pair("scatter", array, out, self.size * own.count, None)
+        at = whole.address if root == self.rank else 0
+        started = self.native.scatter(at, own.address, own.count, own.dtype, root, async_op)
+        return self._follow(started, whole, own)
 
     def alltoall(self, array: Any, out: Any, async_op: bool = False) -> Request | None:
         part = view_of(array).size // self.size
-        sent, received = self._pair("alltoall", array, out, part * self.size, part * self.size)
-        return self._start("alltoall", async_op, sent, received, part, sent.dtype)
+        sent, got = _pair("alltoall", array, out, part * self.size, part * self.size)
+        started = self.native.alltoall(sent.address, got.address, part, sent.dtype, async_op)
+        return self._follow(started, sent, got)
 
     def alltoallv(
         self,
@@ -226,44 +203,26 @@ class Communicator(Inspectable):
         async_op: bool = False,
     ) -> Request | None:
         sends, recvs = self._counts(send_counts), self._counts(recv_counts)
-        sent, received = self._pair("alltoallv", array, out, sum(sends), sum(recvs))
-        return self._start("alltoallv", async_op, sent, sends, received, recvs, sent.dtype)
+        sent, got = _pair("alltoallv", array, out, sum(sends), sum(recvs))
+        started = self.native.alltoallv(
+            sent.address, sends, got.address, recvs, sent.dtype, async_op
+        )
+        return self._follow(started, sent, got)
 
     def barrier(self, async_op: bool = False) -> Request | None:
-        return self._start("barrier", async_op)
+        return self._follow(self.native.barrier(async_op))
 
     def send(self, array: Any, peer: int, tag: int = 0, async_op: bool = False) -> Request | None:
         data = Buffer(array, False)
-        return self._start(
-            "send",
-            async_op,
-            data,
-            data.count,
-            data.dtype,
-            _number("peer", peer),
-            _number("tag", tag, 64),
-        )
+        started = self.native.send(data.address, data.count, data.dtype, peer, tag, async_op)
+        return self._follow(started, data)
 
     def recv(self, array: Any, peer: int, tag: int = 0, async_op: bool = False) -> Request | None:
         """A shorter message fills the array's start. A `peer` of -1 is any rank."""
         data = Buffer(array, True)
-        return self._start(
-            "recv",
-            async_op,
-            data,
-            data.count,
-            data.dtype,
-            _number("peer", peer),
-            _number("tag", tag, 64),
-            None,
-        )
+        started = self.native.recv(data.address, data.count, data.dtype, peer, tag, async_op)
+        return self._follow(started, data)
 
     def sync(self, tensors: Mapping[str, Any], **options: Any) -> Sync:
         """Collective. A fused sync for gradients of the shapes and dtypes of `tensors`."""
         return Sync(self, tensors, **options)
-
-
-def _destroy(pointer: c_void_p, pending: list[Request]) -> int:
-    status: int = _abi.api.fusecomm_comm_destroy(pointer)
-    pending.clear()
-    return status

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusecomm import _abi, _binding
+from fusecomm import _C
 
 
 class NonFinite(NamedTuple):
@@ -12,9 +12,8 @@ class NonFinite(NamedTuple):
     message: str
 
 
-def of_last_step(sync: _abi.Handle, names: Sequence[str]) -> NonFinite | None:
-    last = _abi.fill(_binding.NonFinite(), "sync_non_finite", sync)
-    if not last.found:
+def of_last_step(sync: _C.Sync, names: Sequence[str]) -> NonFinite | None:
+    if (last := sync.non_finite()) is None:
         return None
-    rank = last.rank if last.rank >= 0 else None
-    return NonFinite(rank, names[last.tensor], last.message.decode(errors="replace"))
+    rank, tensor, message = last
+    return NonFinite(rank if rank >= 0 else None, names[tensor], message)

@@ -1,15 +1,15 @@
 """The fused gradient sync on NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import byref
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from fusecomm import _abi, _binding
+from fusecomm import _C
 from fusecomm._arrays import Buffer, abi_dtype, array_at, view_of
-from fusecomm._residuals import Residuals, State
+from fusecomm.error_feedback import Residuals, State
+from fusecomm.inspection import Inspectable
 from fusecomm.non_finite import NonFinite, of_last_step
 
 
@@ -23,7 +23,7 @@ class Sync:
 
     def __init__(
         self,
-        comm: Any,
+        comm: Inspectable,
         tensors: Mapping[str, Any],
         *,
         bucket_size: int = 32 << 20,
@@ -32,32 +32,22 @@ class Sync:
         find_non_finite: bool = False,
         error_feedback: bool = True,
     ) -> None:
-        wires = {
-            "float32": _binding.FLOAT32,
-            "bfloat16": _binding.BFLOAT16,
-            "float16": _binding.FLOAT16,
-            "int8": _binding.INT8,
-        }
+        wires = ("float32", "bfloat16", "float16", "int8")
         if wire_dtype not in wires or bucket_size < 1:
             raise ValueError(f"bucket_size must be at least 1, and wire_dtype one of {list(wires)}")
         arrays = {name: view_of(each) for name, each in tensors.items()}
-        listed = (_binding.Tensor * len(arrays))(
-            *(
-                _binding.Tensor(name.encode(), each.size, abi_dtype(each.dtype))
-                for name, each in arrays.items()
-            )
-        )
-        options = _binding.SyncOptions(
+        # Its own, so that other calls between its marks cannot fall among its buckets.
+        own = comm.native.split(0, 0)
+        assert own is not None
+        self._native = _C.Sync(
+            own,
+            [(name, each.size, abi_dtype(each.dtype)) for name, each in arrays.items()],
             bucket_bytes=bucket_size,
             sum=not average,
-            wire_dtype=wires[wire_dtype],
-            find_non_finite=find_non_finite,
+            wire_dtype=_C.DType[wire_dtype.upper()],
+            find_non_finite=bool(find_non_finite),
             no_error_feedback=not error_feedback,
         )
-        # Its own, so that other calls between its marks cannot fall among its buckets.
-        own = _abi.Handle("comm", _abi.get("comm_split", comm, 0, 0, None))
-        pointer = _abi.get("sync_create", own, listed, len(listed), byref(options))
-        self._handle = _abi.Handle("sync", pointer, own)
         self._indices = {name: index for index, name in enumerate(arrays)}
         quantised = {
             name: (self._indices[name], each.size)
@@ -66,26 +56,21 @@ class Sync:
         }
         self._residuals = Residuals(
             own,
-            self._handle,
+            self._native,
             quantised,
             lambda shape: np.zeros(shape, np.float32),
             lambda row: int(row.ctypes.data),
         )
         self.gradients: Mapping[str, Any] = MappingProxyType(
             {
-                name: array_at(
-                    _abi.get("sync_view", self._handle, index).value,
-                    each.shape,
-                    each.dtype,
-                    self._handle,
-                )
+                name: array_at(self._native.view(index), each.shape, each.dtype, self._native)
                 for index, (name, each) in enumerate(arrays.items())
             }
         )
 
     def mark_ready(self, name: str) -> None:
         """Its bucket starts when that is full. Until finish(), leave the gradient alone."""
-        _abi.call("sync_mark_ready", self._handle, self._indices[name])
+        self._native.mark_ready(self._indices[name])
 
     def add(self, name: str, gradient: Any) -> None:
         """Copies `gradient` to its bucket, and marks it ready."""
@@ -96,11 +81,12 @@ class Sync:
             )
         if np.may_share_memory(given, place):
             given = given.copy()
-        _abi.call("sync_add", self._handle, self._indices[name], Buffer(given, False))
+        dense = Buffer(given, False)
+        self._native.add(self._indices[name], dense.address)
 
     def finish(self) -> None:
         """Collective. A gradient that this rank has not marked counts as zero."""
-        _abi.call("sync_finish", self._handle)
+        self._native.finish()
 
     def state_dict(self) -> dict[str, Any]:
         """Between steps. This rank's share of what int8's error feedback still owes."""
@@ -113,4 +99,4 @@ class Sync:
     @property
     def non_finite(self) -> NonFinite | None:
         """With find_non_finite: who made the last step's result infinite or NaN, if it is."""
-        return of_last_step(self._handle, list(self._indices))
+        return of_last_step(self._native, list(self._indices))

@@ -67,18 +67,13 @@ def test_the_abi_has_all_of_the_baseline(tree):
     assert set(current) - set(baseline) == set(), "add these to the baseline"
 
 
-def test_the_python_binding_is_that_of_the_headers_and_has_the_compilers_layout(tree):
-    from fusecomm import _binding
+def test_the_stubs_are_those_of_the_native_module(tmp_path):
+    import fusecomm
 
-    generated = output(sys.executable, "python/generate_binding.py", tree / "include")
-    assert generated == Path(_binding.__file__).read_text(), "run python/generate_binding.py"
-    fields = re.findall(
-        r"^fusecomm_(\w+) \+(\d+): .*?(\w+)(?:\)\(.*)?$", "\n".join(describe_abi(tree)), re.M
-    )
-    assert len(fields) > 100
-    for struct, offset, field in fields:
-        ours = getattr(_binding, struct.title().replace("_", ""))
-        assert getattr(ours, field).offset == int(offset), (struct, field)
+    python, stubs = Path(os.environ["BUILD_PREFIX"], "bin/python"), tmp_path / "_C.pyi"
+    output(python, "-m", "nanobind.stubgen", "-m", "fusecomm._C", "-o", stubs)
+    committed = Path(fusecomm.__file__).with_name("_C.pyi").read_text()
+    assert stubs.read_text() == committed, "run ./dev stubs"
 
 
 def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tree):

@@ -117,7 +117,8 @@ TEST_CASE("option structs of earlier and later releases work, unless they ask fo
 
     fusecomm_comm_info info{.struct_size = offsetof(fusecomm_comm_info, hosts), .hosts = 99};
     EXPECT_OK(fusecomm_comm_get_info(self.comm(), &info));
-    EXPECT(std::strcmp(info.backend, "shm") == 0 && info.hosts == 99);
+    EXPECT(std::strcmp(info.backend, "shm") == 0);
+    EXPECT(info.hosts == 99);
   });
 }
 

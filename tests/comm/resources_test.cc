@@ -31,8 +31,8 @@ void Forbid(uint32_t system_call, uint32_t error) {
        BPF_JUMP(BPF_JMP | BPF_JEQ, system_call, 1, 0), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | error)});
   const sock_fprog program{filter.size(), filter.data()};
-  EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+  EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+  EXPECT(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
 }
 
 void RunLargeAndSmall(Rank& self) {
@@ -172,7 +172,8 @@ TEST_CASE("a forked child cannot use or tear down its parent's communicator") {
       _exit(0);
     }
     int status = -1;
-    EXPECT(waitpid(child, &status, 0) == child && status == 0);
+    EXPECT(waitpid(child, &status, 0) == child);
+    EXPECT(status == 0);
     RunLargeAndSmall(self);
   });
 }

@@ -29,7 +29,7 @@ assert torch.distributed.get_world_size() == 2
 assert WRAPPED or "deepspeed" in dir()
 """
 SPY = """
-from fusecomm.torch._reducer import Reducer
+from fusecomm.torch.data_parallel.reducer import Reducer
 WRAPPED, end = [], Reducer.end
 Reducer.end = lambda self: WRAPPED.append(end(self))
 """

@@ -70,8 +70,9 @@ TEST_CASE("float32 may travel in 16 bits, rounded on the way in and out", "[shor
     model.Finish();
     const auto mean = static_cast<float>(tools::RoundScalar(
         wire, (tools::RoundScalar(wire, 0.1F) + tools::RoundScalar(wire, 0.7F)) / 2));
-    EXPECT(mean != 0.4F && model.Gradient(0) == Floats(1000, mean) &&
-           model.Gradient(1) == Floats(9, mean));
+    EXPECT(mean != 0.4F);
+    EXPECT(model.Gradient(0) == Floats(1000, mean));
+    EXPECT(model.Gradient(1) == Floats(9, mean));
   });
 }
 
@@ -89,7 +90,8 @@ TEST_CASE("the norm and the non-finite flag cost one collective") {
       EXPECT_OK(fusecomm_sync_norm(model.sync(), &norm, &non_finite));
       EXPECT(cpp::Get(fusecomm_comm_get_counters, self.comm()).collectives == before + 1);
       const bool first_step = fusecomm_sync_collectives(model.sync()) < (sharding == 0 ? 3 : 5);
-      EXPECT(first_step ? norm == 60 && non_finite == 0 : non_finite == 1);
+      if (first_step) EXPECT(norm == 60);
+      EXPECT(non_finite == (first_step ? 0 : 1));
     }
   });
 }

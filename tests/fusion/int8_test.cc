@@ -52,7 +52,9 @@ TEST_CASE("int8 is near the average, and the same bits on all ranks however it i
       const Gradients own = RandomGradients(self.rank, step);
       const Gradients average = Step(exact, own);
       const Gradients result = Step(plain, own);
-      EXPECT(result != average && Step(rebuilt, own) == result && Step(bound, own) == result);
+      EXPECT(result != average);
+      EXPECT(Step(rebuilt, own) == result);
+      EXPECT(Step(bound, own) == result);
       rebuilt.Rebuild(FUSECOMM_REBUILD_ORDER);
       const Gradients shards = Step(sharded, own);
       for (size_t i = 0; i < result.size(); ++i) {
@@ -78,7 +80,11 @@ TEST_CASE("error feedback delivers what is too small for any one step") {
     const Model model(self, {2}, {.wire_dtype = FUSECOMM_INT8, .no_error_feedback = no_feedback});
     float total = 0;
     for (int step = 0; step < kSteps; ++step) total += Step(model, {{1, 0.001F}})[0][1];
-    EXPECT(no_feedback == 1 ? total == 0 : std::abs(total - kSteps * 0.001F) < 1.0F / 127);
+    if (no_feedback == 1) {
+      EXPECT(total == 0);
+    } else {
+      EXPECT(std::abs(total - kSteps * 0.001F) < 1.0F / 127);
+    }
   });
 }
 
@@ -89,8 +95,11 @@ TEST_CASE("infinities and NaNs stay in their places, and no extreme step spoils 
       return Step(model, {self.rank == self.size - 1 ? values : Floats(5)})[0];
     };
     const Floats odd = from_last({NAN, INFINITY, -INFINITY, 2, 0});
-    EXPECT(std::isnan(odd[0]) && odd[1] == INFINITY && odd[2] == -INFINITY);
-    EXPECT(std::abs(odd[3] - 2) < 0.02 && odd[4] == 0);
+    EXPECT(std::isnan(odd[0]));
+    EXPECT(odd[1] == INFINITY);
+    EXPECT(odd[2] == -INFINITY);
+    EXPECT(std::abs(odd[3] - 2) < 0.02);
+    EXPECT(odd[4] == 0);
     for (const float extreme : {FLT_MAX, 1e30F, 1e-38F, FLT_TRUE_MIN}) {
       const Floats result = from_last({extreme, -extreme / 3, 0, 0, 0});
       EXPECT(std::abs(result[0] - extreme) <= extreme / 50);
@@ -112,7 +121,8 @@ TEST_CASE("a sync with the saved residuals goes on with the same bits") {
     EXPECT_OK(fusecomm_sync_get_residuals(first.sync(), 0, saved[0].data(), saved[1].data()));
     EXPECT_OK(fusecomm_sync_set_residuals(resumed.sync(), 0, saved[0].data(), saved[1].data()));
     const Gradients expected = Step(first, {own});
-    EXPECT(Step(resumed, {own}) == expected && Step(fresh, {own}) != expected);
+    EXPECT(Step(resumed, {own}) == expected);
+    EXPECT(Step(fresh, {own}) != expected);
     saved[0][7] = NAN;
     EXPECT_ERROR(fusecomm_sync_set_residuals(fresh.sync(), 0, saved[0].data(), saved[1].data()),
                  FUSECOMM_INVALID_ARGUMENT, "'t0' is not finite");

@@ -59,7 +59,9 @@ TEST_CASE("the rank and the tensor that bring a NaN or an infinity are named, an
         const Spoiled spoiled{static_cast<int>(random() % self.size), tensor, element,
                               std::array{std::nanf(""), kInfinity, -kInfinity}[random() % 3]};
         const fusecomm_non_finite report = Step(self, model, {spoiled});
-        EXPECT(report.found == 1 && report.rank == spoiled.rank && report.tensor == tensor);
+        EXPECT(report.found == 1);
+        EXPECT(report.rank == spoiled.rank);
+        EXPECT(report.tensor == tensor);
         if (options.sharding != 0) continue;
         Floats result = model.Gradient(tensor);
         EXPECT(!std::isfinite(std::exchange(result[element], static_cast<float>(self.size))));
@@ -76,7 +78,9 @@ TEST_CASE("an overflow is nobody's fault, and does not hide those who are at fau
       const Model model(self, kCounts, options);
       const float large = options.wire_dtype == FUSECOMM_FLOAT16 ? 6e4F : 3e38F;
       fusecomm_non_finite report = Step(self, model, {{0, 4, 9, large}, {3, 4, 9, large}});
-      EXPECT(report.found == 1 && report.rank == -1 && report.tensor == 4);
+      EXPECT(report.found == 1);
+      EXPECT(report.rank == -1);
+      EXPECT(report.tensor == 4);
       EXPECT(
           std::string(report.message).starts_with("the sum of the gradients of 't4' overflowed"));
 
@@ -86,9 +90,10 @@ TEST_CASE("an overflow is nobody's fault, and does not hide those who are at fau
                      {3, 6, 1, kInfinity},
                      {2, 6, 1, -kInfinity},
                      {2, 1, 5, kInfinity}});
-      EXPECT(report.rank == 2 && report.tensor == 6);
-      EXPECT(std::string(report.message).starts_with("rank 2's gradient of 't6'") &&
-             std::string(report.message).ends_with("of rank 3"));
+      EXPECT(report.rank == 2);
+      EXPECT(report.tensor == 6);
+      EXPECT(std::string(report.message).starts_with("rank 2's gradient of 't6'"));
+      EXPECT(std::string(report.message).ends_with("of rank 3"));
     }
   });
 }
@@ -104,7 +109,9 @@ TEST_CASE("gradients of every float type are watched, as soon as the variable is
     for (const size_t tensor : {0, 1}) EXPECT_OK(fusecomm_sync_mark_ready(model.sync(), tensor));
     model.Finish();
     const auto report = cpp::Get(fusecomm_sync_non_finite, model.sync());
-    EXPECT(report.found == 1 && report.rank == 1 && report.tensor == 1);
+    EXPECT(report.found == 1);
+    EXPECT(report.rank == 1);
+    EXPECT(report.tensor == 1);
   });
 }
 
@@ -127,10 +134,14 @@ TEST_CASE("with int8, and with several levels of hosts, the culprit and an overf
       const Model model(self, kCounts, options);
       const int last = self.size - 1;
       fusecomm_non_finite report = Step(self, model, {{last, 6, 77, kInfinity}});
-      EXPECT(report.found == 1 && report.rank == last && report.tensor == 6);
+      EXPECT(report.found == 1);
+      EXPECT(report.rank == last);
+      EXPECT(report.tensor == 6);
       const float large = options.wire_dtype == FUSECOMM_FLOAT16 ? 6e4F : 3e38F;
       report = Step(self, model, {{0, 4, 9, large}, {last, 4, 9, large}});
-      EXPECT(report.found == 1 && report.rank == -1 && report.tensor == 4);
+      EXPECT(report.found == 1);
+      EXPECT(report.rank == -1);
+      EXPECT(report.tensor == 4);
     }
   });
 }

@@ -27,7 +27,7 @@ void ExpectShardedStep(Rank& self, const std::vector<size_t>& counts,
     model.Finish();
     for (size_t tensor = 0; tensor < counts.size(); ++tensor) {
       const auto shard = cpp::Get(fusecomm_sync_shard, model.sync(), tensor);
-      EXPECT(options.whole_tensors == 0 || shard.count == 0 || shard.count == counts[tensor]);
+      if (options.whole_tensors != 0 && shard.count != 0) EXPECT(shard.count == counts[tensor]);
       const Floats gradient = Fetch(self, shard.gradient, shard.count);
       EXPECT(gradient == Ramp(shard.start, shard.count, step + sum_of_ranks));
       Put(self, shard.parameter, gradient);
@@ -85,9 +85,9 @@ TEST_CASE("a sharded average has the bits of the plain one") {
       model->Finish();
     }
     const auto shard = cpp::Get(fusecomm_sync_shard, sharded.sync(), 0);
-    EXPECT(shard.count > 4990 &&
-           Fetch(self, shard.gradient, shard.count) ==
-               Fetch(self, static_cast<float*>(plain.View(0)) + shard.start, shard.count));
+    EXPECT(shard.count > 4990);
+    EXPECT(Fetch(self, shard.gradient, shard.count) ==
+           Fetch(self, static_cast<float*>(plain.View(0)) + shard.start, shard.count));
   });
 }
 

@@ -60,15 +60,18 @@ TEST_CASE("a full bucket starts at once, in plan order, and has its own handle",
   RunRanks(GENERATE(from_range(EveryPlace(2))), [](Rank& self) {
     const Model model(self, {100, 100, 100, 100, 100}, {.bucket_bytes = 1024, .sum = 1});
     for (const size_t tensor : {2, 1, 4}) model.Produce(tensor, 1);
-    EXPECT(!model.HasStarted(0) && !model.HasStarted(1));
+    EXPECT(!model.HasStarted(0));
+    EXPECT(!model.HasStarted(1));
     model.Produce(3, 5);
-    EXPECT(model.HasStarted(1) && !model.HasStarted(2));
+    EXPECT(model.HasStarted(1));
+    EXPECT(!model.HasStarted(2));
     EXPECT_OK(fusecomm_wait(cpp::Get(fusecomm_sync_bucket_request, model.sync(), 0)));
     EXPECT(model.Gradient(3) == Floats(100, 10));
     model.Produce(0, 1);
     model.Finish();
     const auto counters = cpp::Get(fusecomm_comm_get_counters, self.comm());
-    EXPECT(counters.fused_collectives == 3 && counters.fused_tensors == 5);
+    EXPECT(counters.fused_collectives == 3);
+    EXPECT(counters.fused_tensors == 5);
   });
 }
 
@@ -81,7 +84,8 @@ TEST_CASE("callers may start the buckets themselves, in any one order") {
     EXPECT(!model.HasStarted(0));
     for (const size_t bucket : {1, 0}) EXPECT_OK(fusecomm_sync_start_bucket(model.sync(), bucket));
     model.Finish();
-    EXPECT(model.Gradient(0) == Floats(8, 0.5) && model.Gradient(1) == Floats(8, 1.5));
+    EXPECT(model.Gradient(0) == Floats(8, 0.5));
+    EXPECT(model.Gradient(1) == Floats(8, 1.5));
   });
 }
 
@@ -150,6 +154,25 @@ TEST_CASE("a rebuilt plan follows the order of arrival on all ranks") {
       order.insert(order.end(), info.tensors, info.tensors + info.tensor_count);
     }
     EXPECT(order == std::vector<size_t>{0, 2, 1, 3});
+  });
+}
+
+TEST_CASE("all ranks learn of a gradient that changed after one of them had marked it") {
+  RunRanks("aa", [](Rank& self) {
+    const Model model(self, {4, 4, 4}, {});
+    EXPECT_ERROR(fusecomm_sync_mark_stale(model.sync(), 0), FUSECOMM_INVALID_ARGUMENT,
+                 "not been marked");
+    for (const bool is_late : {true, false}) {
+      model.Produce(self.rank, 1);
+      if (is_late && self.rank == 1) EXPECT_OK(fusecomm_sync_mark_stale(model.sync(), 1));
+      model.Finish();
+      std::array<uint8_t, 3> usage{};
+      EXPECT_OK(fusecomm_sync_unused(model.sync(), usage.data()));
+      EXPECT(usage == std::array<uint8_t, 3>{FUSECOMM_GRADIENT_USED,
+                                             static_cast<uint8_t>(is_late ? FUSECOMM_GRADIENT_STALE
+                                                                          : FUSECOMM_GRADIENT_USED),
+                                             FUSECOMM_GRADIENT_UNUSED});
+    }
   });
 }
 

@@ -128,7 +128,11 @@ void ExpectExactStep(Rank& self, const fusecomm_pipeline_options& options) {
   loss /= options.micro_batches;
 
   const double trained = cpp::Get(fusecomm_pipeline_train, pipeline.get(), &work);
-  EXPECT(self.rank == 0 || self.rank == self.size - 1 ? trained == loss : std::isnan(trained));
+  if (self.rank == 0 || self.rank == self.size - 1) {
+    EXPECT(trained == loss);
+  } else {
+    EXPECT(std::isnan(trained));
+  }
   EXPECT(cpp::Get(fusecomm_pipeline_evaluate, pipeline.get(), &work) == loss);
   for (int chunk = 0; chunk < options.chunks; ++chunk) {
     const bool upward = options.schedule == FUSECOMM_SCHEDULE_ZB_V && chunk == 1;
@@ -193,7 +197,8 @@ TEST_CASE("replicas average each chunk's gradients, and tied weights are summed 
         self, stages, {.schedule = schedule, .micro_batches = 4, .chunks = 2, .tied = 1});
     for (const uint64_t steps : {1, 2}) {
       EXPECT_OK(fusecomm_pipeline_train(pipeline.get(), &work, nullptr));
-      EXPECT(*gradient(stage) == mean(0) + mean(3) && *gradient(1 - stage) == mean(2 - stage));
+      EXPECT(*gradient(stage) == mean(0) + mean(3));
+      EXPECT(*gradient(1 - stage) == mean(2 - stage));
       EXPECT(fusecomm_sync_collectives(chain.syncs[0]) == steps);
     }
   });

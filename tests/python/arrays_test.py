@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import tempfile
 import threading
 import time
 
@@ -14,33 +15,34 @@ import pytest
 import torch
 
 import fusecomm
+from rank_reports import assert_all_passed, reporting
 
 
 def on_ranks(size, **variables):
-    def run_rank(body, rank, port):
+    def run_rank(body, rank, port, folder):
         os.environ.update(
             variables,
             FUSECOMM_RANK=str(rank),
             FUSECOMM_WORLD_SIZE=str(size),
             FUSECOMM_RENDEZVOUS=f"127.0.0.1:{port}",
         )
-        with fusecomm.Communicator(timeout=30) as comm:
+        with reporting(folder, rank), fusecomm.Communicator(timeout=30) as comm:
             body(comm, rank)
 
     def run(body):
-        with socket.socket() as holder:
+        with socket.socket() as holder, tempfile.TemporaryDirectory() as folder:
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("127.0.0.1", 0))
             fork = multiprocessing.get_context("fork")
             ranks = [
-                fork.Process(target=run_rank, args=(body, rank, holder.getsockname()[1]))
+                fork.Process(target=run_rank, args=(body, rank, holder.getsockname()[1], folder))
                 for rank in range(size)
             ]
             for each in ranks:
                 each.start()
             for each in ranks:
                 each.join()
-        assert [each.exitcode for each in ranks] == [0] * size
+            assert_all_passed(folder, {rank: each.exitcode for rank, each in enumerate(ranks)})
 
     return run
 

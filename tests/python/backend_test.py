@@ -269,3 +269,29 @@ def test_refused_calls_name_the_cause_and_harm_nothing():
             with pytest.raises(RuntimeError, match=words):
                 call()
         dist.barrier()
+
+
+def test_a_work_tells_its_result_and_a_group_its_failure():
+    from torch._C._distributed_c10d import ErrorType, WorkResult
+
+    @on_ranks(2)
+    def _(rank, size):
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        beside = dist.new_group()
+        for count, result, error in (
+            (3, WorkResult.SUCCESS, ErrorType.SUCCESS),
+            (3 + rank, WorkResult.COMM_ERROR, ErrorType.COMM_ERROR),
+        ):
+            work = dist.all_reduce(torch.ones(count), async_op=True)
+            assert WorkResult(work.get_future_result().wait()) == result
+            assert not hasattr(backend, "get_error") or backend.get_error() == error
+            beside.barrier().wait()
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this PyTorch has no gather_single")
+def test_gather_into_one_tensor():
+    @on_ranks(3)
+    def _(rank, size):
+        whole = torch.zeros(3, 2) if rank == 1 else None
+        dist.gather_single(torch.full((2,), float(rank)), whole, dst=1)
+        assert rank != 1 or whole.tolist() == [[0, 0], [1, 1], [2, 2]]

@@ -199,3 +199,18 @@ def test_a_checkpoint_of_version_1_resumes(listed):
         optimizer.load_state_dict(alone.state_dict())
         with pytest.raises(ValueError, match="version 3"):
             optimizer.load_state_dict(alone.state_dict() | {"version": 3})
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_shards_and_a_pickled_model_of_an_earlier_release_train_on(weights_only):
+    @on_ranks(3)
+    def _(rank, size):
+        reference = make()
+        train(reference, optim.AdamW(reference.parameters(), lr=0.01), steps=range(4))
+        model = torch.load("tests/data/pickled_model.pt", weights_only=False)
+        optimizer = ShardedOptimizer(model, optim.AdamW)
+        shards = torch.load("tests/data/optimizer_shards_v2.pt", weights_only=weights_only)
+        optimizer.load_state_dict(shards)
+        train(model, optimizer, rank, size, [3])
+        assert isinstance(model, DataParallel)
+        assert_same_weights(model, reference)

@@ -127,7 +127,7 @@ def test_pipelines_follow_one_process():
 @pytest.mark.parametrize("size", [2, 3])
 def test_programs_follow_one_process(size):
     outcomes = count_outcomes(Ranks(size), PROGRAMS)
-    assert outcomes["equal"] > 0.8 * outcomes.total()
+    assert outcomes["equal"] >= 0.93 * outcomes.total()
 
 
 @pytest.mark.parametrize("later", ["backward_through_module", "backward_of_penalty"])

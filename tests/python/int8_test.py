@@ -12,6 +12,7 @@ import fusecomm
 from command import report
 from fusecomm.sync import Sync
 from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer
+from fusecomm.torch.backend.communicator import TensorCommunicator
 from torch_ranks import on_ranks
 
 APART = {"FUSECOMM_BACKEND": "tcp"}
@@ -68,7 +69,7 @@ def test_on_fewer_hosts_all_that_was_owed_is_kept():
 
         model, optimizer = make()
         train(model, optimizer, rank, range(2))
-        saved = model._reducer.comm.all_gather(model.error_feedback_state())
+        saved = model.communicator().all_gather(model.error_feedback_state())
         pair = torch.distributed.new_group([0, 1])
         if rank < 2:
             smaller = DataParallel(model.module.cpu(), pair, wire_dtype=torch.int8)
@@ -77,7 +78,7 @@ def test_on_fewer_hosts_all_that_was_owed_is_kept():
             with pytest.raises(ValueError, match="later fusecomm"):
                 smaller.load_error_feedback_state(saved[rank] | {"version": 2})
             smaller.load_error_feedback_state(saved)
-            now = smaller._reducer.comm.all_gather(smaller.error_feedback_state())
+            now = smaller.communicator().all_gather(smaller.error_feedback_state())
             assert owed(saved).any() and torch.allclose(owed(now), owed(saved), atol=1e-9)
         torch.distributed.barrier()
 
@@ -94,7 +95,7 @@ def test_a_tied_weight_needs_one_rounding_at_both_ends():
 def test_arrays_resume_from_a_saved_state():
     @on_ranks(2, **APART)
     def _(rank, size):
-        comm = fusecomm.torch.Communicator.of()
+        comm = TensorCommunicator.of()
         gradient = np.random.default_rng(rank).normal(size=300).astype(np.float32)
         first, resumed = (Sync(comm, {"w": gradient}, wire_dtype="int8") for _ in "ab")
 

@@ -164,10 +164,10 @@ def test_counts_that_do_not_fit_are_refused_on_all_stages_and_harm_nothing():
         assert pipeline.evaluate(inputs, inputs, tokens=[2, 0]) == 1
 
 
-def test_with_activation_shape_an_input_is_one_argument_whatever_it_is():
+def test_with_activation_shape_an_input_is_unpacked_as_without_it():
     class First(nn.Module):
-        def forward(self, pair):
-            return pair[0] + pair[1]
+        def forward(self, left, right):
+            return left + right
 
     @on_ranks(2)
     def _(rank, size):

@@ -224,5 +224,5 @@ def test_a_failure_that_no_shrinking_cures_ends_the_job():
         model = DataParallel(nn.Linear(2, 2), survive=True)
         with pytest.raises(fusecomm.Error, match="again and again.*on purpose"):
             for _ in model.steps(100):
-                fusecomm._abi.call("comm_abort", model._reducer.comm, b"on purpose")
+                model.communicator().native.abort("on purpose")
                 model(torch.ones(2)).sum().backward()

@@ -38,8 +38,10 @@ void ExpectFallback(const char* reason, fusecomm_evidence active = FUSECOMM_NO) 
   EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
   Reduce(comm.get(), 10'000, Op::kSum);
   const fusecomm_sharp_status status = StatusOf(comm.get());
-  EXPECT(status.requested == FUSECOMM_SHARP_AUTO && status.active == active &&
-         status.in_switch == 0 && status.largest_bytes == 0);
+  EXPECT(status.requested == FUSECOMM_SHARP_AUTO);
+  EXPECT(status.active == active);
+  EXPECT(status.in_switch == 0);
+  EXPECT(status.largest_bytes == 0);
   EXPECT(std::string(status.reason).find(reason) != std::string::npos);
 }
 
@@ -67,16 +69,17 @@ TEST_CASE(
         EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
         EXPECT(Environment() == before);
         Reduce(comm.get(), 10'000, Op::kAvg);
-        EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES && StatusOf(comm.get()).in_switch == 1 &&
-               StatusOf(comm.get()).fallbacks == 0);
+        EXPECT(StatusOf(comm.get()).active == FUSECOMM_YES);
+        EXPECT(StatusOf(comm.get()).in_switch == 1);
+        EXPECT(StatusOf(comm.get()).fallbacks == 0);
         Reduce(comm.get(), 10'000, Op::kProd);
-        EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
-               std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
+        EXPECT(StatusOf(comm.get()).fallbacks == 1);
+        EXPECT(std::string(StatusOf(comm.get()).reason).ends_with("that the switch cannot do"));
 
         const cpp::Comm other = cpp::Create(fusecomm_comm_split, comm.get(), 0, 0, nullptr);
         Reduce(other.get(), 10'000, Op::kSum);
-        EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF &&
-               StatusOf(other.get()).in_switch == 0);
+        EXPECT(StatusOf(other.get()).requested == FUSECOMM_SHARP_OFF);
+        EXPECT(StatusOf(other.get()).in_switch == 0);
       });
 }
 
@@ -140,7 +143,8 @@ TEST_CASE("the status has the sizes at which NCCL uses the switch, and what it p
     cpp::Comm comm;
     EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
     const fusecomm_sharp_status status = StatusOf(comm.get());
-    EXPECT(status.smallest_bytes == 256 * kKiB && status.largest_bytes == largest);
+    EXPECT(status.smallest_bytes == 256 * kKiB);
+    EXPECT(status.largest_bytes == largest);
     EXPECT(
         std::string(status.reason) ==
         (largest == 32 * kMiB
@@ -215,8 +219,8 @@ TEST_CASE("a sharding group needs the switch for its own calls, and uneven shard
     cpp::Comm comm;
     EXPECT_OK(Open(FUSECOMM_SHARP_REQUIRE, comm));
     const fusecomm_evidence expected = does_shards ? FUSECOMM_YES : FUSECOMM_NO;
-    EXPECT(StatusOf(comm.get()).reduce_scatter == expected &&
-           StatusOf(comm.get()).all_gather == expected);
+    EXPECT(StatusOf(comm.get()).reduce_scatter == expected);
+    EXPECT(StatusOf(comm.get()).all_gather == expected);
     const fusecomm_grid_options options{
         .struct_size = sizeof(options), .sharding = 2, .sharp = FUSECOMM_SHARP_REQUIRE};
     fusecomm_grid* grid = nullptr;
@@ -231,8 +235,8 @@ TEST_CASE("a sharding group needs the switch for its own calls, and uneven shard
     const std::array<size_t, 2> counts = {1000, 2000};
     EXPECT_OK(fusecomm_reduce_scatterv(comm.get(), data, data + 5000, counts.data(),
                                        FUSECOMM_FLOAT32, FUSECOMM_SUM, &kOnDevice, nullptr));
-    EXPECT(StatusOf(comm.get()).fallbacks == 1 &&
-           std::string(StatusOf(comm.get()).reason).find("uneven") != std::string::npos);
+    EXPECT(StatusOf(comm.get()).fallbacks == 1);
+    EXPECT(std::string(StatusOf(comm.get()).reason).find("uneven") != std::string::npos);
   });
 }
 
@@ -240,7 +244,8 @@ TEST_CASE("NVLink SHARP is reported apart") {
   RunRanks(WithFabric("aa", "nvls"), [](Rank&) {
     cpp::Comm comm;
     EXPECT_OK(Open(FUSECOMM_SHARP_AUTO, comm));
-    EXPECT(StatusOf(comm.get()).nvls == FUSECOMM_YES && StatusOf(comm.get()).active == FUSECOMM_NO);
+    EXPECT(StatusOf(comm.get()).nvls == FUSECOMM_YES);
+    EXPECT(StatusOf(comm.get()).active == FUSECOMM_NO);
   });
 }
 
@@ -251,10 +256,10 @@ TEST_CASE("the grid gives SHARP to its data-parallel groups alone") {
     const auto along = [&](fusecomm_axis axis) {
       return StatusOf(fusecomm_grid_comm(grid.get(), axis));
     };
-    EXPECT(along(FUSECOMM_AXIS_DP).active == FUSECOMM_YES &&
-           along(FUSECOMM_AXIS_SHARDING).active == FUSECOMM_YES);
-    EXPECT(along(FUSECOMM_AXIS_PP).requested == FUSECOMM_SHARP_OFF &&
-           StatusOf(self.comm()).requested == FUSECOMM_SHARP_OFF);
+    EXPECT(along(FUSECOMM_AXIS_DP).active == FUSECOMM_YES);
+    EXPECT(along(FUSECOMM_AXIS_SHARDING).active == FUSECOMM_YES);
+    EXPECT(along(FUSECOMM_AXIS_PP).requested == FUSECOMM_SHARP_OFF);
+    EXPECT(StatusOf(self.comm()).requested == FUSECOMM_SHARP_OFF);
   });
 }
 

@@ -61,13 +61,16 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
                 assert printed.decode() == f"2.0 {is_bundled}\n", errors
 
 
-def test_the_pytorch_tests_pass_on_the_oldest_release():
+@pytest.mark.parametrize("release", ["oldest_torch", "newest_torch"])
+def test_the_pytorch_tests_pass_on_each_end_of_the_supported_releases(release, tmp_path):
+    python, site = f"{environment(release)}/bin/python", tmp_path / "site"
+    shell(f"{python} -m pip install --no-deps --target {site} {ROOT}", tmp_path)
     tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
-    variables = "PYTHONPATH=.:python:tests/support PATH=python/fusecomm/native/bin:$PATH"
+    variables = f"PYTHONPATH=.:{site}:tests/support PATH={site}/fusecomm/native/bin:$PATH"
     variables += " UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
     variables += " PYTHONUNBUFFERED="  # Unbuffered, the lines of ranks run into each other.
-    python = f"{environment('oldest_torch')}/bin/python"
     assert " passed" in shell(f"{variables} {python} -m pytest -p no:cacheprovider {tests}", ROOT)
+    assert " passed" in shell(f"{variables} {python} tests/pytorch_suite/run.py", ROOT)
 
 
 def test_the_tests_across_hosts_pass_on_the_oldest_ucx():

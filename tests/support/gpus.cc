@@ -8,11 +8,13 @@
 
 namespace fusecomm::test {
 
+constexpr const char* kNoDoubles = "the GPU doubles need the CUDA toolkit and nccl.h";
+
 bool IsShort() { return std::getenv("TEST_SHORT") != nullptr; }
 bool HasRealGpu() { return std::getenv("TEST_REAL_GPU") != nullptr; }
 
 World OnDoubles(World world) {
-  if (!std::filesystem::exists(kDoubles)) SKIP("the GPU doubles need the CUDA toolkit and nccl.h");
+  if (!std::filesystem::exists(kDoubles)) SKIP(kNoDoubles);
   world.memory = FUSECOMM_DEVICE;
   return world.With("FUSECOMM_CUDA_LIBRARY", kDoubles).With("FUSECOMM_NCCL_LIBRARY", kDoubles);
 }
@@ -29,6 +31,8 @@ std::vector<World> EveryPlace(int ranks, bool fixed_order) {
     if (fixed_order || !IsShort())
       worlds.push_back(OnGpus({std::string(ranks, 'a'), {{"FUSECOMM_REPRODUCIBLE", "1"}}}));
     if (!fixed_order) worlds.push_back(OnGpus({std::string(ranks, 'a'), {}}));
+  } else {
+    worlds.emplace_back(worlds.front()).why_skipped = kNoDoubles;
   }
   return worlds;
 }

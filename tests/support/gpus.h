@@ -24,8 +24,8 @@ inline constexpr const char* kDoubles = "tests/doubles/libgpu_doubles.so";
 World OnGpus(World world);
 World OnDoubles(World world);
 
-// Every host back end, and GPUs where there are any: in their reproducible mode, and unless a test
-// needs the `fixed_order`, in the default one.
+// Every host back end, and GPUs: in their reproducible mode, and unless a test needs the
+// `fixed_order`, in the default one. Without GPUs or doubles, that case is reported as skipped.
 std::vector<World> EveryPlace(int ranks, bool fixed_order = false);
 
 inline constexpr fusecomm_call_options kOnDevice{.struct_size = sizeof(kOnDevice),

@@ -3,7 +3,6 @@
 Usage: network_rank.py KIND COUNT [CALLS]. It starts, and later exits, on a line of input.
 """
 
-import ctypes
 import json
 import sys
 import time
@@ -11,7 +10,6 @@ import time
 import numpy as np
 
 import fusecomm
-from fusecomm._abi import library
 
 KINDS = [
     "all_reduce",
@@ -75,10 +73,11 @@ def main(kind, count, calls=1 << 30):
             assert np.all(call(comm, kind, int(count), step)), "wrong values"
     except fusecomm.Error as error:
         report = {"error": str(error), "at": time.monotonic()}
-        shrunk = ctypes.c_void_p()
-        library.fusecomm_comm_shrink(comm, ctypes.c_double(2.5), None, ctypes.byref(shrunk))
-        report["size"] = library.fusecomm_comm_size(shrunk)
-        report["why"] = None if shrunk else library.fusecomm_last_error().decode()
+        try:
+            shrunk = comm.native.shrink(2.5)
+            report |= {"size": shrunk.size, "why": None}
+        except fusecomm.Error as refusal:
+            report |= {"size": -1, "why": str(refusal)}
     print(json.dumps(report), flush=True)
     input()
 

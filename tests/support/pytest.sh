@@ -3,7 +3,8 @@
 set -euo pipefail
 site=$TEST_TMPDIR/site
 mkdir -p "$site"
-cp -RL python/fusecomm "$site"
+cp -RL python/fusecomm python/_fusecomm_autoload.py "$site"
+packaging/announce.sh "$site"
 packaging/install.sh "$BUILD_PREFIX" . "$site/fusecomm/native"
 
 export PATH=$site/fusecomm/native/bin:$PATH:/usr/sbin PYTHONPATH=$site:$PWD:$PWD/tests/support

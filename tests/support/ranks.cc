@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <sstream>
 #include <thread>
 
 #include "comm/os/socket.h"
@@ -73,6 +74,14 @@ void Expect(bool holds, const std::string& claim, const char* file, int line) {
   if (!holds) throw std::runtime_error(absl::StrCat(file, ":", line, ": expected ", claim));
 }
 
+void Expect(const Catch::ITransientExpression& values, const char* claim, const char* file,
+            int line) {
+  if (values.getResult()) return;
+  std::ostringstream shown;
+  shown << claim << ", but it is " << values;
+  Expect(false, shown.str(), file, line);
+}
+
 void ExpectStatus(fusecomm_status actual, fusecomm_status wanted,
                   std::initializer_list<std::string> words, const char* file, int line) {
   if (actual == FUSECOMM_OK && wanted == FUSECOMM_OK) return;
@@ -119,6 +128,7 @@ void Rank::Meet() {
 
 void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   if (IsOverRdma() && !SuitsRdma(world)) return;
+  if (world.why_skipped != nullptr) SKIP(world.why_skipped);
   const absl::StatusOr<ReservedPort> rendezvous = ReserveLoopbackPort();
   REQUIRE(rendezvous.ok());
   auto* board = static_cast<Board*>(

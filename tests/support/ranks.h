@@ -15,7 +15,15 @@
 #include "fusecomm.hpp"
 
 // Catch2's own assertions do not work in a forked rank. These end the rank and fail the test.
-#define EXPECT(...) ::fusecomm::test::Expect(__VA_ARGS__, #__VA_ARGS__, __FILE__, __LINE__)
+// As in CHECK, a comparison shows both its values, so && and || need parentheses.
+#define EXPECT(...)                                                                      \
+  do {                                                                                   \
+    CATCH_INTERNAL_START_WARNINGS_SUPPRESSION                                            \
+    CATCH_INTERNAL_SUPPRESS_PARENTHESES_WARNINGS                                         \
+    ::fusecomm::test::Expect(Catch::Decomposer() <= __VA_ARGS__, #__VA_ARGS__, __FILE__, \
+                             __LINE__);                                                  \
+    CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION                                             \
+  } while (false)
 #define EXPECT_OK(call) ::fusecomm::test::ExpectStatus(call, FUSECOMM_OK, {}, __FILE__, __LINE__)
 // The message must contain every one of the remaining arguments.
 #define EXPECT_ERROR(call, status, ...) \
@@ -24,6 +32,12 @@
 namespace fusecomm::test {
 
 void Expect(bool holds, const std::string& claim, const char* file, int line);
+void Expect(const Catch::ITransientExpression& values, const char* claim, const char* file,
+            int line);
+template <typename Value>
+void Expect(const Catch::ExprLhs<Value>& value, const char* claim, const char* file, int line) {
+  Expect(value.makeUnaryExpr(), claim, file, line);
+}
 void ExpectStatus(fusecomm_status actual, fusecomm_status wanted,
                   std::initializer_list<std::string> words, const char* file, int line);
 
@@ -40,6 +54,7 @@ struct World {
   std::string hosts;
   std::vector<std::pair<std::string, std::string>> variables;
   fusecomm_memory memory = FUSECOMM_HOST;  // Where the test keeps its buffers.
+  const char* why_skipped = nullptr;
   int patience_seconds = 200;
   int may_die = -1;  // This rank may end any way, and is killed if it outlasts the others.
 };

@@ -12,8 +12,7 @@ import time
 
 import numpy as np
 
-from fusecomm import _binding
-from fusecomm._abi import library
+from c_abi import FLOAT32, SUM, library
 
 VALUE = 1234.5
 
@@ -41,7 +40,7 @@ def main(wait):
         size, successor = library.fusecomm_comm_size(comm), ctypes.c_void_p()
         data = np.full(50_000, VALUE, "float32")
         where, count = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.size)
-        kind = _binding.FLOAT32, _binding.SUM
+        kind = FLOAT32, SUM
         summed = library.fusecomm_all_reduce(comm, where, where, count, *kind, None, None) == 0
         assert not summed or np.all(data == size * VALUE), "a wrong sum"
         if summed and reported is not comm:

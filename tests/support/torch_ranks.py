@@ -11,34 +11,36 @@ import torch._dynamo  # Optimizers import it, which would take every rank second
 import torch.distributed as dist
 
 import fusecomm.torch  # noqa: F401
+from rank_reports import assert_all_passed, reporting
 
 torch.set_num_threads(1)
 
 
-def _run_rank(body, rank, size, file, options, variables):
+def _run_rank(body, rank, size, folder, options, variables):
     # NCCL takes several ranks on one GPU only if it thinks that they are on different hosts.
     os.environ.update({"NCCL_HOSTID": str(rank), **variables})
     # After a fork PyTorch makes its thread pool anew, and autograd's threads would race to do it.
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    store = dist.FileStore(file, size)
-    dist.init_process_group(store=store, rank=rank, world_size=size, **options)
-    body(rank, size)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    with reporting(folder, rank):
+        store = dist.FileStore(f"{folder}/store", size)
+        dist.init_process_group(store=store, rank=rank, world_size=size, **options)
+        body(rank, size)
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 class Job:
     """Starts `body(rank, size)` on each rank."""
 
     def __init__(self, size, body, *, backend="fusecomm", timeout=60, device_id=None, **variables):
-        self._folder = tempfile.TemporaryDirectory()
+        self.folder = tempfile.TemporaryDirectory()
         options = {
             "backend": backend,
             "timeout": timedelta(seconds=timeout),
             "device_id": device_id,
         }
-        arguments = (size, f"{self._folder.name}/store", options, variables)
+        arguments = (size, self.folder.name, options, variables)
         fork = multiprocessing.get_context("fork")
         self.ranks = [
             fork.Process(target=_run_rank, args=(body, rank, *arguments)) for rank in range(size)
@@ -50,7 +52,6 @@ class Job:
         for process in self.ranks:
             process.kill()
             process.join()
-        self._folder.cleanup()
 
 
 def on_ranks(size, *, may_die=None, **options):
@@ -64,8 +65,8 @@ def on_ranks(size, *, may_die=None, **options):
             process.join(deadline - time.monotonic())
             if process.exitcode:
                 deadline = min(deadline, time.monotonic() + 2)
-        statuses = [process.exitcode for process in survivors]
+        statuses = {rank: each.exitcode for rank, each in enumerate(job.ranks) if rank != may_die}
         job.kill()
-        assert statuses == [0] * len(survivors)
+        assert_all_passed(job.folder.name, statuses)
 
     return run

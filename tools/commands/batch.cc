@@ -21,9 +21,8 @@ class BatchCommand final : public Command {
              "Tokens in an optimizer step");
     AddCount(app, "--micro-batch", given_.micro_batch, "Samples in one rank's forward pass");
     AddCount(app, "--accumulation", given_.accumulation, "Micro-batches in an optimizer step");
-    AddCount(app, "--seq-len,--sequence-length", given_.sequence_length, "Tokens in a sample");
-    AddCount(app, "--dataset-size,--dataset-samples", given_.dataset_samples,
-             "Samples in the data set");
+    AddCount(app, "--seq-len", given_.sequence_length, "Tokens in a sample");
+    AddCount(app, "--dataset-size", given_.dataset_samples, "Samples in the data set");
     AddCount(app, "--dataset-tokens", given_.dataset_tokens, "Tokens in the data set");
     AddCount(app, "--epochs", given_.epochs, "Passes over the data set (default: 1)");
     AddCount(app, "--token-budget", given_.token_budget, "Tokens to train on, instead of --epochs");

@@ -18,7 +18,7 @@ class GridCommand final : public Command {
     AddInteger(app, "--pp", shape_.pp, 1, kMaxWorldSize, "Pipeline stages (default: 1)");
     AddInteger(app, "--sharding", shape_.sharding, 1, kMaxWorldSize,
                "Ranks that hold one replica; divides dp (default: 1)");
-    AddInteger(app, "--world-size,--ranks", world_size_, 1, kMaxWorldSize,
+    AddInteger(app, "--world-size", world_size_, 1, kMaxWorldSize,
                "The ranks that the degrees must fit");
     app.add_option("--order", shape_.order, "The axis of adjacent ranks first (default: tp-dp-pp)")
         ->type_name("ORDER");

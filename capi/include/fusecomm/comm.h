@@ -90,6 +90,9 @@ fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
 /* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
 
+/* Local. The communicator's failure, if this rank knows of one. */
+fusecomm_status fusecomm_comm_check(fusecomm_comm* comm);
+
 /* After a failure: every survivor calls this, and gets a communicator without the ranks that are
  * gone, in the old order. A rank that is cut off, or has not called it after `wait_seconds` (0: the
  * timeout), is left out, provided that the others are a majority of those not seen to die. It

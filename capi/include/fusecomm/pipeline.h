@@ -180,6 +180,9 @@ typedef struct fusecomm_pipeline_work {
   /* For the schedules that split backward, where `backward` then fills in only its output. This
    * later gets the same turn without an output, and adds or marks the weights' gradients. */
   int (*backward_weights)(void* context, fusecomm_turn* turn);
+  /* Optional, for gradients that are complete only after this rank's last step. It is called then,
+   * and may still mark them: with it, no sync is flushed before. It fails as the others do. */
+  int (*end_of_backward)(void* context, const char** error);
 } fusecomm_pipeline_work;
 
 typedef struct fusecomm_pipeline fusecomm_pipeline;
@@ -196,6 +199,13 @@ fusecomm_status fusecomm_pipeline_set_micro_batches(fusecomm_pipeline* pipeline,
  * first and the last rank, and NaN on the others. */
 fusecomm_status fusecomm_pipeline_train(fusecomm_pipeline* pipeline,
                                         const fusecomm_pipeline_work* work, double* loss);
+
+/* With `tied`, inside `end_of_backward` of the first and the last rank, instead of `tied_gradient`.
+ * Sums the gradient between the two before it is marked, as a sharded sync needs. `*produced` says
+ * whether this rank has produced it, and becomes whether either has; pass zeros if not. A `count`
+ * of 0 is a frozen weight, and is refused unless both ranks give it. */
+fusecomm_status fusecomm_pipeline_sum_tied(fusecomm_pipeline* pipeline, void* gradient,
+                                           size_t count, fusecomm_dtype dtype, int* produced);
 
 /* Collective. The forward steps alone. Every rank gets the loss. */
 fusecomm_status fusecomm_pipeline_evaluate(fusecomm_pipeline* pipeline,

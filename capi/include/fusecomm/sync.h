@@ -53,6 +53,8 @@ typedef struct fusecomm_sync_options {
   int64_t find_non_finite;
   /* With FUSECOMM_INT8: what quantising loses is dropped, instead of added to the next step. */
   int64_t no_error_feedback;
+  /* The average is over ranks alone, for callers that have scaled each micro-batch's loss. */
+  int64_t sum_micro_batches;
 } fusecomm_sync_options;
 
 /* ---- The plan: which tensor lies where. ---- */
@@ -118,6 +120,16 @@ fusecomm_status fusecomm_sync_mark_ready(fusecomm_sync* sync, size_t tensor);
  * otherwise, and marks it ready. */
 fusecomm_status fusecomm_sync_add(fusecomm_sync* sync, size_t tensor, const void* gradient);
 
+/* The marked gradient has changed again, too late for its bucket. fusecomm_sync_unused() tells all
+ * ranks. */
+fusecomm_status fusecomm_sync_mark_stale(fusecomm_sync* sync, size_t tensor);
+
+/* Local. The arithmetic of fusecomm_sync_add(), for callers that do not know the number of
+ * micro-batches in advance: sets `sum` to `gradient` if `is_first`, and otherwise adds to it.
+ * `dtype` is float32 or a 16-bit float. `gpu` is FUSECOMM_GPU(n), or 0 for host memory. */
+fusecomm_status fusecomm_accumulate(const void* gradient, float* sum, size_t count,
+                                    fusecomm_dtype dtype, int is_first, int gpu, void* stream);
+
 /* Call it between micro-batches. Only the last one starts communication. */
 fusecomm_status fusecomm_sync_next_micro_batch(fusecomm_sync* sync);
 
@@ -169,7 +181,8 @@ fusecomm_status fusecomm_sync_non_finite(fusecomm_sync* sync, fusecomm_non_finit
  * or NaN, for one small all-reduce. Either pointer may be NULL. */
 fusecomm_status fusecomm_sync_norm(fusecomm_sync* sync, double* norm, int* non_finite);
 
-/* Sets one byte for each tensor: 1 if no rank produced its gradient. */
+/* Sets one byte for each tensor: whether no rank produced its gradient, or any marked it stale. */
+enum { FUSECOMM_GRADIENT_USED = 0, FUSECOMM_GRADIENT_UNUSED = 1, FUSECOMM_GRADIENT_STALE = 2 };
 fusecomm_status fusecomm_sync_unused(fusecomm_sync* sync, uint8_t* unused);
 
 typedef int32_t fusecomm_rebuild;

@@ -19,8 +19,8 @@ Task HierarchicalBackend::RunCollective(const Call& call, uint64_t sequence) {
   return collectives_.Run(call, sequence);
 }
 
-void HierarchicalBackend::Finished(uint64_t sequence) {
-  SharedMemoryBackend::Finished(sequence);
+void HierarchicalBackend::NoteFinished(uint64_t sequence) {
+  SharedMemoryBackend::NoteFinished(sequence);
   control_.NoteFinished(sequence);
 }
 

@@ -9,16 +9,19 @@
 
 namespace fusecomm::hierarchical {
 
-class HierarchicalBackend final : public shm::SharedMemoryBackend {
+class HierarchicalBackend final : public shm::SharedMemoryBackend, public OtherHosts {
  public:
   HierarchicalBackend(int rank, Topology topology, shm::Host& local,
                       std::shared_ptr<Transport> transport, LinkListener& listener, Health& health)
-      : SharedMemoryBackend(local),
+      : SharedMemoryBackend(local, [this](auto memory) { return transport_->Register(memory); }),
         transport_(std::move(transport)),
         hierarchy_{rank, std::move(topology), local, *transport_, health},
         collectives_(hierarchy_),
         control_(*transport_, hierarchy_.size(), listener, health),
-        detector_(hierarchy_, control_) {}
+        detector_(hierarchy_, control_) {
+    parts_.small = nullptr;
+    parts_.other_hosts = this;
+  }
   // Transfers point into the other members.
   ~HierarchicalBackend() override { transport_->Close(); }
 
@@ -31,13 +34,12 @@ class HierarchicalBackend final : public shm::SharedMemoryBackend {
 
   const char* name() const override;
   int connections() const override;
-  uint64_t network_bytes() const override { return transport_->sent_bytes(); }
-  bool BeginSmall(const Operation& /*operation*/) override { return false; }
-  void Finished(uint64_t sequence) override;
+  uint64_t sent_bytes() const override { return transport_->sent_bytes(); }
+  void NoteFinished(uint64_t sequence) override;
   bool Awaits(int peer) const override;
   Duration LagBehind(int peer, Departure departure, const Operation& running) const override;
-  Link* LinkTo(int peer) override {
-    return hierarchy_.IsLocal(peer) ? SharedMemoryBackend::LinkTo(peer) : &control_;
+  Link& LinkTo(int peer) override {
+    return hierarchy_.IsLocal(peer) ? SharedMemoryBackend::LinkTo(peer) : control_;
   }
   void SendStatusMessage(const StatusMessage& message) override { control_.SendStatus(message); }
   std::vector<StatusMessage> TakeStatusMessages() override { return control_.TakeStatuses(); }
@@ -47,9 +49,6 @@ class HierarchicalBackend final : public shm::SharedMemoryBackend {
 
  private:
   Task RunCollective(const Call& call, uint64_t sequence) override;
-  std::shared_ptr<void> Register(std::span<std::byte> memory) override {
-    return transport_->Register(memory);
-  }
 
   std::shared_ptr<Transport> transport_;
   Hierarchy hierarchy_;

@@ -13,16 +13,17 @@
 
 namespace fusecomm::nccl {
 
-class NcclBackend final : public Backend {
+class NcclBackend final : public Backend, public Allocator, public StreamLauncher {
  public:
   NcclBackend(ControlGroup& group, const Topology& topology, Engine& engine, Health& health,
               Options options)
-      : Backend({.has_links = false, .compares_calls = false, .on_stream = true}),
-        group_(group),
+      : group_(group),
         topology_(topology),
         engine_(engine),
         health_(health),
-        options_(std::move(options)) {}
+        options_(std::move(options)) {
+    parts_ = {.allocator = this, .launcher = this};
+  }
 
   // Collective, before any other use.
   absl::Status RequestSharp(sharp::Mode mode, sharp::Use use);

@@ -62,7 +62,7 @@ void LocalPeers::CheckHealth(uint64_t started) {
   own_.started.Raise(started);
   own_.heartbeat.Raise(own_.heartbeat.Read() + 1);
   FindDepartures();
-  Settle();  // A rank that left because of a failure has reported it first, and is not to blame.
+  Notify();  // A rank that left because of a failure has reported it first, and is not to blame.
 }
 
 Deaths LocalPeers::Ended() const {
@@ -94,7 +94,7 @@ void LocalPeers::Leave(const absl::Status& reason) {
     own_.failure_code = static_cast<int32_t>(reason.code());
     reason.message().copy(own_.failure_message.data(), own_.failure_message.size() - 1);
     uint64_t nobody = 0;
-    // Releases the message to the acquiring read in Settle.
+    // Releases the message to the acquiring read in Notify.
     reporter_.value.compare_exchange_strong(nobody, segment_.rank() + 1, std::memory_order_release,
                                             std::memory_order_relaxed);
   }

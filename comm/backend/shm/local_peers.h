@@ -28,7 +28,7 @@ class LocalPeers final : public FailureDetector {
   void NoteNews() { has_news_ = true; }
   void NoteFinished(uint64_t sequence) { own_.finished.Raise(sequence); }
 
-  void Settle() {
+  void Notify() {
     if (has_news_) WakeSleepers();
     if (reporter_.Read() != 0) [[unlikely]]
       AdoptFailure();

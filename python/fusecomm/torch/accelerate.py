@@ -1,26 +1,13 @@
 """For accelerate and the transformers Trainer. Importing this lets them take the backend's name."""
 
-import functools
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType, PartialState
 
-from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch import DataParallel, _compat
 
-_choose_backend = PartialState._prepare_backend
-
-
-@functools.wraps(_choose_backend)
-def _keep_our_name(
-    state: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
-) -> Any:
-    """On CPUs accelerate refuses all but Gloo and MPI."""
-    chosen, kind = _choose_backend(state, cpu, sagemaker_dp, backend)
-    return "fusecomm" if backend == "fusecomm" and chosen == "gloo" else chosen, kind
-
-
-PartialState._prepare_backend = _keep_our_name
+_compat.let_accelerate_take_our_name(PartialState)
 
 
 def use_data_parallel(accelerator: Accelerator, **options: Any) -> None:

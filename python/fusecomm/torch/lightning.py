@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 
-from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch import DataParallel
 
 
 class FusecommStrategy(DDPStrategy):
@@ -27,8 +27,8 @@ class FusecommStrategy(DDPStrategy):
         """In manual optimization, backward comes before the wrapper sees an output."""
         module = self.lightning_module
         if isinstance(self.model, DataParallel) and module and not module.automatic_optimization:
-            self.model._reducer.prepare()
-            self.model._watch_for_backward(closure_loss)
+            self.model.prepare_for_forward()
+            self.model.prepare_for_backward(closure_loss)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         pass

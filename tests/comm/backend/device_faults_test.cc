@@ -153,7 +153,8 @@ TEST_CASE("the failure flag keeps an optimizer's kernel from what an aborted buc
     if (self.rank != 1) step();
     KillRank1(self);
     const Floats gated_and_not = Fetch(self, weights.get(), 2);
-    EXPECT(gated_and_not[0] == -1 && std::isnan(gated_and_not[1]));
+    EXPECT(gated_and_not[0] == -1);
+    EXPECT(std::isnan(gated_and_not[1]));
     EXPECT_ERROR(fusecomm_gpu_check(gpu, nullptr), FUSECOMM_PEER_LOST, "rank 1");
     sync.reset();
     comm.reset();

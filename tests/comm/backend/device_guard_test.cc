@@ -197,8 +197,13 @@ TEST_CASE("a death fills every bound gradient with NaN") {
       }
       fusecomm_sync_finish(sync.get());
       const Floats all = Fetch(self, memory.get(), 2 * count);
-      for (size_t i = 0; i < all.size(); ++i)
-        EXPECT(step == 1 && i % 2 == 0 ? std::isnan(all[i]) : all[i] == 1);
+      for (size_t i = 0; i < all.size(); ++i) {
+        if (step == 1 && i % 2 == 0) {
+          EXPECT(std::isnan(all[i]));
+        } else {
+          EXPECT(all[i] == 1);
+        }
+      }
     }
   });
 }

@@ -64,7 +64,7 @@ TEST_CASE("survivors count the same steps, at whatever moment a rank dies") {
       const bool is_vetoed = step % 5 == 4;
       int yes = is_vetoed && self.rank == step % 4 ? 0 : 1;
       Replace(comm, cpp::Get(fusecomm_comm_agree, comm.get(), &yes, 0));
-      EXPECT(yes == (is_vetoed ? 0 : 1) || (yes == 0 && fusecomm_comm_size(comm.get()) == 3));
+      if (yes != 0 || fusecomm_comm_size(comm.get()) != 3) EXPECT(yes == (is_vetoed ? 0 : 1));
       counted += yes;
     }
     std::array bounds = {counted, -counted};

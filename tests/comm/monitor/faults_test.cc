@@ -81,7 +81,7 @@ TEST_CASE("a rank that never makes the call is named at the deadline, with the c
     const Time start = Now();
     EXPECT_ERROR(SumOf(self, data, &options), FUSECOMM_TIMEOUT, "all_reduce (call 2, \"loss\")",
                  "0.6 s: rank 2 has not arrived");
-    EXPECT(self.rank == kCulprit || ToSeconds(Now() - start) > 0.3);
+    if (self.rank != kCulprit) EXPECT(ToSeconds(Now() - start) > 0.3);
     self.Signal();
     ExpectRecovery(self, FUSECOMM_TIMEOUT, false);
   });

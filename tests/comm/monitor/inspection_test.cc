@@ -18,9 +18,12 @@ TEST_CASE("counters tell the calls, the bytes and the rank that the others wait 
       ExpectWorking(self.comm());
     }
     const auto after = cpp::Get(fusecomm_comm_get_counters, self.comm());
-    EXPECT(after.collectives == before.collectives + 3 &&
-           after.collective_bytes == before.collective_bytes + 12);
-    if (self.rank == 0) EXPECT(after.slowest_rank == 1 && after.slowest_rank_seconds > 0.1);
+    EXPECT(after.collectives == before.collectives + 3);
+    EXPECT(after.collective_bytes == before.collective_bytes + 12);
+    if (self.rank == 0) {
+      EXPECT(after.slowest_rank == 1);
+      EXPECT(after.slowest_rank_seconds > 0.1);
+    }
   });
 }
 

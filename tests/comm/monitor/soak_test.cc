@@ -103,13 +103,13 @@ fusecomm_status Live() {
 }
 
 TEST_CASE("a kill at a random moment never hangs the others, and they name the rank") {
-  struct AlgorithmCounts {
+  struct Outcomes {
     std::atomic<Time> killed;
     std::atomic<int> noticed, at_deadline, unaffected;
     std::atomic<double> slowest_seconds;
   };
-  auto* const counts = static_cast<AlgorithmCounts*>(mmap(
-      nullptr, sizeof(AlgorithmCounts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto* const counts = static_cast<Outcomes*>(
+      mmap(nullptr, sizeof(Outcomes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   std::mt19937_64 random(9);
   const std::vector<World> worlds = EveryBackend(3);
   std::vector<Duration> lifetimes;
@@ -153,6 +153,7 @@ TEST_CASE("a kill at a random moment never hangs the others, and they name the r
             << " s), that timed out in start-up: " << counts->at_deadline
             << ", that had finished: " << counts->unaffected << "\n";
   CHECK(counts->noticed > 0);
+  CHECK(counts->slowest_seconds < 1);  // The promise of docs/reliability.md.
 }
 
 }  // namespace

@@ -105,8 +105,9 @@ TEST_CASE("a callback runs once before any wait returns, and may call the librar
       };
       EXPECT_OK(fusecomm_on_completion(first.request, start_next, &chain));
       EXPECT_OK(fusecomm_wait_for(first.request, 100));
-      EXPECT(chain.next && fusecomm_wait(chain.next->request) == FUSECOMM_OK &&
-             chain.next->right());
+      EXPECT(chain.next);
+      EXPECT(fusecomm_wait(chain.next->request) == FUSECOMM_OK);
+      EXPECT(chain.next->right());
       std::atomic<int> late = 0;
       EXPECT_OK(fusecomm_on_completion(first.request, Count, &late));
       EXPECT(late == 1);
@@ -133,8 +134,10 @@ TEST_CASE("other threads may wait for a request, even together") {
       const Sum sum(self.comm(), 20'000);
       std::array<std::jthread, 3> waiters;
       for (std::jthread& waiter : waiters)
-        waiter = std::jthread(
-            [&] { EXPECT(fusecomm_wait_for(sum.request, 100) == FUSECOMM_OK && sum.right()); });
+        waiter = std::jthread([&] {
+          EXPECT(fusecomm_wait_for(sum.request, 100) == FUSECOMM_OK);
+          EXPECT(sum.right());
+        });
       waiters = {};
       fusecomm_request_release(sum.request);
     }
@@ -153,7 +156,8 @@ TEST_CASE("overlapping groups work from several threads at once") {
         for (size_t i = 0; i < 100; ++i) {
           const Sum sum(group.get(), i * 700);
           ExpectWorking(group.get());
-          EXPECT(fusecomm_wait(sum.request) == FUSECOMM_OK && sum.right());
+          EXPECT(fusecomm_wait(sum.request) == FUSECOMM_OK);
+          EXPECT(sum.right());
         }
       });
     }

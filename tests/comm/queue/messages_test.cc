@@ -259,7 +259,8 @@ TEST_CASE("shared memory for messages between all pairs is bounded for each rank
       }
     }
     EXPECT_OK(fusecomm_barrier(self.comm(), nullptr, nullptr));
-    EXPECT(used_bytes() > before && used_bytes() - before <= self.size * (size_t{4} << 20));
+    EXPECT(used_bytes() > before);
+    EXPECT(used_bytes() - before <= self.size * (size_t{4} << 20));
   });
 }
 

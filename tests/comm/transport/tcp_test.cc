@@ -159,7 +159,9 @@ TEST_CASE("a process listens on one port, from its range, for all its groups") {
       ExpectWorking(
           groups.emplace_back(cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr)).get());
     const std::vector<int> ports = ListeningPorts();
-    EXPECT(ports.size() == 1 && ports[0] >= first.port && ports[0] <= first.port + 50);
+    EXPECT(ports.size() == 1);
+    EXPECT(ports[0] >= first.port);
+    EXPECT(ports[0] <= first.port + 50);
   });
 }
 

@@ -7,6 +7,7 @@ tests of the backend too.
 import copy
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 import survivors  # noqa: E402
 import torch_ranks  # noqa: E402
 from fusecomm.torch import DataParallel, Grid, Options, Pipeline, ShardedOptimizer  # noqa: E402
+from fusecomm.torch.backend import create_backend  # noqa: E402
 from training import assert_same_weights, loss_of, make, train  # noqa: E402
 
 GPU = torch.device(gpu.TYPE, 0)
@@ -313,3 +315,14 @@ def test_training_outlives_a_rank_and_takes_in_another(sharding):
             job.ranks[slot] = job.start(slot)
         job.await_steps(3, members=4)
         assert list(job.finish().values()).count(None) <= 2
+
+
+def test_in_gloos_place_tensors_go_through_the_host():
+    @on_ranks(2, backend="gloo")
+    def _(rank, size):
+        store = dist.PrefixStore("ours", dist.group.WORLD.get_group_store())
+        ours = create_backend("gloo", store, rank, size, timedelta(seconds=30))
+        own, parts = full(rank + 1), [full(0), full(0)]
+        ours.allgather([parts], [own]).wait()
+        ours.allreduce([own[::2]]).wait()
+        assert own.tolist() == [3, rank + 1] * 2 and torch.cat(parts).tolist() == [1] * 4 + [2] * 4

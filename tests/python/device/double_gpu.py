@@ -1,10 +1,9 @@
 """Makes "doublegpu" a device of PyTorch's, with this module as its `torch.cuda`.
 
-Import it before fusecomm.torch. Nothing runs on it until something waits.
+Nothing runs on it until something waits.
 """
 
 import contextlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -12,22 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 
-import fusecomm
+from fusecomm.torch import backend
 
 DOUBLES = os.environ.setdefault("FUSECOMM_CUDA_LIBRARY", "tests/doubles/libgpu_doubles.so")
 os.environ["FUSECOMM_NCCL_LIBRARY"] = DOUBLES
 if not Path(DOUBLES).exists():
     pytest.skip("the GPU doubles need the CUDA toolkit and nccl.h", allow_module_level=True)
 
-# By its path, since importing its package would register the backend too early.
-_spec = importlib.util.spec_from_file_location(
-    "extension", Path(fusecomm.__file__).parent / "torch/_extension.py"
-)
-_extension = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_extension)
-
 TYPE = "doublegpu"
-runs_on_cuda = True
 Event = torch.Event
 
 
@@ -75,6 +66,8 @@ def set_device(device):
 synchronize = torch.accelerator.synchronize
 torch.utils.rename_privateuse1_backend("doublegpu")
 torch._register_device_module("doublegpu", sys.modules[__name__])
-_native = _extension.load("test_device", Path(__file__).parent / "csrc")
+backend.gpu.TYPE, backend.gpu.IS_BUILT, backend.gpu.runtime = TYPE, True, sys.modules[__name__]
+backend.register()
+_native = backend.extension.load("test_device", Path(__file__).parent / "csrc")
 calls, capture = _native.calls, _native.capture
 keep_busy, reserved_bytes = _native.keep_busy, _native.reserved_bytes

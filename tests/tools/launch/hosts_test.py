@@ -137,7 +137,7 @@ def test_a_pretended_cgroup_s_quota_works_and_its_memory_limit_is_an_error(hosts
 
 SHRINK = """
 import ctypes, sys
-from fusecomm._abi import library
+from c_abi import library
 comm, shrunk = ctypes.c_void_p(), ctypes.c_void_p()
 assert library.fusecomm_comm_create(None, ctypes.byref(comm)) == 0
 assert library.fusecomm_barrier(comm, None, None) == 0

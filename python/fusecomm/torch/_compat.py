@@ -1,0 +1,280 @@
+"""Every private name of PyTorch that the package uses, and every patch that it makes.
+
+Importing this changes nothing, and works whichever of those names is missing. Where a name only
+makes things faster, there is a fallback. For the others, the feature that needs it says so.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fusecomm.errors import Error
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_CPU = torch.device("cpu")
+
+
+def _find(name: str, fallback: Callable[..., Any] | None = None) -> Any:
+    def missing(*_: Any, **__: Any) -> Any:
+        raise Error(
+            f"this needs torch.{name}, which PyTorch {torch.__version__} lacks; upgrade fusecomm",
+            "unsupported",
+        )
+
+    try:
+        return operator.attrgetter(name)(torch)
+    except AttributeError:
+        return fallback or missing
+
+
+# ---- Autograd. ----
+
+current_backward_pass = _find("_C._current_graph_task_id")  # -1 outside any.
+accumulates_gradients = _find("autograd._is_checkpoint_valid")  # Not so in autograd.grad().
+call_after_backward = _find("autograd.Variable._execution_engine.queue_callback")
+_run_backward = _find("autograd.graph._engine_run_backward")
+can_split_backward = hasattr(torch.autograd.graph, "_engine_run_backward")
+
+
+def backward_from_edges(edges: Sequence[Any], gradients: Sequence[torch.Tensor]) -> None:
+    """Unlike torch.autograd.backward(), this undoes broadcasting, as it does between nodes."""
+    _run_backward(edges, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def has_several_hooks_after_accumulating(parameter: torch.Tensor) -> bool:
+    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None)
+    return hooks is None or len(hooks) > 1
+
+
+def may_be_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+
+
+def not_compiled(function: _Function) -> _Function:
+    """As torch.compiler.disable, which would import Dynamo at once."""
+    return _find("_disable_dynamo", torch.compiler.disable)(function)  # type: ignore[no-any-return]
+
+
+# ---- Tensors and modules. ----
+
+no_torch_function = _find("_C._disabled_torch_function_impl")
+without_subclasses = _find("_C.DisableTorchFunctionSubclass")
+make_wrapper_subclass = _find("Tensor._make_wrapper_subclass")
+tree_leaves = _find("utils._pytree.tree_leaves")
+tree_map_only = _find("utils._pytree.tree_map_only")
+identity_of = operator.attrgetter("_cdata")  # It changes in torch.utils.swap_tensors().
+version_of = operator.attrgetter("_version")
+base_of = operator.attrgetter("_base")
+flatten = _find(
+    "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([t.reshape(-1) for t in tensors])
+)
+copy_each = _find("_foreach_copy_", lambda to, of: list(map(torch.Tensor.copy_, to, of)))
+_use_count = _find("_C._storage_Use_Count", lambda _: 4)
+
+
+def alias_count(tensor: torch.Tensor) -> int:
+    """How many other tensors share its storage. Two, if PyTorch cannot tell."""
+    storage = tensor.untyped_storage()
+    return int(_use_count(storage._cdata)) - 2
+
+
+def add_forward_pre_hook_once(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    if hook not in getattr(module, "_forward_pre_hooks", {}).values():
+        module.register_forward_pre_hook(hook)
+
+
+def pybind_definitions() -> dict[str, str]:
+    """What an extension must be compiled with to share PyTorch's types."""
+    names = (f"PYBIND11_{each}" for each in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"))
+    return {name: value for name in names if (value := getattr(torch._C, f"_{name}", None))}
+
+
+# ---- torch.distributed. ----
+
+join_config = operator.attrgetter("_join_config")
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """One for each type of device, from under the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [getattr(each, "wrapped_pg", each) for each in backends]
+
+
+def timeout_of(options: Any) -> timedelta:
+    return options._timeout  # type: ignore[no-any-return]
+
+
+def state_with_timeout(options: Any) -> tuple[None, dict[str, timedelta]]:
+    """For __reduce__()."""
+    return None, {"_timeout": options._timeout}
+
+
+def is_backend_options(options: object) -> bool:
+    return isinstance(options, torch._C._distributed_c10d.Backend.Options)
+
+
+# ---- Patches. ----
+
+
+class _AfterImport:
+    def __init__(self, name: str, patch: Callable[[], None]) -> None:
+        self._name, self._patch = name, patch
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if name != self._name:
+            return None
+        self._name = ""
+        spec: Any = importlib.util.find_spec(name)
+        self._name = name  # Its caller may only be looking.
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), self._patch())
+        return spec
+
+
+def _once_imported(name: str, patch: Callable[[], None]) -> None:
+    """Some modules take a second to import, which only their users should pay."""
+    if name in sys.modules:
+        return patch()
+    sys.meta_path.insert(0, _AfterImport(name, patch))
+
+
+def _allocates_for(group: Any, device_type: str) -> bool:
+    if device_type != "cpu" or _CPU not in getattr(group, "_device_types", ()):
+        return False
+    return hasattr(group._get_backend(_CPU), "communicator")
+
+
+def _asking_ddp(method: Callable[..., Any], makes_buckets: Callable[[Any], bool]) -> Any:
+    # DDP reads it whenever it makes buckets. Left set, it would change other backends too.
+    variable = "DDP_DISABLE_COMM_MEM"
+
+    @functools.wraps(method)
+    def asking(ddp: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if (
+            not makes_buckets(ddp)
+            or variable in os.environ
+            or not _allocates_for(ddp.process_group, ddp.device_type)
+        ):
+            return method(ddp, *arguments, **keywords)
+        os.environ[variable] = "0"
+        try:
+            return method(ddp, *arguments, **keywords)
+        finally:
+            os.environ.pop(variable, None)
+
+    return asking
+
+
+def _may_rebuild(ddp: Any) -> bool:
+    will = ddp.static_graph or not ddp.find_unused_parameters
+    has = getattr(ddp, "_has_rebuilt_buckets", True)
+    return will and not has and not torch.compiler.is_compiling()
+
+
+@contextlib.contextmanager
+def _unless_renamed() -> Any:
+    with contextlib.suppress(ImportError, AttributeError):
+        yield
+
+
+@_unless_renamed()
+def _patch_fsdp_allocation() -> None:
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
+
+    groups: Any = _fsdp_param_group.FSDPParamGroup
+    lazy_init, choose = groups.lazy_init, groups.set_allocate_memory_from_process_group
+    defaults = _fsdp_collectives.DefaultAllGather, _fsdp_collectives.DefaultReduceScatter
+
+    @functools.wraps(choose)
+    def noting_choice(self: Any, enable: bool) -> None:
+        self._user_chose_memory = True
+        choose(self, enable)
+
+    @functools.wraps(lazy_init)
+    def asking(self: Any) -> None:
+        lazy_init(self)
+        with _unless_renamed():
+            if (
+                (type(self._all_gather_comm), type(self._reduce_scatter_comm)) == defaults
+                and not hasattr(self, "_user_chose_memory")
+                and _allocates_for(self.mesh_info.shard_process_group, self.device.type)
+            ):
+                choose(self, True)
+
+    groups.lazy_init, groups.set_allocate_memory_from_process_group = asking, noting_choice
+
+
+@functools.cache
+def allocate_from_our_groups() -> None:
+    """Has DDP and FSDP2 take their buffers from the backend, whose memory is reduced in place.
+
+    Both can, but only on request. The request is made for CPU models on this backend alone, and not
+    where the user has decided.
+    """
+    _once_imported("torch.distributed.fsdp", _patch_fsdp_allocation)
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    with _unless_renamed():
+        ddp._ddp_init_helper = _asking_ddp(ddp._ddp_init_helper, lambda _: True)
+        ddp._pre_forward = _asking_ddp(ddp._pre_forward, _may_rebuild)
+
+
+@functools.cache
+def allow_monitored_barrier() -> None:
+    """Before 2.14, PyTorch refuses it for every backend but Gloo."""
+    if torch.__version__ >= "2.14.0.dev0":
+        return
+    original = dist.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(
+        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> None:
+        if dist.get_rank(group) < 0 or dist.get_backend(group) != "fusecomm":
+            return original(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
+        if not isinstance(timeout, timedelta):
+            timeout = timedelta(seconds=timeout or 0)
+        (group or dist.group.WORLD).monitored_barrier(timeout, wait_all_ranks)
+
+    dist.monitored_barrier = monitored_barrier
+
+
+def replace_gloo_class(create: Callable[..., Any], is_replacement: Callable[[Any], bool]) -> None:
+    """Every release makes its Gloo groups, as some programs do, by calling ProcessGroupGloo."""
+    modules = dist, dist.distributed_c10d, torch._C._distributed_c10d
+    original: Any = dist.distributed_c10d.ProcessGroupGloo
+
+    class Replacing(type(original)):  # type: ignore[misc]
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            return create(*arguments, **keywords)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return is_replacement(instance) or isinstance(instance, original)
+
+    replacement = Replacing(original.__name__, (original,), {"__module__": original.__module__})
+    for module in modules:
+        module.ProcessGroupGloo = replacement  # type: ignore[attr-defined]
+
+
+def let_accelerate_take_our_name(state_type: Any) -> None:
+    """On CPUs, its PartialState refuses all backends but Gloo and MPI."""
+    with _unless_renamed():
+        choose = state_type._prepare_backend
+
+        @functools.wraps(choose)
+        def keeping_our_name(
+            state: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
+        ) -> Any:
+            chosen, kind = choose(state, cpu, sagemaker_dp, backend)
+            return "fusecomm" if backend == "fusecomm" and chosen == "gloo" else chosen, kind
+
+        state_type._prepare_backend = keeping_our_name

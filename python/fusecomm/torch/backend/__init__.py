@@ -1,0 +1,84 @@
+"""The torch.distributed backend "fusecomm". Its C++ is in csrc/."""
+
+import copy
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, get_args
+
+import torch.distributed as dist
+
+from fusecomm import _C, _log
+from fusecomm.torch import _compat
+from fusecomm.torch.backend import errors, extension, gpu, step_hooks  # noqa: F401
+
+Sharp = Literal["off", "auto", "require"]
+_NativeOptions: Any = extension.load().Options
+
+
+def sharp_mode(name: str) -> _C.Sharp:
+    if name not in get_args(Sharp):
+        raise ValueError(f"sharp is {name!r}; it must be one of {', '.join(get_args(Sharp))}")
+    return _C.Sharp[name.upper()]
+
+
+@dataclass(frozen=True)
+class _Choices:
+    sharp: Sharp = "off"
+    reproducible: bool = False
+
+
+# Only the choices are frozen: PyTorch writes the group's name and timeout into its options.
+class Options(_Choices, _NativeOptions):  # type: ignore[misc]
+    """The `pg_options` of a group. They concern CUDA tensors."""
+
+    def __init__(self, sharp: Sharp = "off", reproducible: bool = False) -> None:
+        _NativeOptions.__init__(self, sharp_mode(sharp), reproducible)
+        _Choices.__init__(self, sharp, reproducible)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Options, (self.sharp, self.reproducible), _compat.state_with_timeout(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Options":
+        return copy.copy(self)
+
+
+def create_backend(
+    name: str, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Any = None
+) -> Any:
+    """Collective. Under another name than its own, it stages CUDA tensors through the host."""
+    _compat.allocate_from_our_groups()
+    uses_gpu = name == "fusecomm" and gpu.runtime.device_count() > 0
+    if uses_gpu:
+        step_hooks.install()
+    options = options if isinstance(options, _NativeOptions) else Options()
+    timeout = max(timeout, timedelta(milliseconds=1))
+    comm = _C.Comm.create(
+        timeout.total_seconds(),
+        _log.descriptor(),
+        store,
+        rank,
+        size,
+        gpu.runtime.current_device() if gpu.runtime.is_initialized() else None,
+        _C.Sharp(options.sharp_mode),
+        options.is_reproducible,
+    )
+    return extension.load().Backend(
+        name, comm.release(), timeout, options.is_reproducible, uses_gpu
+    )
+
+
+def _create(group: Any, options: Any) -> Any:
+    if options is not None and not _compat.is_backend_options(options):
+        raise TypeError(f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}")
+    _compat.allow_monitored_barrier()
+    return create_backend(
+        "fusecomm", group.store, group.group_rank, group.group_size, group.timeout, options
+    )
+
+
+def register() -> None:
+    """From 2.14 on, PyTorch calls it through an entry point when it meets the name."""
+    if gpu.IS_BUILT:
+        _C.offer_profiler()  # PyTorch's own NCCL backend may start first.
+    devices = ["cpu", gpu.TYPE] if gpu.IS_BUILT else ["cpu"]
+    dist.Backend.register_backend("fusecomm", _create, extended_api=True, devices=devices)

@@ -1,0 +1,1 @@
+"""An optimizer whose state is sharded among the ranks, its checkpoints, and clipping."""

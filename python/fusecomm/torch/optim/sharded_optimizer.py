@@ -1,0 +1,196 @@
+"""An optimizer whose state and work are shared out among ranks."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import torch
+from torch.distributed.algorithms.join import Joinable, JoinHook
+
+from fusecomm.torch import _compat
+from fusecomm.torch.backend.errors import refusal
+from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.data_parallel.buckets import assign_shared
+from fusecomm.torch.data_parallel.join import Event
+from fusecomm.torch.data_parallel.join_hook import Follower, share_step
+from fusecomm.torch.data_parallel.step_guard import ensure_reduced
+from fusecomm.torch.data_parallel.sync import has_error_feedback
+from fusecomm.torch.optim import checkpoint, clipping
+from fusecomm.torch.optim.granularity import Factory, Granularity, granularity_of
+from fusecomm.torch.optim.partition import ParamGroup, Partition, Policy, trainable_parameters
+from fusecomm.torch.optim.shards import await_own_parameters
+
+
+class ShardedOptimizer(torch.optim.Optimizer, Joinable):
+    """Runs `optimizer_class` on this rank's shard of the parameters, and then gathers them.
+
+    Creating it is collective.
+
+    Args:
+        model: The wrapped model, or all of this rank's chunks of a pipeline.
+        optimizer_class: It gets the other keywords.
+        params: As for any optimizer. By default, all that are or become trainable.
+        sharding: So many ranks hold one replica of the state between them. By default, all do.
+        whole_tensors: Whether shards are whole tensors or slices. By default, what the class needs.
+        overlap: step() returns at once, and the first use of a parameter waits for it.
+        master_weights: 16-bit parameters are updated in a float32 copy of the shard.
+        reduce_scatter: Ranks get only their shard of the averaged gradients, which saves a third of
+            the traffic. `parameter.grad` is then this rank's own, and changing it is an error.
+        shard_state_dict: state_dict() gives what local_state_dict() does.
+    """
+
+    checks_own_steps = True
+
+    def __init__(
+        self,
+        model: DataParallel | Sequence[DataParallel],
+        optimizer_class: Callable[..., torch.optim.Optimizer],
+        params: Iterable[Any] | None = None,
+        *,
+        sharding: int | None = None,
+        whole_tensors: bool | None = None,
+        overlap: bool = False,
+        master_weights: bool = False,
+        reduce_scatter: bool = False,
+        shard_state_dict: bool = False,
+        **defaults: Any,
+    ) -> None:
+        self._models = [model] if isinstance(model, torch.nn.Module) else list(model)
+        if not self._models or not all(isinstance(each, DataParallel) for each in self._models):
+            raise TypeError("wrap the model in fusecomm.torch.DataParallel first")
+        if sharding is not None and sharding < 1:
+            raise ValueError(f"sharding is {sharding}; it must be at least 1")
+        self.reducer = self._models[0].reducer
+        if any(each.reducer.recovery.survives for each in self._models) and (
+            overlap or reduce_scatter or len(self._models) > 1
+        ):
+            raise refusal("survive=True takes one model, and neither overlap nor reduce_scatter")
+        if reduce_scatter:
+            assign_shared([(each.module, each.reducer.buckets) for each in self._models])
+        make: Factory = functools.partial(optimizer_class, **defaults)
+        granularity = granularity_of(make, self.reducer.buckets.device(), whole_tensors)
+        if granularity is Granularity.NONE and (master_weights or reduce_scatter):
+            raise ValueError(
+                "master_weights and reduce_scatter need an optimizer that can be sharded"
+            )
+        modules = [module for each in self._models for module in each.modules()]
+        overlap = overlap and not any(isinstance(m, torch.jit.ScriptModule) for m in modules)
+        for module in modules if overlap else ():
+            if next(module.parameters(recurse=False), None) is not None:
+                _compat.add_forward_pre_hook_once(module, await_own_parameters)
+        self.shard_state_dict = shard_state_dict
+        # GradScaler then leaves the gradients alone, and sets `grad_scale` and `found_inf`.
+        self._step_supports_amp_scaling = master_weights or reduce_scatter
+        policy = Policy(
+            granularity, sharding, master_weights, reduce_scatter, overlap, params is None
+        )
+        self.partition = Partition(self, self._models, make, policy)
+        Joinable.__init__(self)
+        super().__init__(trainable_parameters(self._models) if params is None else params, {})
+        self.partition.refresh()
+        self.defaults = self.partition.inner.defaults
+        self.reducer.join.optimizers[self] = None
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Collective."""
+        super().add_param_group(param_group)
+        if self.partition.inner is not None:
+            try:
+                self.partition.refresh()
+            except (ValueError, RuntimeError):
+                self.param_groups.pop()
+                raise
+
+    # ---- A step. ----
+
+    def synchronize(self) -> None:
+        """Waits until all parameters are gathered, which with `overlap` their use does anyway."""
+        self.partition.synchronize()
+
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """Collective. Clips by the 2-norm of all the model's averaged gradients, over all stages
+        of a pipeline, and returns that norm."""
+        if (across_stages := self._models[0].clip_across_stages()) is not None:
+            return across_stages(max_norm)
+        return clipping.clip(self._models, max_norm, self)
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Collective."""
+        self.reducer.recovery.check_optimizer(self)
+        policy = self.partition.policy
+        if policy.granularity is Granularity.NONE:
+            self.partition.refresh()
+            return cast(float | None, self.partition.step_inner(*([closure] if closure else [])))
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if found_inf is not None and policy.reduce_scatter:
+            raise refusal("GradScaler needs whole gradients; leave reduce_scatter=True out")
+        if found_inf is not None and found_inf.item():
+            return loss
+        for model in self._models:
+            ensure_reduced(model.reducer, self)
+            if model.reducer.buckets.sharding and not policy.reduce_scatter:
+                raise refusal("all optimizers of a model need reduce_scatter=True, or none")
+        if self.reducer.recovery.is_step_dropped:
+            return loss
+        join = self.reducer.join
+        announced = join.announce(self.reducer.comm, Event.STEP, list(join.optimizers).index(self))
+        if announced.has_joined:
+            if scale is not None:
+                raise refusal("under Join, call GradScaler's unscale_() before its step()")
+            share_step(self.reducer.comm, self, announced.root)
+        self.partition.step(scale)
+        return loss
+
+    def follow_step(self, root: int) -> None:
+        """Under Join, on a rank whose inputs have run out."""
+        share_step(self.reducer.comm, self, root)
+        self.partition.step(None)
+
+    # ---- Checkpoints. ----
+
+    def _error_feedback(self, is_whole: bool) -> dict[str, Any]:
+        states = {}
+        for number, model in enumerate(self._models):
+            if has_error_feedback(model.reducer.buckets.options):
+                states[number] = state = dict(model.error_feedback_state())
+                if is_whole:
+                    state["residuals"] = checkpoint.gather(model.reducer.comm, state["residuals"])
+        return {"error_feedback": states} if states else {}
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """This rank's shard of the state, without the others. Only error feedback is copied."""
+        return self.partition.own_state() | self._error_feedback(is_whole=False)
+
+    def state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
+        """Collective. The whole state, on the CPU, as the plain optimizer would give it."""
+        if self.shard_state_dict:
+            return self.local_state_dict()
+        self.reducer.comm.require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
+        return self.partition.whole_state() | self._error_feedback(is_whole=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
+        """Takes whole state, as from a plain optimizer; this rank's shard; or a list of all."""
+        files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
+        self.partition.load(files)
+        for number, model in enumerate(self._models):
+            if has_error_feedback(model.reducer.buckets.options):
+                saved = (file.get("error_feedback", {}).get(number) for file in files)
+                model.load_error_feedback_state([each for each in saved if each is not None])
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise refusal("a ShardedOptimizer cannot be copied or pickled; use its state_dict()")
+
+    # ---- For Join, which may list it but need not. ----
+
+    def join_hook(self, **_: Any) -> JoinHook:
+        return Follower(self, None)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._models[0].join_device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._models[0].join_process_group

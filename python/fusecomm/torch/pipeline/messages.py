@@ -1,0 +1,96 @@
+"""What one part of a pipeline hands the next: tensors in one buffer, and their description."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusecomm import _C
+from fusecomm.torch.backend.tensors import tensor_at
+
+_ALIGNMENT = 256
+
+
+def call_with(function: Any, value: Any, keywords: Mapping[str, Any]) -> Any:
+    """A tuple or list is positional arguments, a mapping is keywords, and anything else is one."""
+    if isinstance(value, Mapping):
+        return function(**value, **keywords)
+    return function(*value if isinstance(value, tuple | list) else (value,), **keywords)
+
+
+def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_quantized:
+            raise TypeError("only dense tensors can pass between stages")
+        number = next((i for i, each in enumerate(tensors) if each is value), len(tensors))
+        tensors[number : number + 1] = [value]
+        return {"tensor": number}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _flatten(each, tensors) for key, each in value.items()}}
+    if isinstance(value, tuple | list):
+        kind = "tuple" if isinstance(value, tuple) else "list"
+        return {kind: [_flatten(each, tensors) for each in value]}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(
+        f"a {type(value).__name__} cannot pass between stages; return tensors, numbers, strings "
+        "or None, in tuples, lists or dicts"
+    )
+
+
+def _unflatten(structure: Any, tensors: list[torch.Tensor]) -> Any:
+    if not isinstance(structure, dict):
+        return structure
+    ((kind, content),) = structure.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: _unflatten(each, tensors) for key, each in content.items()}
+    items = [_unflatten(each, tensors) for each in content]
+    return tuple(items) if kind == "tuple" else items
+
+
+def show(value: Any) -> str:
+    """As in "(float32[2, 5], None)"."""
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"({', '.join(f'{key}={show(each)}' for key, each in value.items())})"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(show, value))})"
+    return repr(value)
+
+
+class Codec:
+    def __init__(self, device: torch.device, owner: object) -> None:
+        self._device, self._owner = device, owner
+
+    def _view(self, address: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+        return tensor_at(address, math.prod(shape), dtype, self._device, self._owner).view(shape)
+
+    def send(self, turn: _C.Turn, value: Any) -> list[torch.Tensor]:
+        """Returns the tensors in `value`, each once."""
+        tensors: list[torch.Tensor] = []
+        structure, forms, end = _flatten(value, tensors), [], 0
+        for each in tensors:
+            dtype = str(each.dtype).removeprefix("torch.")
+            forms.append((end, dtype, each.shape, each.requires_grad, each.device != self._device))
+            end += -(-each.nbytes // _ALIGNMENT) * _ALIGNMENT
+        output = turn.output(end, json.dumps([structure, forms]))
+        for each, (offset, *_) in zip(tensors, forms, strict=True):
+            self._view(output + offset, each.dtype, list(each.shape)).copy_(each.detach())
+        return tensors
+
+    def receive(self, turn: _C.Turn) -> tuple[Any, list[torch.Tensor]]:
+        """The value, and leaves for the gradients of its tensors."""
+        address, description = turn.input()
+        structure, forms = json.loads(description)
+        leaves, copies = [], []
+        for offset, dtype, shape, requires_grad, is_on_host in forms:
+            leaf = self._view(address + offset, getattr(torch, dtype), shape).detach()
+            leaves.append(leaf.requires_grad_(requires_grad))
+            # The runner reuses its buffer, and the model may keep or change its input.
+            copies.append(leaf.to("cpu" if is_on_host else leaf.device, copy=True))
+        return _unflatten(structure, copies), leaves

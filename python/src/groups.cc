@@ -1,0 +1,198 @@
+// Making and ending communicators: comm.h, grid.h and recovery.h.
+#include "python/src/handles.h"
+
+namespace fusecomm::python {
+namespace {
+
+using Ordinal = std::optional<int>;
+enum class Sharp : fusecomm_sharp {};
+
+// Over an object like torch.distributed.Store. Exceptions wait here, since none may cross the C
+// ABI.
+struct StoreBridge {
+  template <typename Body>
+  static int64_t Guarded(void* context, Body body) {
+    auto& bridge = *static_cast<StoreBridge*>(context);
+    const nb::gil_scoped_acquire gil;
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      return body(bridge.store);
+    } catch (const std::exception&) {
+      bridge.failure = std::current_exception();
+      return FUSECOMM_STORE_FAILED;
+    }
+  }
+
+  static int Set(void* context, const char* key, const void* value, size_t bytes) {
+    return static_cast<int>(Guarded(context, [&](nb::handle store) {
+      store.attr("set")(key, nb::bytes(value, bytes));
+      return 0;
+    }));
+  }
+
+  static int64_t Get(void* context, const char* key, void* value, size_t capacity) {
+    return Guarded(context, [&](nb::handle store) -> int64_t {
+      if (!nb::cast<bool>(store.attr("check")(std::vector<std::string>{key})))
+        return FUSECOMM_STORE_MISSING;
+      const auto found = nb::cast<nb::bytes>(store.attr("get")(key));
+      if (found.size() <= capacity)
+        std::copy_n(found.c_str(), found.size(), static_cast<char*>(value));
+      return std::ssize(found);
+    });
+  }
+
+  nb::handle store;
+  std::exception_ptr failure;
+};
+
+fusecomm_comm_options OptionsOf(double timeout, Address log, Ordinal gpu) {
+  return {.struct_size = sizeof(fusecomm_comm_options),
+          .timeout_seconds = timeout,
+          .log = fusecomm_log_to_descriptor,
+          .log_context = PointerOf(log),
+          .gpu = GpuOption(gpu)};
+}
+
+Comm Create(double timeout, Address log, nb::handle store, int rank, int size, Ordinal gpu,
+            Sharp sharp, bool reproducible) {
+  StoreBridge bridge{store};
+  const fusecomm_store callbacks{sizeof(callbacks), &bridge, StoreBridge::Set, StoreBridge::Get};
+  fusecomm_comm_options options = OptionsOf(timeout, log, gpu);
+  options.store = store.is_none() ? nullptr : &callbacks;
+  options.rank = rank;
+  options.world_size = size;
+  options.sharp = static_cast<fusecomm_sharp>(sharp);
+  options.reproducible = reproducible ? 1 : 0;
+  fusecomm_comm* comm = nullptr;
+  const fusecomm_status status = WithoutGil(fusecomm_comm_create, &options, &comm);
+  // The death of the rank that served the store says more than the store's own error.
+  if (status != FUSECOMM_OK && status != FUSECOMM_PEER_LOST && bridge.failure)
+    std::rethrow_exception(bridge.failure);
+  Check(status);
+  return Comm(comm);
+}
+
+std::optional<Comm> Split(const Comm& parent, const Integer& colour, const Integer& key,
+                          Ordinal gpu, Sharp sharp) {
+  const fusecomm_comm_options options{.struct_size = sizeof(options),
+                                      .gpu = GpuOption(gpu),
+                                      .sharp = static_cast<fusecomm_sharp>(sharp)};
+  return Comm::IfAny(Get<fusecomm_comm*>(fusecomm_comm_split, parent.get(),
+                                         colour.As<int>("colour"), key.As<int>("key"), &options));
+}
+
+// The groups keep the grid alive, and that keeps the world.
+std::tuple<Comm, Comm, Comm> CreateGrid(const Comm& world, const Integer& tp, const Integer& pp,
+                                        const char* order) {
+  const fusecomm_grid_options options{.struct_size = sizeof(options),
+                                      .tp = tp.As<int>("tp"),
+                                      .pp = pp.As<int>("pp"),
+                                      .order = order,
+                                      .sharp = FUSECOMM_SHARP_OFF};
+  auto* const grid = Get<fusecomm_grid*>(fusecomm_grid_create, world.get(), &options);
+  const nb::capsule destroyer(grid, [](void* ending) noexcept {
+    WithoutGil(fusecomm_grid_destroy, static_cast<fusecomm_grid*>(ending));
+  });
+  const nb::tuple owner = nb::make_tuple(nb::find(world), destroyer);
+  const auto along = [&](fusecomm_axis axis) {
+    return Comm(fusecomm_grid_comm(grid, axis), owner);
+  };
+  return {along(FUSECOMM_AXIS_TP), along(FUSECOMM_AXIS_DP), along(FUSECOMM_AXIS_PP)};
+}
+
+struct Listener {
+  Handle<fusecomm_listener, fusecomm_listener_destroy> handle;
+};
+
+fusecomm_join_options TermsOf(const char* plan) {
+  return {.struct_size = sizeof(fusecomm_join_options), .plan = plan};
+}
+
+void BindRecovery(nb::module_& module, nb::class_<Comm>& comm) {
+  nb::class_<Listener>(module, "Listener")
+      .def(
+          "__init__",
+          [](Listener* self, const char* plan) {
+            const fusecomm_join_options terms = TermsOf(plan);
+            new (self) Listener{
+                decltype(self->handle)(Get<fusecomm_listener*>(fusecomm_listener_create, &terms))};
+          },
+          "plan"_a);
+  comm.def_static(
+          "join",
+          [](const char* plan, double timeout, Address log, Ordinal gpu) {
+            const fusecomm_join_options terms = TermsOf(plan);
+            const fusecomm_comm_options options = OptionsOf(timeout, log, gpu);
+            return Comm(Get<fusecomm_comm*>(fusecomm_comm_join, &terms, &options));
+          },
+          "plan"_a, "timeout"_a, "log"_a, "gpu"_a.none())
+      .def(
+          "shrink",
+          [](const Comm& self, double wait) {
+            return Comm(Get<fusecomm_comm*>(fusecomm_comm_shrink, self.get(), wait, nullptr));
+          },
+          "wait_seconds"_a)
+      .def(
+          "agree",
+          [](const Comm& self, bool vote, double wait) {
+            int yes = vote ? 1 : 0;
+            auto* const shrunk = Get<fusecomm_comm*>(fusecomm_comm_agree, self.get(), &yes, wait);
+            return std::pair(yes != 0, Comm::IfAny(shrunk));
+          },
+          "vote"_a, "wait_seconds"_a, "Whether all said yes, and its successor if it has shrunk.")
+      .def(
+          "grow",
+          [](const Comm& self, const Listener* listener, double wait) {
+            return Comm::IfAny(
+                Get<fusecomm_comm*>(fusecomm_comm_grow, self.get(),
+                                    listener != nullptr ? listener->handle.get() : nullptr, wait));
+          },
+          "listener"_a.none(), "wait_seconds"_a);
+}
+
+}  // namespace
+
+void BindGroups(nb::module_& module, nb::class_<Comm>& comm) {
+  nb::enum_<Sharp>(module, "Sharp", nb::is_arithmetic())
+      .value("DEFAULT", Sharp{FUSECOMM_SHARP_DEFAULT})
+      .value("OFF", Sharp{FUSECOMM_SHARP_OFF})
+      .value("AUTO", Sharp{FUSECOMM_SHARP_AUTO})
+      .value("REQUIRE", Sharp{FUSECOMM_SHARP_REQUIRE})
+      .value("DATA_PARALLEL", Sharp{FUSECOMM_SHARP_DATA_PARALLEL});
+  comm.def_static("create", Create, "timeout"_a, "log"_a, "store"_a = nb::none(), "rank"_a = 0,
+                  "size"_a = 0, "gpu"_a = nb::none(), "sharp"_a = Sharp{}, "reproducible"_a = false,
+                  "`log` is a file descriptor.")
+      .def_static(
+          "borrow",
+          [](nb::handle capsule, nb::object owner) {
+            return Comm(
+                static_cast<fusecomm_comm*>(nb::cast<nb::capsule>(capsule).data(kCommCapsule)),
+                std::move(owner));
+          },
+          "capsule"_a, "owner"_a)
+      .def(
+          "release",
+          [](Comm& self) -> nb::object { return nb::capsule(self.Release(), kCommCapsule); },
+          "A capsule, whose receiver must destroy it.")
+      .def("close", [](Comm& self) { Check(self.Close()); })
+      .def(
+          "abort",
+          [](const Comm& self, const char* reason) {
+            WithoutGil(fusecomm_comm_abort, self.get(), reason);
+          },
+          "reason"_a)
+      .def_prop_ro("rank", [](const Comm& self) { return fusecomm_comm_rank(self.get()); })
+      .def_prop_ro("size", [](const Comm& self) { return fusecomm_comm_size(self.get()); })
+      .def("split", Split, "colour"_a, "key"_a, "gpu"_a = nb::none(), "sharp"_a = Sharp{})
+      .def(
+          "create_group",
+          [](const Comm& self, const std::vector<int>& ranks) {
+            return Comm(Get<fusecomm_comm*>(fusecomm_comm_create_group, self.get(), ranks.data(),
+                                            ranks.size(), nullptr));
+          },
+          "ranks"_a)
+      .def("create_grid", CreateGrid, "tp"_a, "pp"_a, "order"_a, "The tp, dp and pp groups.");
+  BindRecovery(module, comm);
+}
+
+}  // namespace fusecomm::python

@@ -81,7 +81,7 @@ absl::StatusOr<CallOptions> ReadCallOptions(const fusecomm_call_options* given, 
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_call_options known, ReadSized(given));
   if (known.scale != 0) call.scale = known.scale;
   if (known.label != nullptr) call.label = known.label;
-  CallOptions options;
+  CallOptions options{.same_dtype = known.same_dtype != 0, .same_count = known.same_count != 0};
   FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   FUSECOMM_ASSIGN_OR_RETURN(options.timeout, TimeoutOf(known.timeout_seconds));
   return options;

@@ -15,7 +15,11 @@ struct fusecomm_comm {
 };
 
 struct fusecomm_request {
+  // A child of fork() that drove its parent's operation would spoil the parent's result.
+  bool inherited() const { return fork_generation != fusecomm::ForkGeneration(); }
+
   fusecomm::RequestPtr request;
+  uint32_t fork_generation = fusecomm::ForkGeneration();
 };
 
 // Refuses a null argument by its name.

@@ -97,6 +97,7 @@ absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
   FUSECOMM_REQUIRE(group);
   *group = nullptr;
   FUSECOMM_REQUIRE(parent);
+  FUSECOMM_RETURN_IF_ERROR(parent->comm->CheckProcess());
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options options, ReadSized(given));
   if (options.rank != 0 || options.world_size != 0 || options.rendezvous != nullptr ||
       options.store != nullptr) {
@@ -135,6 +136,13 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
 fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm) {
   return DestroyHandle(comm, comm != nullptr && comm->comm->inherited(),
                        [&] { return comm->comm->Close(); });
+}
+
+fusecomm_status fusecomm_comm_destroy_within(fusecomm_comm* comm, double seconds) {
+  return DestroyHandle(comm, comm != nullptr && comm->comm->inherited(), [&] {
+    FUSECOMM_ASSIGN_OR_RETURN(const Duration patience, TimeoutOf(seconds));
+    return comm->comm->Close(std::isinf(seconds) ? Time::max() : Now() + patience);
+  });
 }
 
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason) {

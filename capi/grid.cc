@@ -47,6 +47,7 @@ fusecomm_status fusecomm_grid_create(fusecomm_comm* world, const fusecomm_grid_o
     FUSECOMM_REQUIRE(grid);
     *grid = nullptr;
     FUSECOMM_REQUIRE(world);
+    FUSECOMM_RETURN_IF_ERROR(world->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(const Grid shape, GridOf(options, world->comm->size()));
     const fusecomm_sharp choice = ReadSized(options)->sharp;
     FUSECOMM_ASSIGN_OR_RETURN(

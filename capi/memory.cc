@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <map>
 
 #include "capi/boundary.h"
@@ -8,13 +10,23 @@ using namespace fusecomm::capi;
 
 namespace {
 
-struct LocalAllocations {
-  Mutex mutex;
-  std::map<void*, std::shared_ptr<std::byte>> by_address ABSL_GUARDED_BY(mutex);
+struct LocalAllocation {
+  std::shared_ptr<std::byte> memory;
+  size_t bytes;
 };
 
-LocalAllocations& AllLocal() {
-  static auto& all = *new LocalAllocations;
+struct LocalAllocations {
+  Mutex mutex;
+  std::map<void*, LocalAllocation> by_address ABSL_GUARDED_BY(mutex);
+};
+
+LocalAllocations& AllLocal() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  static LocalAllocations& all = []() -> LocalAllocations& {
+    const auto unlock = []() ABSL_NO_THREAD_SAFETY_ANALYSIS { AllLocal().mutex.unlock(); };
+    pthread_atfork([]() ABSL_NO_THREAD_SAFETY_ANALYSIS { AllLocal().mutex.lock(); }, unlock,
+                   unlock);
+    return *new LocalAllocations;
+  }();
   return all;
 }
 
@@ -50,19 +62,28 @@ fusecomm_status fusecomm_alloc_local(fusecomm_comm* comm, size_t bytes, void** d
                               comm->comm->host_allocator().AllocateLocally(bytes));
     LocalAllocations& all = AllLocal();
     const MutexLock lock(all.mutex);
-    all.by_address[*data = memory.get()] = memory;
+    all.by_address[*data = memory.get()] = {memory, bytes};
     return absl::OkStatus();
   });
 }
 
 fusecomm_status fusecomm_free_local(void* data) {
   return Guarded([&] {
+    if (data == nullptr) return absl::OkStatus();
     LocalAllocations& all = AllLocal();
-    decltype(all.by_address)::node_type freed;  // It goes after the lock is released.
+    decltype(all.by_address)::node_type freed;
+    {
+      const MutexLock lock(all.mutex);
+      freed = all.by_address.extract(data);
+    }
+    if (freed.empty()) return Invalid("free_local: that address is not from fusecomm_alloc_local");
+    const LocalAllocation& allocation = freed.mapped();
+    const std::shared_ptr<Runtime> runtime = Runtime::IfAny();
+    if (runtime == nullptr ||
+        !runtime->engine().IsInUse({allocation.memory.get(), allocation.bytes}))
+      return absl::OkStatus();
     const MutexLock lock(all.mutex);
-    freed = all.by_address.extract(data);
-    return data == nullptr || !freed.empty()
-               ? absl::OkStatus()
-               : Invalid("free_local: that address is not from fusecomm_alloc_local");
+    all.by_address.insert(std::move(freed));
+    return Invalid("free_local: a pending request still uses that memory; wait for it first");
   });
 }

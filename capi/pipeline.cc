@@ -207,6 +207,7 @@ fusecomm_status fusecomm_exchange_create(fusecomm_comm* comm,
     FUSECOMM_REQUIRE(exchange);
     *exchange = nullptr;
     FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(const Options known, OptionsOf(options, comm->comm->size()));
     FUSECOMM_ASSIGN_OR_RETURN(Exchange created, Exchange::Create(comm->comm, known.exchange));
     *exchange = new fusecomm_exchange{std::move(created)};
@@ -219,6 +220,7 @@ fusecomm_status fusecomm_exchange_post(fusecomm_exchange* exchange,
                                        fusecomm_request** requests) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(exchange);
+    FUSECOMM_RETURN_IF_ERROR(exchange->exchange.comm().CheckProcess());
     if (count > 0) FUSECOMM_REQUIRE(transfers);
     if (requests != nullptr) std::fill_n(requests, count, nullptr);
     std::vector<Transfer> known;
@@ -247,6 +249,7 @@ fusecomm_status fusecomm_relay_loss(fusecomm_comm* comm, double* loss, int evalu
     if (request != nullptr) *request = nullptr;
     FUSECOMM_REQUIRE(comm);
     FUSECOMM_REQUIRE(loss);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(const RequestPtr relay, RelayLoss(*comm->comm, comm->comm->size() - 1,
                                                                 loss, evaluation != 0));
     return request == nullptr ? relay->Wait() : HandOut(relay, request);
@@ -260,6 +263,7 @@ fusecomm_status fusecomm_pipeline_create(fusecomm_comm* comm,
     FUSECOMM_REQUIRE(pipeline);
     *pipeline = nullptr;
     FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(const Options known, OptionsOf(options, comm->comm->size()));
     FUSECOMM_ASSIGN_OR_RETURN(Runner runner,
                               Runner::Create(comm->comm, known.shape, known.exchange, known.tied));

@@ -86,6 +86,8 @@ fusecomm_status fusecomm_comm_grow(fusecomm_comm* comm, fusecomm_listener* liste
   return Guarded([&] {
     FUSECOMM_ASSIGN_OR_RETURN(const Regrouping how,
                               RegroupingOf(comm, wait_seconds, nullptr, grown));
+    if (listener != nullptr && listener->fork_generation != ForkGeneration())
+      return Invalid("this process is a fork; the listener belongs to its parent");
     return HandOut(Grow(*comm->comm, listener != nullptr ? listener->listener.get() : nullptr, how),
                    grown);
   });

@@ -5,9 +5,25 @@
 using namespace fusecomm;
 using namespace fusecomm::capi;
 
+namespace {
+
+absl::Status CheckProcess(const fusecomm_request* request) {
+  if (request == nullptr || !request->inherited()) return absl::OkStatus();
+  return Invalid("this process is a fork; the request belongs to its parent");
+}
+
+absl::Status CheckProcess(std::span<fusecomm_request* const> requests) {
+  absl::Status status;
+  for (const fusecomm_request* request : requests) status.Update(CheckProcess(request));
+  return status;
+}
+
+}  // namespace
+
 fusecomm_status fusecomm_wait(fusecomm_request* request) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(request);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
     const std::unique_ptr<fusecomm_request> owned(request);
     return owned->request->Wait();
   });
@@ -17,6 +33,8 @@ fusecomm_status fusecomm_test(fusecomm_request* request, int* done) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(request);
     FUSECOMM_REQUIRE(done);
+    *done = 1;  // So that a loop that polls it ends.
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
     const RequestPtr held = request->request;  // A callback may release the handle.
     *done = held->Test() ? 1 : 0;
     return *done != 0 ? held->status() : absl::OkStatus();
@@ -27,6 +45,7 @@ fusecomm_status fusecomm_wait_for(fusecomm_request* request, double seconds) {
   bool done = true;
   const fusecomm_status status = Guarded([&] {
     FUSECOMM_REQUIRE(request);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
     FUSECOMM_ASSIGN_OR_RETURN(const Duration timeout, TimeoutOf(seconds));
     const RequestPtr held = request->request;
     done = held->WaitUntil(Now() + timeout);
@@ -38,6 +57,7 @@ fusecomm_status fusecomm_wait_for(fusecomm_request* request, double seconds) {
 fusecomm_status fusecomm_wait_all(fusecomm_request** requests, size_t count) {
   return Guarded([&] {
     if (count > 0) FUSECOMM_REQUIRE(requests);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess({requests, count}));
     absl::Status first_failure;
     for (fusecomm_request*& request : std::span(requests, count)) {
       const std::unique_ptr<fusecomm_request> owned(std::exchange(request, nullptr));
@@ -50,6 +70,7 @@ fusecomm_status fusecomm_wait_all(fusecomm_request** requests, size_t count) {
 fusecomm_status fusecomm_wait_any(fusecomm_request** requests, size_t count, size_t* index) {
   return Guarded([&] {
     if (count > 0) FUSECOMM_REQUIRE(requests);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess({requests, count}));
     FUSECOMM_REQUIRE(index);
     std::vector<Request*> pending;
     for (const fusecomm_request* request : std::span(requests, count)) {
@@ -67,6 +88,7 @@ fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callb
                                        void* context) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(request);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
     FUSECOMM_REQUIRE(callback);
     const RequestPtr held = request->request;
     held->OnCompletion([callback, context](const absl::Status& status) {
@@ -79,11 +101,14 @@ fusecomm_status fusecomm_on_completion(fusecomm_request* request, fusecomm_callb
 fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream) {
   return Guarded([&] {
     FUSECOMM_REQUIRE(request);
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
     return request->request->OrderStream(stream);
   });
 }
 
-void fusecomm_request_release(fusecomm_request* request) { delete request; }
+void fusecomm_request_release(fusecomm_request* request) {
+  if (request != nullptr && !request->inherited()) delete request;
+}
 
 void fusecomm_set_interrupt_check(int (*check)(void* context), void* context) {
   Engine::SetInterruptCheck({check, context});

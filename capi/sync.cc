@@ -120,6 +120,7 @@ fusecomm_status fusecomm_sync_create(fusecomm_comm* comm, const fusecomm_tensor*
     FUSECOMM_REQUIRE(sync);
     *sync = nullptr;
     FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> list, TensorsOf(tensors, count));
     FUSECOMM_ASSIGN_OR_RETURN(SyncOptions known, OptionsOf(options));
     return HandOut(GradientSync::Create(comm->comm, std::move(list), std::move(known)), sync);
@@ -136,7 +137,7 @@ const fusecomm_plan* fusecomm_sync_plan(const fusecomm_sync* sync) {
 }
 
 uint64_t fusecomm_sync_collectives(const fusecomm_sync* sync) {
-  return sync == nullptr ? 0 : sync->sync->collectives();
+  return sync == nullptr || sync->sync->comm()->inherited() ? 0 : sync->sync->collectives();
 }
 
 fusecomm_status fusecomm_sync_view(fusecomm_sync* sync, size_t tensor, void** data) {
@@ -294,6 +295,7 @@ fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm,
     FUSECOMM_REQUIRE(moved);
     *moved = nullptr;
     FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     return HandOut(Move(self, comm->comm), moved);
   });
 }

@@ -8,7 +8,6 @@
 namespace fusecomm {
 namespace {
 
-constexpr std::chrono::seconds kTimeToFinishOnClose(1);
 // From this size on, waking the progress thread costs little beside the work itself.
 constexpr size_t kUrgentBytes = 64 * kKiB;
 
@@ -173,7 +172,7 @@ absl::Status Communicator::Free(void* data) {
       return Invalid("free: this communicator did not allocate that address");
     const Backend& backend = (*queue)->backend();
     Allocations& allocations = backend.parts().allocator->allocations();
-    if (!(*queue)->Uses(allocations[data]->memory)) {
+    if (!dispatcher_.Uses(allocations[data]->memory)) {
       freed = allocations.extract(data);
       return absl::OkStatus();
     }
@@ -222,25 +221,18 @@ std::vector<std::shared_ptr<Communicator>> Communicator::dependents() const {
   return groups;
 }
 
-absl::Status Communicator::Close() {
+absl::Status Communicator::Close(Time latest) {
   if (!std::exchange(open_, false)) return absl::OkStatus();
+  bool has_work = false;
   {
-    const Engine::Lock admit_arrivals(engine());
-  }
-  const bool was_open = dispatcher_.is_open() && dispatcher_.pending_on_streams() > 0;
-  engine().WaitUntil([this] { return dispatcher_.pending_on_streams() == 0; });
-  absl::Status result;
-  if (was_open && !dispatcher_.is_open()) {
     const Engine::Lock lock(engine());
-    result = dispatcher_.health().status();
+    has_work = dispatcher_.health().ok() && dispatcher_.pending() > 0;
+    if (has_work) dispatcher_.BeginClosing();
   }
-  if (!engine().WaitUntil([this] { return dispatcher_.pending() == 0; },
-                          Now() + kTimeToFinishOnClose)) {
-    const std::string reason =
-        absl::StrCat("it was destroyed with ", dispatcher_.pending(), " requests pending");
-    Abort(reason);
-    result = Error(absl::StatusCode::kAborted, "the communicator is aborted: ", reason);
-  }
+  engine().WaitUntil([this] { return dispatcher_.pending_on_streams() == 0; });
+  if (!engine().WaitUntil([this] { return dispatcher_.pending() == 0; }, latest))
+    Abort(absl::StrCat("it was destroyed with ", dispatcher_.pending(), " requests pending"));
+  const absl::Status result = has_work ? health() : absl::OkStatus();
   {
     const Engine::Lock lock(engine());
     dispatcher_.Close();
@@ -251,21 +243,13 @@ absl::Status Communicator::Close() {
   return result;
 }
 
-absl::Status DrainRequests(std::span<const RequestPtr> requests,
-                           std::initializer_list<Communicator*> comms) {
-  absl::Status on_streams;
-  for (const RequestPtr& request : requests) {
-    if (request != nullptr && !request->finished() && request->IsOnStream())
-      on_streams.Update(request->Wait());
-  }
-  const Time deadline = Now() + kTimeToFinishOnClose;
-  const bool finished = std::ranges::all_of(requests, [deadline](const RequestPtr& request) {
-    return request == nullptr || request->WaitUntil(deadline);
+absl::Status DrainRequests(std::span<const RequestPtr> requests) {
+  std::vector<RequestPtr> pending;
+  std::ranges::copy_if(requests, std::back_inserter(pending), [](const RequestPtr& request) {
+    return request != nullptr && !request->finished();
   });
-  if (finished) return on_streams;
-  for (Communicator* comm : comms)
-    comm->Abort("something was destroyed while its requests were pending");
-  return WaitAll(requests);
+  WaitAll(requests).IgnoreError();  // For their callbacks too.
+  return WaitAll(pending);
 }
 
 }  // namespace fusecomm

@@ -1,7 +1,6 @@
 // A group of ranks, and the operations on it.
 #pragma once
 
-#include <initializer_list>
 #include <memory>
 #include <span>
 
@@ -53,6 +52,7 @@ class Communicator final : public ControlGroup {
   // destruction.
   absl::StatusOr<std::byte*> Allocate(size_t bytes, MemoryKind kind);
   absl::Status Free(void* data);
+  DeferredBuffers& deferred_buffers() { return dispatcher_.deferred_buffers(); }
 
   // What this rank has sent to other hosts from host memory.
   uint64_t network_bytes() const;
@@ -65,9 +65,9 @@ class Communicator final : public ControlGroup {
   void AddDependent(const std::shared_ptr<Communicator>& group);
   // Those that still exist.
   std::vector<std::shared_ptr<Communicator>> dependents() const;
-  // Leaves the group. Operations on streams have until their deadlines, and others a second; then
-  // they are aborted, and that is the result.
-  absl::Status Close();
+  // Leaves the group. Pending operations have until their deadlines, and those on the host at most
+  // until `latest`. Their failure is the result.
+  absl::Status Close(Time latest = Time::max());
 
   uint64_t agreements = 0;  // How often Agree() has said yes, here and in its predecessors.
 
@@ -90,9 +90,8 @@ class Communicator final : public ControlGroup {
   bool open_ = false;
 };
 
-// For the owner of memory that `requests` use, before it goes. They have as long as in Close();
-// then their communicators, `comms`, are aborted to end them, and that is the result.
-absl::Status DrainRequests(std::span<const RequestPtr> requests,
-                           std::initializer_list<Communicator*> comms);
+// For the owner of memory that `requests` use, before it goes. Returns the first failure among
+// those that are still pending.
+absl::Status DrainRequests(std::span<const RequestPtr> requests);
 
 }  // namespace fusecomm

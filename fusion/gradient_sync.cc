@@ -88,10 +88,7 @@ absl::Status GradientSync::Drain() {
     pending.swap(in_flight_);
   }
   if (parameters_) std::ranges::copy(parameters_->requests(), std::back_inserter(pending));
-  if (!sharded()) return DrainRequests(pending, {comm_.get()});
-  return DrainRequests(pending,
-                       {options_.shard_group.get(),
-                        quantisation_ != nullptr ? comm_.get() : options_.replica_group.get()});
+  return DrainRequests(pending);
 }
 
 uint64_t GradientSync::collectives() const {

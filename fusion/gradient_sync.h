@@ -71,7 +71,7 @@ class GradientSync {
   absl::Status GatherParameters();
   absl::StatusOr<RequestPtr> ParameterRequest(size_t bucket) const;
 
-  // Ends what is still pending, by abort if it takes more than a moment.
+  // Waits for what is still pending.
   absl::Status Drain();
 
  private:

@@ -1,12 +1,39 @@
 #include "fusion/parameter_store.h"
 
+#include <sys/mman.h>
+
+#include "comm/core/text.h"
 #include "fusion/reducer.h"
 
 namespace fusecomm {
+namespace {
+
+absl::StatusOr<std::shared_ptr<std::byte>> AllocatePrivately(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  if (const size_t available = AvailableMemoryBytes(); bytes > available) {
+    return Exhausted("the parameters need ", FormatBytes(bytes), ", but only ",
+                     FormatBytes(available), " are available");
+  }
+  void* const data =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return ErrnoError("allocate the parameters");
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return std::shared_ptr<std::byte>(static_cast<std::byte*>(data),
+                                    [bytes](std::byte* owned) { munmap(owned, bytes); });
+}
+
+}  // namespace
 
 absl::Status ParameterStore::Allocate(const std::shared_ptr<Communicator>& comm,
                                       MemoryKind memory) {
-  FUSECOMM_ASSIGN_OR_RETURN(memory_, AllocateBuckets(comm, offsets_.back(), memory));
+  if (memory != MemoryKind::kHost) {
+    FUSECOMM_ASSIGN_OR_RETURN(memory_, AllocateBuckets(comm, offsets_.back(), memory));
+    return absl::OkStatus();
+  }
+  // Not bucket memory, in which a forked writer of a checkpoint would see later steps.
+  absl::StatusOr<std::shared_ptr<std::byte>> own = AllocatePrivately(offsets_.back());
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(*comm, own.status()));
+  memory_ = *std::move(own);
   return absl::OkStatus();
 }
 

@@ -28,7 +28,7 @@ class ParameterStore {
   const Plan& plan_;
   Communicator* group_;
   std::vector<size_t> offsets_;
-  BucketMemory memory_;
+  std::shared_ptr<std::byte> memory_;
   std::vector<RequestPtr> requests_;
 };
 

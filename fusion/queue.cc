@@ -73,15 +73,18 @@ absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
     return comm_->Start(all_reduce, {.location = location_, .always_compare = true});
   if (open_ == nullptr) open_ = std::make_shared<Batch>(*this, all_reduce);
   open_->Add(all_reduce);
+  comm_->deferred_buffers().Add(open_.get(), all_reduce.in, all_reduce.out);
   return open_;
 }
 
 absl::Status FusionQueue::Flush() {
+  FUSECOMM_RETURN_IF_ERROR(comm_->CheckProcess());
   const MutexLock lock(mutex_);
   const std::shared_ptr<Batch> batch = std::exchange(open_, nullptr);
   if (batch == nullptr) return absl::OkStatus();
   latest_ = batch;
   const absl::StatusOr<RequestPtr> fused = batch->Start(*comm_, location_);
+  comm_->deferred_buffers().Remove(batch.get());
   if (fused.ok()) {
     batch->Follow(*fused);
   } else {
@@ -102,7 +105,7 @@ absl::Status FusionQueue::Drain() {
     const MutexLock lock(mutex_);
     latest = latest_;
   }
-  return DrainRequests({&latest, 1}, {comm_.get()});
+  return DrainRequests({&latest, 1});
 }
 
 }  // namespace fusecomm

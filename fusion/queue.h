@@ -20,7 +20,7 @@ class FusionQueue : public std::enable_shared_from_this<FusionQueue> {
 
   absl::StatusOr<RequestPtr> Submit(const Call& all_reduce);
   absl::Status Flush();
-  // Flushes, and ends what is still pending, by abort if it takes more than a moment.
+  // Flushes, and waits for what is still pending.
   absl::Status Drain();
 
   const Communicator& comm() const { return *comm_; }

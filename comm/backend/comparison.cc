@@ -24,7 +24,8 @@ Comparison::Comparison(Operation& original, int rank)
   outlines_.reserve(original.transfers.size());
   for (const Transfer& transfer : original.transfers) {
     const Message& message = transfer.message;
-    Outline& outline = outlines_.emplace_back(Outline{message.bytes(), message.tag});
+    Outline& outline = outlines_.emplace_back(
+        Outline{message.bytes(), message.tag, static_cast<uint64_t>(message.dtype)});
     transfers_.push_back({{message.is_send, message.peer, kOutlineTag, &outline, sizeof(outline)}});
   }
   transfers = transfers_;
@@ -52,6 +53,9 @@ absl::Status Comparison::CheckMessages() const {
       return Mismatch("rank ", own.peer, " sends ", sent.bytes, " bytes to rank ", rank_,
                       ", whose recv has ", own.bytes(), "; on a GPU the two must be equal");
     }
+    const auto dtype = static_cast<DType>(sent.dtype);
+    FUSECOMM_RETURN_IF_ERROR(CheckFit(own, *stands_for->options, own.peer, rank_,
+                                      IsValid(dtype) ? dtype : DType::kUint8, sent.bytes));
   }
   return absl::OkStatus();
 }

@@ -20,6 +20,7 @@ class Comparison final : public Operation {
   struct Outline {
     uint64_t bytes;
     uint64_t tag;
+    uint64_t dtype;
   };
 
   absl::Status CheckCounts() const;

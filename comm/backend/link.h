@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "comm/core/dtype.h"
 #include "comm/core/numbers.h"
 
 namespace fusecomm {
@@ -12,15 +13,26 @@ namespace fusecomm {
 inline constexpr size_t kEagerMessageBytes = 32 * kKiB;
 
 struct Envelope {
-  enum class Kind : uint32_t {
-    kEager,   // `bytes` bytes follow, for the recv that matches `tag`.
-    kOffer,   // The sender has `bytes` bytes for `tag`, under `id`.
-    kAccept,  // The receiver has posted the recv for `id`.
-    kBody,    // The `bytes` bytes of the accepted `id` follow.
-    kTaken,   // Instead of those two: the receiver has read `id` from the sender's memory.
+  enum class Kind : uint16_t {
+    kEager,    // `bytes` bytes follow, for the recv that matches `tag`.
+    kOffer,    // The sender has `bytes` bytes for `tag`, under `id`.
+    kAccept,   // The receiver has posted the recv for `id`.
+    kBody,     // The `bytes` bytes of the accepted `id` follow.
+    kTaken,    // Instead of those two: the receiver has read `id` from the sender's memory.
+    kClosing,  // The sender starts nothing more. It has started `tag` collectives.
   };
 
+  Envelope() = default;
+  Envelope(Kind its_kind, uint32_t its_id, uint64_t its_tag = 0, uint64_t its_bytes = 0,
+           DType its_dtype = DType::kUint8)
+      : kind(its_kind),
+        dtype(static_cast<uint16_t>(its_dtype)),
+        id(its_id),
+        tag(its_tag),
+        bytes(its_bytes) {}
+
   Kind kind;
+  uint16_t dtype;
   uint32_t id;
   uint64_t tag;
   uint64_t bytes;

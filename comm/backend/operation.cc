@@ -24,6 +24,16 @@ bool Operation::Involves(int peer) const {
          });
 }
 
+absl::Status CheckFit(const Message& recv, const CallOptions& options, int sender, int receiver,
+                      DType dtype, size_t bytes) {
+  if ((!options.same_dtype || dtype == recv.dtype) &&
+      (!options.same_count || bytes == recv.bytes()))
+    return absl::OkStatus();
+  return Mismatch("rank ", sender, " sends ", bytes / ElementBytes(dtype), " x ", Name(dtype),
+                  " to rank ", receiver, ", whose ", Describe(recv), " is for ", recv.count, " x ",
+                  Name(recv.dtype));
+}
+
 std::string Describe(const Message& message) {
   return absl::StrCat(
       message.is_send ? "send to " : "recv from ",

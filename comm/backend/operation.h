@@ -69,6 +69,9 @@ struct CallOptions {
   size_t fused_tensors = 0;
   // Even if the settings say not to, because no plan vouches for this call.
   bool always_compare = false;
+  // A recv fails unless its message has its dtype, or its length.
+  bool same_dtype = false;
+  bool same_count = false;
 
   bool has_copies() const { return before != nullptr || after != nullptr; }
 };
@@ -78,7 +81,8 @@ struct Operation : Request {
   struct Transfer {
     Message message;
     Operation* owner = nullptr;
-    uint32_t id = 0;  // Of the offer, for a long message.
+    uint32_t id = 0;       // Of the offer, for a long message.
+    bool matched = false;  // A recv has met its message.
     bool done = false;
     size_t awaited_bytes = 0;  // Of the accepted offer, until its body begins to arrive.
   };
@@ -173,6 +177,10 @@ class OperationList {
   Operation* front_ = nullptr;
   Operation* back_ = nullptr;
 };
+
+// Whether a recv with `options` takes what `sender` has sent to `receiver`.
+absl::Status CheckFit(const Message& recv, const CallOptions& options, int sender, int receiver,
+                      DType dtype, size_t bytes);
 
 // "send to rank 2 (tag 7)"
 std::string Describe(const Message& message);

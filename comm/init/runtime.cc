@@ -1,6 +1,21 @@
 #include "comm/init/runtime.h"
 
+#include <pthread.h>
+
 namespace fusecomm {
+namespace {
+
+// Communicators made apart must share an engine, and only the process can introduce them.
+struct Current {
+  Mutex mutex;
+  std::weak_ptr<Runtime> runtime;
+};
+alignas(Current) std::array<std::byte, sizeof(Current)> storage;
+Current* const current = new (storage.data()) Current;
+// A child starts afresh, since its parent's lock may be held.
+const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { new (current) Current; });
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::Create() {
   FUSECOMM_ASSIGN_OR_RETURN(ProcessHandles handles, ProcessHandles::ForThisProcess());
@@ -8,22 +23,18 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::Create() {
 }
 
 absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
-  // Communicators made apart must share an engine, and only the process can introduce them.
-  struct Current {
-    Mutex mutex;
-    std::weak_ptr<Runtime> runtime;
-    uint32_t fork_generation = 0;
-  };
-  static Current& current = *new Current();
-  const MutexLock lock(current.mutex);
-  std::shared_ptr<Runtime> runtime =
-      current.fork_generation == ForkGeneration() ? current.runtime.lock() : nullptr;
+  const MutexLock lock(current->mutex);
+  std::shared_ptr<Runtime> runtime = current->runtime.lock();
   if (runtime == nullptr) {
     FUSECOMM_ASSIGN_OR_RETURN(runtime, Create());
-    current.runtime = runtime;
-    current.fork_generation = ForkGeneration();
+    current->runtime = runtime;
   }
   return runtime;
+}
+
+std::shared_ptr<Runtime> Runtime::IfAny() {
+  const MutexLock lock(current->mutex);
+  return current->runtime.lock();
 }
 
 absl::StatusOr<std::shared_ptr<ucx::Context>> Runtime::UcxContext(

@@ -19,6 +19,7 @@ class Runtime {
   static absl::StatusOr<std::shared_ptr<Runtime>> Create();
   // The one that this process's communicators already use, or a new one if there is none.
   static absl::StatusOr<std::shared_ptr<Runtime>> OfThisProcess();
+  static std::shared_ptr<Runtime> IfAny();
 
   explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 

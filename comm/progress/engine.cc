@@ -54,6 +54,11 @@ void Engine::Attach(Client& client) {
   clients_.push_back(&client);
 }
 
+bool Engine::IsInUse(std::span<const std::byte> memory) {
+  const Lock lock(*this);
+  return std::ranges::any_of(clients_, [memory](const Client* each) { return each->Uses(memory); });
+}
+
 void Engine::Detach(Client& client) {
   const Lock lock(*this);
   std::erase(clients_, &client);

@@ -36,6 +36,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     virtual void Awaken() = 0;
     // Ends what is pending, soon.
     virtual void Interrupt() = 0;
+    // Whether a pending request has a buffer that starts in `memory`.
+    virtual bool Uses(std::span<const std::byte> memory) const = 0;
 
    protected:
     ~Client() = default;
@@ -63,6 +65,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   void Attach(Client& client);
   void Detach(Client& client);
+  bool IsInUse(std::span<const std::byte> memory);
   // For clients, which hold the lock.
   void Finish(Request& request, const absl::Status& status);
   uint64_t CountCall() { return ++calls_; }

@@ -124,6 +124,7 @@ void Dispatcher::CheckHealth(Time now) {
   std::array<const Pending*, kMemoryKinds.size()> all{};
   std::ranges::transform(queues_, all.begin(), [](const auto& queue) { return &queue->pending(); });
   health().Fail(shared_.monitor.CheckHealth(now, all, *detector_));
+  health().Fail(control().matcher().CheckClosing(control().pending(), size_));
 }
 
 Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {
@@ -138,6 +139,11 @@ Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {
 void Dispatcher::Interrupt() {
   if (pending() > 0)
     health().Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " was interrupted"));
+}
+
+bool Dispatcher::Uses(std::span<const std::byte> memory) const {
+  return deferred_buffers_.AnyIn(memory) ||
+         std::ranges::any_of(queues_, [memory](const auto& queue) { return queue->Uses(memory); });
 }
 
 void Dispatcher::Awaken() { channel().Awaken(); }

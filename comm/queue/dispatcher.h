@@ -5,6 +5,7 @@
 #include <array>
 #include <memory>
 
+#include "comm/queue/deferred_buffers.h"
 #include "comm/queue/operation_queue.h"
 
 namespace fusecomm {
@@ -28,6 +29,13 @@ class Dispatcher final : public Engine::Client {
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
   void Awaken() override;
   void Interrupt() override;
+  bool Uses(std::span<const std::byte> memory) const override;
+
+  // Needs no lock.
+  DeferredBuffers& deferred_buffers() { return deferred_buffers_; }
+
+  // No more operations will start. Those that peers then cannot complete fail at once.
+  void BeginClosing() { control().matcher().BeginClosing(control().pending(), size_, started_); }
 
   // Leaves the communicator, with nothing pending unless it has failed.
   void Close() { closing_ = true; }
@@ -58,6 +66,7 @@ class Dispatcher final : public Engine::Client {
   std::atomic<State> state_ = State::kOpen;
   bool closing_ = false;
   uint64_t started_ = 0;  // Collectives, in all queues.
+  DeferredBuffers deferred_buffers_;
   Task leaving_;
   std::optional<Time> failed_at_;
 };

@@ -1,6 +1,7 @@
 #include "comm/queue/operation_queue.h"
 
 #include "comm/backend/comparison.h"
+#include "comm/queue/deferred_buffers.h"
 
 namespace fusecomm {
 
@@ -103,13 +104,16 @@ void OperationQueue::Clear(const absl::Status& failure) {
 }
 
 bool OperationQueue::Uses(std::span<const std::byte> memory) const {
-  const auto inside = [&](const void* data) {
-    return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(memory.data()) <
-           memory.size();
+  const auto inside = [&](const void* data) { return IsInside(data, memory); };
+  const auto copies = [&](const CopyList* list) {
+    return list != nullptr && std::ranges::any_of(list->entries, [&](const CopyList::Entry& each) {
+             return inside(each.from) || inside(each.to);
+           });
   };
   for (const OperationList* list : {&pending_.in_order, &pending_.on_links}) {
     for (const Operation* next = list->front(); next != nullptr; next = next->next) {
       if (next->call != nullptr && (inside(next->call->in) || inside(next->call->out))) return true;
+      if (copies(next->options->before) || copies(next->options->after)) return true;
       for (const Operation::Transfer& transfer : next->transfers) {
         if (inside(transfer.message.data)) return true;
       }

@@ -25,6 +25,7 @@ class OperationQueue {
 
   // For building the back end.
   LinkListener& listener() { return matcher_; }
+  TagMatcher& matcher() { return matcher_; }
   void Connect(Backend& backend);
 
   Backend& backend() const { return *pending_.backend; }

@@ -21,23 +21,30 @@ void TagMatcher::PostSend(Transfer& send) {
   const Message& message = send.message;
   Link& link = channel_->LinkTo(message.peer);
   if (message.bytes() <= kEagerMessageBytes) {
-    return link.Post(message.peer, {Envelope::Kind::kEager, 0, message.tag, message.bytes()},
+    return link.Post(message.peer,
+                     {Envelope::Kind::kEager, 0, message.tag, message.bytes(), message.dtype},
                      static_cast<const std::byte*>(message.data), &send);
   }
   send.id = next_id_++;
   offered_.Add(send.id, message.peer, &send);
-  link.Post(message.peer, {Envelope::Kind::kOffer, send.id, message.tag, message.bytes()},
+  link.Post(message.peer,
+            {Envelope::Kind::kOffer, send.id, message.tag, message.bytes(), message.dtype},
             static_cast<const std::byte*>(message.data), nullptr);
 }
 
 void TagMatcher::PostRecv(Transfer& recv) {
   const std::optional<Unexpected> early = unexpected_.Take(recv.message.tag, recv.message.peer);
   if (!early) return unmatched_.Add(recv.message.tag, recv.message.peer, &recv);
+  if (early->envelope.kind == Envelope::Kind::kOffer && --unexpected_offers_[early->peer] == 0)
+    unexpected_offers_.erase(early->peer);
   Match(recv, early->peer, early->envelope, early->payload.data());
 }
 
 bool TagMatcher::Expects(int peer, const Envelope& envelope) {
+  if (!IsValid(DType{envelope.dtype})) return false;
   switch (envelope.kind) {
+    case Envelope::Kind::kClosing:
+      return true;
     case Envelope::Kind::kEager:
       return envelope.bytes <= kEagerMessageBytes;
     case Envelope::Kind::kOffer:
@@ -56,6 +63,10 @@ bool TagMatcher::Expects(int peer, const Envelope& envelope) {
 }
 
 void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* payload) {
+  if (envelope.kind == Envelope::Kind::kClosing) [[unlikely]] {
+    closing_peers_[peer] = envelope.tag;
+    return SayClosing(peer);
+  }
   if (envelope.kind == Envelope::Kind::kAccept || envelope.kind == Envelope::Kind::kTaken) {
     Transfer& send = *offered_.Take(envelope.id, peer).value_or(nullptr);
     if (envelope.kind == Envelope::Kind::kTaken) return Complete(send);
@@ -65,6 +76,7 @@ void TagMatcher::Delivered(int peer, const Envelope& envelope, const std::byte* 
   }
   if (const std::optional<Transfer*> recv = unmatched_.Take(envelope.tag, peer))
     return Match(**recv, peer, envelope, payload);
+  if (envelope.kind == Envelope::Kind::kOffer) ++unexpected_offers_[peer];
   unexpected_.Add(envelope.tag, peer,
                   {peer, envelope, {payload, payload + envelope.payload_bytes()}});
 }
@@ -73,6 +85,7 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
                        const std::byte* payload) {
   Message& message = recv.message;
   message.peer = peer;
+  recv.matched = true;
   if (message.allocator != nullptr) {
     const absl::StatusOr<std::byte*> memory = message.allocator->Allocate(envelope.bytes);
     if (!memory.ok())
@@ -83,6 +96,11 @@ void TagMatcher::Match(Transfer& recv, int peer, const Envelope& envelope,
   if (envelope.bytes > message.bytes()) {
     return health_.Fail(Mismatch("rank ", peer, " sends ", envelope.bytes, " bytes to rank ", rank_,
                                  ", whose ", Describe(message), " has room for ", message.bytes()));
+  }
+  if (const CallOptions& options = *recv.owner->options; options.same_dtype || options.same_count) {
+    const absl::Status fit =
+        CheckFit(message, options, peer, rank_, DType{envelope.dtype}, envelope.bytes);
+    if (!fit.ok()) return health_.Fail(fit);
   }
   if (message.receipt != nullptr) *message.receipt = {.bytes = envelope.bytes, .source = peer};
   if (envelope.kind == Envelope::Kind::kEager) {
@@ -107,6 +125,49 @@ void TagMatcher::BodyLanded(int peer, uint32_t id) {
 void TagMatcher::Complete(Transfer& transfer) {
   transfer.done = true;
   if (--transfer.owner->unfinished_transfers == 0) finished_.push_back(transfer.owner);
+}
+
+void TagMatcher::SayClosing(int peer) {
+  if (closing_after_ && told_.insert(peer).second)
+    channel_->LinkTo(peer).Post(peer, {Envelope::Kind::kClosing, 0, *closing_after_}, nullptr,
+                                nullptr);
+}
+
+void TagMatcher::BeginClosing(const Pending& pending, int size, uint64_t collectives) {
+  closing_after_ = collectives;
+  for (const auto& [peer, its_collectives] : closing_peers_) SayClosing(peer);
+  for (const Operation* batch = pending.on_links.front(); batch != nullptr; batch = batch->next) {
+    for (const Transfer& transfer : batch->transfers) {
+      if (transfer.done) continue;
+      if (transfer.message.peer != kAnySource) SayClosing(transfer.message.peer);
+      for (int peer = 0; peer < size && transfer.message.peer == kAnySource; ++peer)
+        SayClosing(peer);
+    }
+  }
+}
+
+absl::Status TagMatcher::CheckClosing(const Pending& pending, int size) const {
+  const auto lost = [](const std::string& what, int peer) {
+    return PeerLost(what, ": rank ", peer, " is destroying the communicator");
+  };
+  if (closing_after_ && !unexpected_offers_.empty() && !pending.on_links.empty())
+    return lost(absl::StrCat("a send of rank ", unexpected_offers_.begin()->first), rank_);
+  if (closing_peers_.empty()) return absl::OkStatus();
+  const Operation* const last = pending.in_order.back();
+  for (const auto& [peer, collectives] : closing_peers_) {
+    if (last != nullptr && last->sequence > collectives) return lost(Describe(*last), peer);
+  }
+  for (const Operation* batch = pending.on_links.front(); batch != nullptr; batch = batch->next) {
+    for (const Transfer& transfer : batch->transfers) {
+      const Message& message = transfer.message;
+      if (message.is_send || transfer.matched) continue;
+      if (closing_peers_.contains(message.peer)) return lost(Describe(message), message.peer);
+      if (message.peer == kAnySource &&
+          std::cmp_equal(closing_peers_.size() - closing_peers_.count(rank_), size - 1))
+        return lost(Describe(message), closing_peers_.begin()->first);
+    }
+  }
+  return absl::OkStatus();
 }
 
 void TagMatcher::Clear() {

@@ -5,9 +5,10 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
-#include "comm/backend/control_channel.h"
+#include "comm/backend/backend.h"
 #include "comm/backend/operation.h"
 #include "comm/core/health.h"
 #include "comm/queue/match_list.h"
@@ -23,6 +24,13 @@ class TagMatcher final : public LinkListener {
 
   // Batches whose transfers are all done. The caller empties it.
   std::vector<Operation*>& finished() { return finished_; }
+
+  // A rank that starts nothing more says so to the peers from which it still awaits a message, and
+  // answers those that say it. Otherwise two that await each other would wait until their
+  // deadlines.
+  void BeginClosing(const Pending& pending, int size, uint64_t collectives);
+  // The failure of an operation that can therefore never complete, if there is one.
+  absl::Status CheckClosing(const Pending& pending, int size) const;
 
   // Forgets every transfer. The links must have let go.
   void Clear();
@@ -44,6 +52,7 @@ class TagMatcher final : public LinkListener {
   void PostSend(Transfer& send);
   void PostRecv(Transfer& recv);
   void Match(Transfer& recv, int peer, const Envelope& envelope, const std::byte* payload);
+  void SayClosing(int peer);
   void Complete(Transfer& transfer);
 
   int rank_;
@@ -57,6 +66,11 @@ class TagMatcher final : public LinkListener {
   std::map<std::pair<int, uint32_t>, Transfer*>
       accepted_;  // Recvs, by their peer and the offer's id.
   std::vector<Operation*> finished_;
+
+  std::optional<uint64_t> closing_after_;  // So many collectives.
+  std::map<int, uint64_t> closing_peers_;  // Likewise.
+  std::set<int> told_;
+  std::map<int, size_t> unexpected_offers_;  // By peer.
 };
 
 }  // namespace fusecomm

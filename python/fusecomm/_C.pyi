@@ -83,7 +83,7 @@ class Comm:
 
     def send(self, data: int, count: int, dtype: DType, peer: int, tag: int, async_op: bool) -> Request | None: ...
 
-    def recv(self, data: int, count: int, dtype: DType, peer: int, tag: int, async_op: bool) -> Request | None: ...
+    def recv(self, data: int, count: int, receipt: Receipt, peer: int, tag: int, allow_shorter: bool, async_op: bool) -> Request | None: ...
 
     def try_all_reduce(self, arg0: object, arg1: Op, /) -> bool:
         """
@@ -100,7 +100,7 @@ class Comm:
     def release(self) -> object:
         """A capsule, whose receiver must destroy it."""
 
-    def close(self) -> None: ...
+    def close(self, patience: float) -> None: ...
 
     def abort(self, reason: str) -> None: ...
 
@@ -162,11 +162,15 @@ def wait_all(requests: Sequence[Request]) -> None:
 class CallOptions:
     def __init__(self, label: str, stream: int | None = None, timeout: float = 0.0) -> None: ...
 
-class LocalMemory:
-    def __init__(self, comm: Comm, size: int) -> None: ...
+class Receipt:
+    def __init__(self, dtype: DType) -> None:
+        """It must live until its recv has ended."""
 
     @property
-    def address(self) -> int: ...
+    def source(self) -> int: ...
+
+    @property
+    def count(self) -> int: ...
 
 class Sharp(enum.IntEnum):
     DEFAULT = 0
@@ -188,6 +192,25 @@ def gpu_check(gpu: int) -> int:
     """
     Raises a failure with work on that GPU. Returns the address of its flag, or 0.
     """
+
+class LocalMemory:
+    def __init__(self, comm: Comm, size: int) -> None: ...
+
+    @property
+    def address(self) -> int: ...
+
+class SecondMapping:
+    def __init__(self, address: int, size: int, owner: object) -> None: ...
+
+    @property
+    def address(self) -> int: ...
+
+    def make_private(self) -> None: ...
+
+def checksum(address: int, size: int) -> int: ...
+
+def exports_writable(exporter: object) -> bool:
+    """Whether DLPack gives its memory without marking it read-only."""
 
 class Sync:
     def __init__(self, comm: Comm, tensors: Sequence[tuple[str, int, DType]], *, bucket_bytes: int, first_bucket_bytes: int = 0, sum: bool = False, sum_micro_batches: bool = False, wire_dtype: DType = DType.FLOAT32, no_error_feedback: bool = False, accumulate_in_float32: bool = False, find_non_finite: bool = False, sharding: int = 0, whole_tensors: bool = False, parameters_only: bool = False, stream: int | None = None) -> None: ...

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusecomm import _C
 from fusecomm._C import DType
 
 _DTYPES = {each.name.lower(): each for each in DType}
@@ -32,9 +33,14 @@ def view_of(given: Any) -> Any:
     if not hasattr(given, "__dlpack__"):
         raise TypeError(f"a {type(given).__name__} has neither the buffer protocol nor DLPack")
     try:
-        return np.from_dlpack(given)
+        array = np.from_dlpack(given)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"DLPack gives no array in host memory of a NumPy dtype: {error}") from None
+    if array.flags.writeable or not _C.exports_writable(given):
+        return array
+    # Before 2.2.5, NumPy takes all such arrays for read-only.
+    described = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=described, owner=array))
 
 
 def array_at(address: int, shape: Sequence[int], dtype: Any, owner: object) -> Any:

@@ -1,5 +1,6 @@
 """The collectives on NumPy arrays, and on anything with the buffer protocol or DLPack."""
 
+import contextlib
 import math
 import operator
 import weakref
@@ -8,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from fusecomm import _C, _log
+from fusecomm import _C, _closing, _log
 from fusecomm._arrays import Buffer, abi_dtype, array_at, view_of
+from fusecomm.errors import Error
 from fusecomm.inspection import Inspectable
-from fusecomm.request import Request
+from fusecomm.request import Receipt, Request
 from fusecomm.sync import Sync
 
 _OPS = {each.name.lower(): each for each in _C.Op}
-_Pending = list[tuple[_C.Request, Sequence[Buffer]]]
+_Pending = list[tuple[_C.Request, object]]
 
 
 def _op(name: str) -> _C.Op:
@@ -38,7 +40,7 @@ def _pair(
 
 def _close(native: _C.Comm, pending: _Pending) -> None:
     try:
-        native.close()
+        native.close(_closing.patience())
     finally:
         pending.clear()
 
@@ -59,14 +61,15 @@ class Communicator(Inspectable):
         self._close = weakref.finalize(self, _close, native, self._pending)
 
     def close(self) -> None:
-        """Local. Arrays from empty() stay valid."""
+        """Local. Waits for pending calls, and raises if one fails. Arrays from empty() stay valid."""
         self._close()
 
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with contextlib.suppress(Error) if error else contextlib.nullcontext():
+            self.close()
 
     def split(self, colour: int, key: int = 0) -> "Communicator | None":
         """Collective. Ranks of one colour, ordered by key; None for a negative colour."""
@@ -86,16 +89,18 @@ class Communicator(Inspectable):
         memory = _C.LocalMemory(self.native, math.prod(lengths) * dtype.itemsize)
         return array_at(memory.address, lengths, dtype, memory)
 
-    def _follow(self, started: _C.Request | None, *buffers: Buffer) -> Request | None:
+    def _follow(
+        self, started: _C.Request | None, *buffers: Buffer, receipt: _C.Receipt | None = None
+    ) -> Request | None:
         if started is None:
             for buffer in buffers:
                 buffer.write_back()
             return None
-        self._pending.append((started, buffers))
+        self._pending.append((started, (buffers, receipt)))
         if len(self._pending) >= self._next_sweep:
             self._pending[:] = [each for each in self._pending if not each[0].has_ended()]
             self._next_sweep = 2 * len(self._pending) + 1
-        return Request(started, buffers)
+        return Request(started, buffers, receipt)
 
     def _counts(self, counts: Sequence[int]) -> list[int]:
         if len(counts) != self.size or min(counts) < 0:
@@ -217,11 +222,27 @@ class Communicator(Inspectable):
         started = self.native.send(data.address, data.count, data.dtype, peer, tag, async_op)
         return self._follow(started, data)
 
-    def recv(self, array: Any, peer: int, tag: int = 0, async_op: bool = False) -> Request | None:
-        """A shorter message fills the array's start. A `peer` of -1 is any rank."""
+    def recv(
+        self,
+        array: Any,
+        peer: int,
+        tag: int = 0,
+        async_op: bool = False,
+        *,
+        allow_shorter: bool = False,
+    ) -> Request | Receipt:
+        """The message must have the array's dtype and length. A `peer` of -1 is any rank.
+
+        With `allow_shorter`, a shorter one fills the array's start. The receipt has its length.
+        """
         data = Buffer(array, True)
-        started = self.native.recv(data.address, data.count, data.dtype, peer, tag, async_op)
-        return self._follow(started, data)
+        receipt = _C.Receipt(data.dtype)
+        started = self.native.recv(
+            data.address, data.count, receipt, peer, tag, allow_shorter, async_op
+        )
+        return self._follow(started, data, receipt=receipt) or Receipt(
+            receipt.source, receipt.count
+        )
 
     def sync(self, tensors: Mapping[str, Any], **options: Any) -> Sync:
         """Collective. A fused sync for gradients of the shapes and dtypes of `tensors`."""

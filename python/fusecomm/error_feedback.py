@@ -5,13 +5,17 @@ row belongs to the host's partial sum; with over two hosts, a second has that of
 owns. Each host's first rank has that host's entry.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from fusecomm import _C
 
 VERSION = 1
 State = Mapping[str, Any]
+
+
+class LackingHostError(ValueError):
+    pass
 
 
 def merged(states: Sequence[State]) -> dict[str, Any]:
@@ -50,29 +54,36 @@ class Residuals:
         residuals = {self._host: own} if self._holds else {}
         return {"version": VERSION, "hosts": self._hosts, "residuals": residuals}
 
-    def set(self, states: Sequence[State], skips_resized: bool = False) -> None:
+    def set(
+        self,
+        states: Sequence[State],
+        only: Collection[str] | None = None,
+        skips_resized: bool = False,
+    ) -> None:
         """From other hosts than now, what they owed in all is shared out. No state means zeros."""
         state = merged(states)
-        if not self._holds or not self._tensors:
+        tensors = {
+            name: each for name, each in self._tensors.items() if only is None or name in only
+        }
+        if not self._holds or not tensors:
             return
         hosts, saved = state["hosts"], state["residuals"]
         is_same = hosts == self._hosts
         needed = [self._host] if is_same else range(hosts if hosts > 1 else 0)
         if lacking := [host for host in needed if host not in saved]:
-            raise ValueError(
+            raise LackingHostError(
                 f"the error feedback lacks that of host {lacking[0]} of {hosts}; give a list of "
                 "all ranks' states"
             )
         found = {
-            name: [saved[host][name] for host in needed if name in saved[host]]
-            for name in self._tensors
+            name: [saved[host][name] for host in needed if name in saved[host]] for name in tensors
         }
-        for name, (_, count) in self._tensors.items():
+        for name, (_, count) in tensors.items():
             if any(each.shape[-1] != count for each in found[name]):
                 if not skips_resized:
                     raise ValueError(f"the saved error feedback of '{name}' has another size")
                 found[name] = []
-        for name, (index, count) in self._tensors.items():
+        for name, (index, count) in tensors.items():
             rows = self._zeros((2, count))
             for each in found[name]:
                 if is_same:

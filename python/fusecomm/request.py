@@ -1,24 +1,38 @@
 """The handle of a call on arrays."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fusecomm import _C
 from fusecomm._arrays import Buffer
 
 
+class Receipt(NamedTuple):
+    """What a recv got: from which rank, and how many elements."""
+
+    source: int
+    count: int  # type: ignore[assignment]
+
+
 class Request:
     """A call in flight. Leave its arrays alone until wait() has returned, or done() is true."""
 
-    def __init__(self, native: _C.Request, buffers: Sequence[Buffer]) -> None:
-        self._native, self._buffers = native, buffers
+    def __init__(
+        self, native: _C.Request, buffers: Sequence[Buffer], receipt: _C.Receipt | None
+    ) -> None:
+        self._native, self._buffers, self._receipt = native, buffers, receipt
 
-    def wait(self) -> None:
-        """Raises fusecomm.Error if the call has failed. After Ctrl-C, the call goes on."""
+    def wait(self) -> Receipt | None:
+        """Returns a recv's receipt. Raises fusecomm.Error if the call has failed.
+
+        After Ctrl-C, the call goes on.
+        """
         while not self._native.wait_for(0.1):
             pass
         buffers, self._buffers = self._buffers, ()
         for buffer in buffers:
             buffer.write_back()
+        return self._receipt and Receipt(self._receipt.source, self._receipt.count)
 
     def done(self) -> bool:
         """Never blocks. Raises like wait()."""

@@ -1,4 +1,4 @@
-// collectives.h and request.h, and bucket memory.
+// collectives.h and request.h.
 #include "python/src/handles.h"
 
 namespace fusecomm::python {
@@ -8,14 +8,16 @@ struct CallOptions {
   std::string label;
   Stream stream;
   double timeout;
+  bool allows_shorter = false;
 };
 
 using Counts = std::vector<size_t>;
-struct LocalMemory {
-  Handle<void, fusecomm_free_local> data;
+struct Receipt {
+  DType dtype;
+  fusecomm_receipt got{};
 };
 
-// `call` takes the options and where the request goes, as every operation does last.
+// `function` takes the options and where the request goes, as every operation does last.
 template <typename Function, typename... Arguments>
 std::optional<Request> Start(const CallOptions* given, bool async_op, Function function,
                              const Comm& comm, Arguments... arguments) {
@@ -24,6 +26,8 @@ std::optional<Request> Start(const CallOptions* given, bool async_op, Function f
     Locate(options, given->stream);
     options.label = given->label.c_str();
     options.timeout_seconds = given->timeout;
+    options.same_dtype = 1;
+    options.same_count = given->allows_shorter ? 0 : 1;
   }
   fusecomm_request* request = nullptr;
   Call(function, comm.get(), arguments..., &options, async_op ? &request : nullptr);
@@ -142,15 +146,12 @@ void BindCollectives(nb::module_& module, nb::class_<Comm>& comm) {
   nb::class_<CallOptions>(module, "CallOptions")
       .def(nb::init<std::string, Stream, double>(), "label"_a, "stream"_a = nb::none(),
            "timeout"_a = 0.0);
-  nb::class_<LocalMemory>(module, "LocalMemory")
-      .def(
-          "__init__",
-          [](LocalMemory* self, const Comm& of, const Integer& size) {
-            new (self) LocalMemory{decltype(self->data)(
-                Get<void*>(fusecomm_alloc_local, of.get(), size.As<int64_t>("the size")))};
-          },
-          "comm"_a, "size"_a)
-      .def_prop_ro("address", [](const LocalMemory& self) { return AddressOf(self.data.get()); });
+  nb::class_<Receipt>(module, "Receipt")
+      .def(nb::init<DType>(), "dtype"_a, "It must live until its recv has ended.")
+      .def_prop_ro("source", [](const Receipt& self) { return self.got.source; })
+      .def_prop_ro("count", [](const Receipt& self) {
+        return self.got.bytes / fusecomm_dtype_bytes(Type::ToC(self.dtype));
+      });
 
   constexpr nb::arg kSource("source");
   constexpr nb::arg kOut("out");
@@ -192,12 +193,14 @@ void BindCollectives(nb::module_& module, nb::class_<Comm>& comm) {
           "data"_a, kCount, kDType, "peer"_a, "tag"_a, "async_op"_a)
       .def(
           "recv",
-          [](const Comm& self, Address data, size_t count, DType dtype, const Integer& peer,
-             const Integer& tag, bool async_op) {
-            return Start(nullptr, async_op, fusecomm_recv, self, PointerOf(data), count,
-                         Type::ToC(dtype), peer.As<int>("peer"), tag.As<int64_t>("tag"), nullptr);
+          [](const Comm& self, Address data, size_t count, Receipt& receipt, const Integer& peer,
+             const Integer& tag, bool allow_shorter, bool async_op) {
+            const CallOptions options{.allows_shorter = allow_shorter};
+            return Start(&options, async_op, fusecomm_recv, self, PointerOf(data), count,
+                         Type::ToC(receipt.dtype), peer.As<int>("peer"), tag.As<int64_t>("tag"),
+                         &receipt.got);
           },
-          "data"_a, kCount, kDType, "peer"_a, "tag"_a, "async_op"_a)
+          "data"_a, kCount, "receipt"_a, "peer"_a, "tag"_a, "allow_shorter"_a, "async_op"_a)
       .def("try_all_reduce", TryAllReduce,
            "In place and blocking. False, with no effect, unless the array is dense, writable and "
            "of a common dtype.");

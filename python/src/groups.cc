@@ -174,7 +174,8 @@ void BindGroups(nb::module_& module, nb::class_<Comm>& comm) {
           "release",
           [](Comm& self) -> nb::object { return nb::capsule(self.Release(), kCommCapsule); },
           "A capsule, whose receiver must destroy it.")
-      .def("close", [](Comm& self) { Check(self.Close()); })
+      .def(
+          "close", [](Comm& self, double patience) { Check(self.Close(patience)); }, "patience"_a)
       .def(
           "abort",
           [](const Comm& self, const char* reason) {

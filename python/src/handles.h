@@ -1,6 +1,8 @@
 // The handles that several bindings share.
 #pragma once
 
+#include <cmath>
+
 #include "python/src/boundary.h"
 
 namespace fusecomm::python {
@@ -19,10 +21,10 @@ class Comm {
 
   fusecomm_comm* get() const { return pointer_; }
   fusecomm_comm* Release() { return std::exchange(pointer_, nullptr); }
-  fusecomm_status Close() {
+  fusecomm_status Close(double patience = INFINITY) {
     fusecomm_comm* const ending = Release();
     if (ending == nullptr || owner_.is_valid()) return FUSECOMM_OK;
-    return WithoutGil(fusecomm_comm_destroy, ending);
+    return WithoutGil(fusecomm_comm_destroy_within, ending, patience);
   }
 
  private:
@@ -52,6 +54,7 @@ void BindArithmetic(nb::module_& module);
 void BindCollectives(nb::module_& module, nb::class_<Comm>& comm);
 void BindGroups(nb::module_& module, nb::class_<Comm>& comm);
 void BindInspection(nb::module_& module, nb::class_<Comm>& comm);
+void BindMemory(nb::module_& module);
 void BindPipeline(nb::module_& module);
 void BindSync(nb::module_& module);
 

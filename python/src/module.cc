@@ -10,6 +10,7 @@ NB_MODULE(_C, module) {
   BindCollectives(module, comm);
   BindGroups(module, comm);
   BindInspection(module, comm);
+  BindMemory(module);
   BindSync(module);
   BindPipeline(module);
   BindArithmetic(module);

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "tests/fusion/model.h"
+#include "tests/support/model.h"
 #include "tools/measure/scalar.h"
 
 namespace fusecomm::test {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "tests/fusion/model.h"
+#include "tests/support/model.h"
 
 namespace fusecomm::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "comm/core/dtype.h"
-#include "tests/fusion/model.h"
+#include "tests/support/model.h"
 
 namespace fusecomm::test {
 namespace {

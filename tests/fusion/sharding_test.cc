@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "tests/fusion/model.h"
+#include "tests/support/model.h"
 #include "tests/support/reference.h"
 
 namespace fusecomm::test {

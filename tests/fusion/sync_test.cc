@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "comm/core/numbers.h"
-#include "tests/fusion/model.h"
+#include "tests/support/model.h"
 #include "tests/support/trial.h"
 
 namespace fusecomm::test {

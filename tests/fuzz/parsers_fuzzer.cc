@@ -29,7 +29,10 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   if (size == 0) return 0;
   const std::string_view text(data + 1, size - 1);
   if (data[0] == 't') TryPlanning(tools::ParseTensorTable(text, "file"));
-  if (data[0] == 's') TryPlanning(tools::ParseSafetensorsHeader(text));
+  if (data[0] == 's') {
+    if (auto stored = tools::ParseSafetensorsHeader(text); stored.ok())
+      TryPlanning(tools::SelectParameters(*std::move(stored), std::nullopt).tensors);
+  }
   if (data[0] == 'a') FuzzAcceptor(text);
   if (data[0] == 'f') FuzzFrames(text);
   if (data[0] == 'c') FuzzConnection(text);

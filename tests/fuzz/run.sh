@@ -18,7 +18,7 @@ compile=("${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanit
   -I. -I"$work/include" -idirafter "$packages/include")
 "${compile[@]}" -fpch-instantiate-templates -xc++-header third_party/prelude.h -o "$work/prelude.pch"
 # shellcheck disable=SC2016
-printf '%s\n' tests/fuzz/*.cc tools/input/{safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
+printf '%s\n' tests/fuzz/*.cc tools/input/{parameters,safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
   comm/backend/hierarchical/control_messages.cc comm/queue/tag_matcher.cc comm/bootstrap/{bootstrap,hello}.cc \
   comm/membership/{job_ids,quorum,roster,secret,witness_link}.cc comm/transport/tcp/{address,receiver}.cc \
   comm/security/{acceptor,framed_socket,key,openssl,tls_stream}.cc comm/memory/host/copy.cc comm/backend/operation.cc comm/progress/*.cc \

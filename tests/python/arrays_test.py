@@ -1,6 +1,7 @@
 """fusecomm.Communicator, against NumPy on all ranks' inputs."""
 
 import array
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -9,6 +10,7 @@ import socket
 import tempfile
 import threading
 import time
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -188,3 +190,66 @@ def test_a_wait_lets_other_threads_run_and_a_stall_is_logged():
             waiter.join() if rank == 0 else waiter.run()
             assert impatient.counters()["slowest_rank"] == 1 or rank == 1
             assert impatient.sharp_status()["requested"] == "off"
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    ("sent", "words"), [(np.ones(3, "float32"), "12 bytes"), (np.ones(4, "int32"), "int32")]
+)
+def test_a_recv_refuses_a_shorter_message_or_another_dtype(backend, sent, words):
+    @on_ranks(2, FUSECOMM_BACKEND=backend)
+    def _(comm, rank):
+        if rank == 0:
+            return comm.send(sent, 1)
+        with pytest.raises(fusecomm.Error, match=words):
+            comm.recv(np.empty(4, "float32"), 0)
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_recv_tells_the_sender_and_the_length(backend):
+    @on_ranks(3, FUSECOMM_BACKEND=backend)
+    def _(comm, rank):
+        if rank > 0:
+            return comm.send(np.full(rank, rank), 0)
+        into = np.zeros(5, int)
+        first = comm.recv(into, -1, allow_shorter=True)
+        assert into.tolist() == [first.source] * first.count + [0] * (5 - first.count)
+        second = comm.recv(into, -1, async_op=True, allow_shorter=True).wait()
+        assert {first, second} == {(1, 1), (2, 2)}
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64"])
+def test_integer_averages_do_not_wrap(backend, dtype):
+    @on_ranks(3, FUSECOMM_BACKEND=backend)
+    def _(comm, rank):
+        limits = np.iinfo(dtype)
+        every = np.random.default_rng(0).integers(limits.min, limits.max, (3, 999), dtype, True)
+        every[:, :2] = limits.min, limits.max
+        comm.all_reduce(own := every[rank].copy(), "avg")
+        assert own.tolist() == [int(Fraction(sum(each), 3)) for each in every.T.tolist()]
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_closing_waits_for_pending_work_or_says_that_it_is_lost(comes):
+    @on_ranks(2)
+    def _(comm, rank):
+        data = np.ones(1 << 20)
+        if rank == 1:
+            time.sleep(1.5 * comes)
+            return comes and comm.all_reduce(data)
+        comm.all_reduce(data, async_op=True)
+        with contextlib.nullcontext() if comes else pytest.raises(fusecomm.Error, match="rank 1"):
+            comm.close()
+        assert not comes or (data == 2).all()
+
+
+def test_an_output_that_offers_only_dlpack():
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    @on_ranks(2)
+    def _(comm, rank):
+        comm.all_reduce(Foreign(tensor := torch.ones(3)))
+        assert tensor.tolist() == [2, 2, 2]

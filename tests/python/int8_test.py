@@ -52,7 +52,7 @@ def test_the_bits_depend_on_neither_buckets_nor_sharding_nor_a_restart(size):
         model, optimizer = make()
         train(model, optimizer, rank, range(3))
         whole = through_a_file(optimizer.state_dict())
-        without = {key: whole[key] for key in ("state", "param_groups")}
+        without = whole | {"state": {}}  # Plain SGD has none of its own.
         for state in (whole, through_a_file(optimizer.local_state_dict()), without):
             resumed = make(bucket_size=300) if state is whole else make()
             resumed[0].load_state_dict(model.state_dict())

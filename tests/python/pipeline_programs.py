@@ -1,13 +1,14 @@
 """Random pipelines, each of which can also run whole in one process."""
 
 import copy
+import functools
 from dataclasses import dataclass
 
 import torch
 from hypothesis import strategies
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer, parts_of
 
@@ -44,6 +45,16 @@ def same_tensor_twice(linear, x, skip):
     return y, y
 
 
+def overlapping_views(linear, x, skip):
+    y = torch.cat([linear(x), skip], 1)
+    return y[:, :WIDTH], y[:, 1 : WIDTH + 1]
+
+
+def selectively(linear, x, skip):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return checkpoint(lambda x: linear(x).sin(), x, use_reentrant=False, context_fn=contexts), skip
+
+
 # Each takes its layer, the activation, and a second tensor that may pass it by.
 KINDS = {
     "linear": lambda linear, x, skip: (linear(x).tanh() * 1, skip),
@@ -63,6 +74,8 @@ KINDS = {
     "hooked": hooked,
     "into_a_slice": into_a_slice,
     "same_tensor_twice": same_tensor_twice,
+    "overlapping_views": overlapping_views,
+    "selectively": selectively,
 }
 
 
@@ -94,6 +107,7 @@ class PipelineProgram:
     weighs_tokens: bool
     overlap: bool
     batch: bool
+    clips_by_pytorch: bool
 
     def _batches(self, rows, replicas):
         def one(count):
@@ -154,7 +168,11 @@ class PipelineProgram:
             if grid.pp.rank in (0, self.stages - 1):
                 assert_close(loss, expected)
             norm = nn.utils.clip_grad_norm_(whole.parameters(), 1).item()
-            assert_close(pipeline.clip_grad_norm_(1), norm, rtol=1e-6, atol=1e-9)
+            if self.clips_by_pytorch and self.wrapper != "scattered":
+                got = nn.utils.clip_grad_norm_(own.parameters(), 1).item()
+            else:
+                got = pipeline.clip_grad_norm_(1)
+            assert_close(got, norm, rtol=1e-6, atol=1e-9)
             optimizer.step()
             alone.step()
         assert_close([each.state_dict() for each in own], [whole[n].state_dict() for n in numbers])
@@ -174,5 +192,5 @@ PIPELINES = strategies.builds(
         strategies.lists(strategies.integers(1, 3), min_size=1, max_size=9), min_size=2, max_size=3
     ),
     wrapper=strategies.sampled_from(["plain", "sharded", "scattered"]),
-    **dict.fromkeys(("tied", "weighs_tokens", "overlap", "batch"), strategies.booleans()),
+    **dict.fromkeys(("tied", "weighs_tokens", "overlap", "batch", "clips_by_pytorch"), strategies.booleans()),
 )

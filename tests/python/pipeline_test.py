@@ -1,10 +1,14 @@
 import copy
+import gc
+import math
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fusecomm
 from fusecomm.torch import DataParallel, Grid, Pipeline, ShardedOptimizer, relay_loss
@@ -111,3 +115,44 @@ def test_stages_that_disagree_on_what_the_bytes_are_fail():
         pipeline = Pipeline([nn.Tanh()], None, activation_shape=((2, 3), (3, 2))[rank], **options)
         with pytest.raises(fusecomm.Error, match="activation_shape"):
             pipeline.train([torch.ones(2, 3)], [None])
+
+
+@pytest.mark.parametrize("how", ["pytorch", "infinity", "optimizer"])
+def test_every_way_to_clip_takes_the_norm_of_all_stages(how):
+    @on_ranks(2)
+    def _(rank, size):
+        grid = Grid(pp=2)
+        reference = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+        own = DataParallel(copy.deepcopy(reference)[rank], grid.dp)
+        optimizer = ShardedOptimizer(own, torch.optim.SGD)
+        x, y = torch.randn(2, 3, 5)
+        Pipeline([own], grid.pp, loss=mse_loss).train([x], [y])
+        gc.collect()
+        mse_loss(reference(x), y).backward()
+        order = math.inf if how == "infinity" else 2
+        expected = clip_grad_norm_(reference.parameters(), 0.1, order)
+        if how == "optimizer":
+            norm = optimizer.clip_grad_norm_(0.1)
+        else:
+            norm = clip_grad_norm_(own.parameters(), 0.1, order)
+        assert float(norm) == pytest.approx(expected.item())
+        assert_close(own.module.weight.grad, reference[rank].weight.grad)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+def test_a_checkpointed_forward_pass_runs_twice_as_in_one_process(schedule):
+    @on_ranks(2)
+    def _(rank, size):
+        reference = nn.Sequential(*(Checkpointed(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Tanh()) for _ in "ab"))
+        own = copy.deepcopy(reference[rank])
+        inputs, targets = torch.randn(2, 4, 3, 5)
+        for x, y in zip(inputs, targets, strict=True):
+            (mse_loss(reference(x), y) / 4).backward()
+        Pipeline([own], None, loss=mse_loss, schedule=schedule).train(list(inputs), list(targets))
+        assert own[1].num_batches_tracked == reference[rank][1].num_batches_tracked == 8
+        assert_close(own[0].weight.grad, reference[rank][0].weight.grad)

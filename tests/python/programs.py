@@ -3,12 +3,19 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import multiprocessing
+import warnings
 
 import torch
+from dadaptation import DAdaptSGD
 from hypothesis import strategies as st
+from lion_pytorch import Lion
+from prodigyopt import Prodigy
+from schedulefree import AdamWScheduleFree
 from torch import nn, optim
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fusecomm.torch import DataParallel, ShardedOptimizer
 
@@ -23,7 +30,15 @@ OPTIMIZERS = {
     "ASGD": {"lr": 0.05},
     "Rprop": {"lr": 0.01},
     "Adafactor": {"lr": 0.02},
+    "Lion": {"lr": 0.01},
+    "AdamWScheduleFree": {"lr": 0.02, "eps": 1e-4},
+    "DAdaptSGD": {"d0": 0.01},
+    "Prodigy": {"d0": 0.01, "eps": 1e-4},
 }
+THIRD_PARTY = {each.__name__: each for each in (Lion, AdamWScheduleFree, DAdaptSGD, Prodigy)}
+# Their step size comes from all parameters, so no user can say that they may be sharded.
+JOINT = ("DAdaptSGD", "Prodigy")
+warnings.filterwarnings("ignore", "every rank keeps")
 
 
 class Model(nn.Module):
@@ -42,14 +57,23 @@ class Model(nn.Module):
             self.first.requires_grad_(False)
         if "transposed" in traits:
             self.middle.weight.data = self.middle.weight.data.t()
+        if "expert" in traits:
+            self._ddp_params_and_buffers_to_ignore = ["expert"]
+            self.expert = nn.Parameter(torch.randn(9))
         self.double()
 
     def forward(self, x, use_rare):
         x = self.first(x * self.scale + self.offset).tanh()
         if "checkpoint" in self.traits:
             x = checkpoint(self.middle, x, use_reentrant=False)
+        if "selective" in self.traits:
+            saved = [torch.ops.aten.addmm.default]
+            contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+            x = checkpoint(self.middle, x, use_reentrant=False, context_fn=contexts)
         x = self.middle(x).tanh()
-        return self.last(self.rare(x) if use_rare else x).square().mean()
+        loss = self.last(self.rare(x) if use_rare else x).square().mean()
+        # Its own gradient is the same on all ranks, so that one process can be the oracle.
+        return loss + self.expert.sin().sum() if "expert" in self.traits else loss
 
 
 class Failure(Exception):
@@ -75,13 +99,23 @@ class Run:
         *listed, self.spare = self.parameters()
         self.optimizers = []
         for number, (name, options) in enumerate(self.program.optimizers):
-            own, kind = listed[number :: len(self.program.optimizers)], getattr(optim, name)
+            own = listed[number :: len(self.program.optimizers)]
+            kind = THIRD_PARTY.get(name) or getattr(optim, name)
+            if options and name in JOINT:
+                options = options | {"whole_tensors": None}
             if self.rank is None or options is None:
                 self.optimizers.append(kind(own, **OPTIMIZERS[name]))
             else:
                 self.optimizers.append(
                     ShardedOptimizer(self.model, kind, own, **options, **OPTIMIZERS[name])
                 )
+        self.call_optimizers("train")
+
+    def call_optimizers(self, method):
+        """Schedule-free optimizers have train() and eval()."""
+        for optimizer in self.optimizers:
+            if hasattr(optimizer, method):
+                getattr(optimizer, method)()
 
     def loss(self, model, rank):
         generator = torch.Generator().manual_seed(10 * self.batches + rank)
@@ -222,6 +256,39 @@ def keep_averaged_gradients(run):
 
 
 @action
+def keep_arrays_of_gradients(run):
+    run.model.zero_grad()
+    backward(run)
+    run.each_gradient(lambda parameter: run.kept.append(torch.from_numpy(parameter.grad.numpy())))
+    run.model.zero_grad()
+
+
+@action
+def evaluate_by_the_optimizers_weights(run):
+    run.call_optimizers("eval")
+    run.seen.append([parameter.detach().clone() for parameter in run.parameters()])
+    run.call_optimizers("train")
+
+
+@action
+def train_beside_a_forked_writer(run):
+    def write():
+        theirs.recv()
+        theirs.send([parameter.tolist() for parameter in run.parameters()])
+
+    ours, theirs = multiprocessing.Pipe()
+    writer = multiprocessing.get_context("fork").Process(target=write)
+    writer.start()
+    theirs.close()
+    try:
+        train(run)
+    finally:
+        ours.send(None)
+        run.seen.append(list(map(torch.tensor, ours.recv())))
+        writer.join()
+
+
+@action
 def keep_weights(run):
     run.kept.append(run.module.middle.weight.data)
 
@@ -328,7 +395,7 @@ _SHARDED = st.fixed_dictionaries(
 PROGRAMS = st.builds(
     Program,
     traits=st.lists(
-        st.sampled_from(["unused", "tied", "frozen", "transposed", "checkpoint"]), unique=True
+        st.sampled_from(["unused", "tied", "frozen", "transposed", "checkpoint", "selective", "expert"]), unique=True
     ).map(tuple),
     bucket_size=st.sampled_from([1, 1000, 1 << 20, "auto"]),
     optimizers=st.lists(

@@ -224,8 +224,9 @@ def test_an_unknown_optimizer_is_sharded_no_further_than_it_allows(jointly):
     @on_ranks(2)
     def _(rank, size):
         reference, model = make(), DataParallel(make())
+        word = {} if jointly else {"whole_tensors": True}
         with pytest.warns(match="every rank keeps") if jointly else contextlib.nullcontext():
-            optimizer = ShardedOptimizer(model, Normalised, jointly=jointly)
+            optimizer = ShardedOptimizer(model, Normalised, jointly=jointly, **word)
         train(reference, Normalised(reference.parameters(), jointly))
         train(model, optimizer, rank, size)
         assert_same_weights(model, reference)

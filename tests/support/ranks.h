@@ -72,7 +72,8 @@ class Rank {
 
   // Created on first use, from the environment.
   fusecomm_comm* comm();
-  fusecomm_status Destroy() { return fusecomm_comm_destroy(comm_.release()); }
+  fusecomm_comm* Release() { return comm_.release(); }
+  fusecomm_status Destroy() { return fusecomm_comm_destroy(Release()); }
 
   // Counters outside the library, for ordering what ranks do.
   void Signal(int counter = 0) const { ++signals_[counter]; }

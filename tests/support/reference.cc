@@ -88,8 +88,9 @@ Bytes ReduceIntegers(Op op, const std::vector<Bytes>& inputs) {
   for (size_t at = 0; at < result.size(); at += sizeof(T)) {
     for (size_t rank = 0; rank < inputs.size(); ++rank)
       std::memcpy(&values[rank], &inputs[rank][at], sizeof(T));
-    T total = PairUp(op, values);
-    if (op == Op::kAvg) total = static_cast<T>(total / static_cast<int>(inputs.size()));
+    __int128 sum = 0;
+    for (const T value : values) sum += value;
+    const T total = op == Op::kAvg ? static_cast<T>(sum / std::ssize(inputs)) : PairUp(op, values);
     std::memcpy(&result[at], &total, sizeof(T));
   }
   return result;

@@ -67,17 +67,19 @@ std::string ModelFlags::name() const {
   return files_.empty() ? model_ : files_[0];
 }
 
-absl::StatusOr<std::vector<Tensor>> ModelFlags::Read() const {
+absl::StatusOr<Parameters> ModelFlags::Read() const {
   if (model_.empty() == files_.empty()) {
     return Invalid("give either --model NAME (", ModelNames(), ") or --tensors FILE");
   }
-  FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> tensors,
-                            model_.empty() ? ReadCheckpoint(files_) : ModelTensors(model_));
-  for (Tensor& tensor : tensors) {
-    const bool is_float8 = tensor.dtype == DType::kFloat8E4M3 || tensor.dtype == DType::kFloat8E5M2;
-    if (dtype_ && (IsFloat(tensor.dtype) || is_float8)) tensor.dtype = *dtype_;
+  if (!model_.empty()) {
+    FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, ModelTensors(model_));
+    return SelectParameters(StoredTensors::Listed(std::move(tensors)), dtype_);
   }
-  return tensors;
+  FUSECOMM_ASSIGN_OR_RETURN(StoredTensors stored, ReadCheckpoint(files_));
+  Parameters parameters = SelectParameters(std::move(stored), dtype_);
+  if (parameters.tensors.empty() && !parameters.left_out.empty())
+    return Invalid(name(), " holds no parameters, only such as ", parameters.left_out[0].reason);
+  return parameters;
 }
 
 void JobFlags::Declare(CLI::App& app) {

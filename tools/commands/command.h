@@ -10,6 +10,7 @@
 #include "fusecomm.hpp"
 #include "fusion/plan/plan.h"
 #include "tools/commands/options.h"
+#include "tools/input/parameters.h"
 #include "tools/launch/launch.h"
 #include "tools/measure/benchmark_group.h"
 
@@ -49,7 +50,7 @@ void PrintJson(const Json& object);
 class ModelFlags {
  public:
   void Declare(CLI::App& app);
-  absl::StatusOr<std::vector<Tensor>> Read() const;
+  absl::StatusOr<Parameters> Read() const;
   std::string name() const;
 
  private:

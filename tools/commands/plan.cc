@@ -1,3 +1,4 @@
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
@@ -46,6 +47,31 @@ void PrintTable(const std::string& name, const Plan& plan) {
   }
 }
 
+constexpr const char* kWhatAFileCannotTell =
+    "A checkpoint does not say which tensors are frozen or tied, which other floats are buffers, "
+    "or in which order they are used, so the order is a guess from their names. For the exact "
+    "plan, give a table of the model's named_parameters().";
+
+Json ToJson(const std::vector<Parameters::LeftOut>& left_out) {
+  Json listed = Json::array();
+  for (const auto& [tensor, reason] : left_out)
+    listed.push_back({{"name", tensor.name}, {"elements", tensor.count}, {"reason", reason}});
+  return listed;
+}
+
+void PrintGuesses(const std::vector<Parameters::LeftOut>& left_out) {
+  std::map<std::string_view, std::vector<const Tensor*>> by_reason;
+  for (const auto& [tensor, reason] : left_out) by_reason[reason].push_back(&tensor);
+  absl::PrintF("\n");
+  for (const auto& [reason, tensors] : by_reason) {
+    size_t elements = 0;
+    for (const Tensor* tensor : tensors) elements += tensor->count;
+    absl::PrintF("Left out: %s tensors with %s elements, such as %s. They are %s.\n",
+                 WithCommas(tensors.size()), WithCommas(elements), tensors[0]->name, reason);
+  }
+  absl::PrintF("%s\n", kWhatAFileCannotTell);
+}
+
 class PlanCommand final : public Command {
  public:
   void Declare(CLI::App& app) override {
@@ -69,8 +95,8 @@ class PlanCommand final : public Command {
   }
 
   Outcome Run() override {
-    FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, model_.Read());
-    const absl::StatusOr<Plan> plan = Plan::Create(std::move(tensors), policy_);
+    FUSECOMM_ASSIGN_OR_RETURN(Parameters parameters, model_.Read());
+    const absl::StatusOr<Plan> plan = Plan::Create(std::move(parameters.tensors), policy_);
     if (!plan.ok()) return WithContext(model_.name(), plan.status());
     Json prediction;
     if (predict_) {
@@ -78,10 +104,15 @@ class PlanCommand final : public Command {
     }
     if (!json_) {
       PrintTable(model_.name(), *plan);
+      if (parameters.is_guessed) PrintGuesses(parameters.left_out);
       if (predict_) PrintPrediction(prediction);
       return 0;
     }
     Json report = ToJson(*plan);
+    if (parameters.is_guessed) {
+      report["left_out"] = ToJson(parameters.left_out);
+      report["note"] = kWhatAFileCannotTell;
+    }
     if (predict_) report["prediction"] = prediction;
     PrintJson(report);
     return 0;

@@ -51,7 +51,8 @@ class SyncCommand final : public Command {
   }
 
   Outcome Run() override {
-    FUSECOMM_ASSIGN_OR_RETURN(tensors_, model_.Read());
+    FUSECOMM_ASSIGN_OR_RETURN(Parameters parameters, model_.Read());
+    tensors_ = std::move(parameters.tensors);
     const absl::StatusOr<Plan> plan = Plan::Create(tensors_, policy_);
     if (!plan.ok()) return WithContext(model_.name(), plan.status());
     for (const Tensor& tensor : tensors_) bytes_ += tensor.count * ElementBytes(tensor.dtype);

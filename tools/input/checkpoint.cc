@@ -33,21 +33,22 @@ class Reader {
     return absl::EndsWithIgnoreCase(path, ".json") ? ReadIndex(path) : ReadFile(path);
   }
 
-  absl::StatusOr<std::vector<Tensor>> Finish() && {
+  absl::StatusOr<StoredTensors> Finish() && {
     if (const auto repeat = ends_.size() > 1 ? FindRepeatedName(tensors_) : std::nullopt) {
       return Invalid("'", tensors_[repeat->first].name, "' is in both ",
                      ends_.upper_bound(repeat->first)->second, " and ",
                      ends_.upper_bound(repeat->second)->second, "; name the files of one model");
     }
-    return std::move(tensors_);
+    return StoredTensors{std::move(tensors_), std::move(roles_)};
   }
 
  private:
   absl::Status ReadFile(const std::string& path) {
-    FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> read, ReadTensorFile(path));
-    if (tensors_.size() + read.size() > kMaxTensors && !tensors_.empty())
+    FUSECOMM_ASSIGN_OR_RETURN(StoredTensors read, ReadTensorFile(path));
+    if (tensors_.size() + read.tensors.size() > kMaxTensors && !tensors_.empty())
       return Invalid(path, " takes the tensors over the limit of ", kMaxTensors);
-    std::ranges::move(read, std::back_inserter(tensors_));
+    std::ranges::move(read.tensors, std::back_inserter(tensors_));
+    std::ranges::copy(read.roles, std::back_inserter(roles_));
     ends_[tensors_.size()] = path;
     return absl::OkStatus();
   }
@@ -131,12 +132,13 @@ class Reader {
   }
 
   std::vector<Tensor> tensors_;
+  std::vector<Role> roles_;
   std::map<size_t, std::string> ends_;  // Each file, by the number of tensors after it.
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<Tensor>> ReadCheckpoint(const std::vector<std::string>& paths) {
+absl::StatusOr<StoredTensors> ReadCheckpoint(const std::vector<std::string>& paths) {
   Reader reader;
   for (const std::string& path : paths) FUSECOMM_RETURN_IF_ERROR(reader.Read(path));
   return std::move(reader).Finish();

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "fusion/plan/plan.h"
+#include "tools/input/parameters.h"
 
 namespace fusecomm::tools {
 
 // In the order of `paths`. The files of an index or a folder come in the order of their names.
-absl::StatusOr<std::vector<Tensor>> ReadCheckpoint(const std::vector<std::string>& paths);
+absl::StatusOr<StoredTensors> ReadCheckpoint(const std::vector<std::string>& paths);
 
 }  // namespace fusecomm::tools

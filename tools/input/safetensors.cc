@@ -9,7 +9,18 @@ namespace {
 
 using Json = nlohmann::json;
 
-absl::StatusOr<Tensor> TensorOf(const std::string& name, const Json& entry) {
+// The library has no dtype for some of the format's. Those never reach a plan as they are.
+absl::StatusOr<std::pair<DType, Role>> KindOf(const std::string& dtype) {
+  if (dtype == "F8_E8M0") return std::pair(DType::kUint8, Role::kNotFloat);
+  if (dtype == "F4" || dtype.starts_with("F6_") || dtype.starts_with("F8_"))
+    return std::pair(DType::kFloat8E4M3, Role::kNarrowFloat);
+  FUSECOMM_ASSIGN_OR_RETURN(const DType known, ParseDType(dtype));
+  const bool has_gradient =
+      IsFloat(known) || known == DType::kComplex64 || known == DType::kComplex128;
+  return std::pair(known, has_gradient ? Role::kParameter : Role::kNotFloat);
+}
+
+absl::Status AddTensor(const std::string& name, const Json& entry, StoredTensors& stored) {
   const auto dtype = entry.find("dtype");
   const auto shape = entry.find("shape");
   if (dtype == entry.end() || !dtype->is_string() || shape == entry.end() || !shape->is_array() ||
@@ -17,16 +28,17 @@ absl::StatusOr<Tensor> TensorOf(const std::string& name, const Json& entry) {
                    [](const Json& each) { return each.is_number_unsigned(); })) {
     return Invalid("it needs a dtype and a shape of whole numbers");
   }
-  Tensor tensor{.name = name};
-  FUSECOMM_ASSIGN_OR_RETURN(tensor.count, ParseShape(shape->dump()));
-  FUSECOMM_ASSIGN_OR_RETURN(tensor.dtype, ParseDType(dtype->get_ref<const std::string&>()));
-  return tensor;
+  FUSECOMM_ASSIGN_OR_RETURN(const size_t count, ParseShape(shape->dump()));
+  FUSECOMM_ASSIGN_OR_RETURN(const auto kind, KindOf(dtype->get_ref<const std::string&>()));
+  stored.tensors.push_back({name, count, kind.first});
+  stored.roles.push_back(IsKnownBuffer(name, *shape) ? Role::kBuffer : kind.second);
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<Tensor>> ParseSafetensorsHeader(std::string_view json) {
-  std::vector<Tensor> tensors;
+absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view json) {
+  StoredTensors stored;
   absl::Status status;
   std::string name;
   // Entries are taken as they are parsed, since a parsed object loses their order and any repeats.
@@ -38,9 +50,7 @@ absl::StatusOr<std::vector<Tensor>> ParseSafetensorsHeader(std::string_view json
       return true;
     }
     if (name != "__metadata__" && status.ok()) {
-      absl::StatusOr<Tensor> tensor = TensorOf(name, parsed);
-      status = WithContext(absl::StrCat("tensor '", name, "'"), tensor.status());
-      if (tensor.ok()) tensors.push_back(*std::move(tensor));
+      status = WithContext(absl::StrCat("tensor '", name, "'"), AddTensor(name, parsed, stored));
     }
     return false;
   };
@@ -48,8 +58,8 @@ absl::StatusOr<std::vector<Tensor>> ParseSafetensorsHeader(std::string_view json
     return Invalid("its safetensors header is not a JSON object");
   }
   FUSECOMM_RETURN_IF_ERROR(status);
-  if (tensors.empty()) return Invalid("its safetensors header lists no tensors");
-  return tensors;
+  if (stored.tensors.empty()) return Invalid("its safetensors header lists no tensors");
+  return stored;
 }
 
 }  // namespace fusecomm::tools

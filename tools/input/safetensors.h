@@ -2,9 +2,8 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
-#include "fusion/plan/plan.h"
+#include "tools/input/parameters.h"
 
 namespace fusecomm::tools {
 
@@ -12,6 +11,6 @@ namespace fusecomm::tools {
 inline constexpr size_t kMaxSafetensorsHeaderBytes = 100'000'000;
 
 // The tensors of the JSON, in the order in which it lists them.
-absl::StatusOr<std::vector<Tensor>> ParseSafetensorsHeader(std::string_view json);
+absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view json);
 
 }  // namespace fusecomm::tools

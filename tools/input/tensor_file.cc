@@ -26,7 +26,7 @@ void ReadUpTo(std::istream& file, std::string& bytes, size_t length) {
   }
 }
 
-absl::StatusOr<std::vector<Tensor>> ReadSafetensors(std::istream& file, std::string& bytes) {
+absl::StatusOr<StoredTensors> ReadSafetensors(std::istream& file, std::string& bytes) {
   if (bytes.starts_with("version h")) return Invalid("it is a Git LFS pointer; run git lfs pull");
   const uint64_t length = WireReader(bytes).Number();
   if (length == 0 || length > kMaxSafetensorsHeaderBytes) {
@@ -43,7 +43,7 @@ absl::StatusOr<std::vector<Tensor>> ReadSafetensors(std::istream& file, std::str
 
 }  // namespace
 
-absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
+absl::StatusOr<StoredTensors> ReadTensorFile(const std::string& path) {
   std::error_code ignored;
   std::ifstream file(path == "-" ? "/dev/stdin" : path, std::ios::binary);
   if (!file) return Invalid(ErrnoError(absl::StrCat("open ", path)).message());
@@ -57,7 +57,7 @@ absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
   }
   if (absl::EndsWithIgnoreCase(path, ".safetensors") ||
       bytes.ends_with(std::string_view("\0\0\0\0{", 5))) {
-    absl::StatusOr<std::vector<Tensor>> tensors = ReadSafetensors(file, bytes);
+    absl::StatusOr<StoredTensors> tensors = ReadSafetensors(file, bytes);
     if (!tensors.ok()) return WithContext(path, tensors.status());
     return tensors;
   }
@@ -68,7 +68,8 @@ absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path) {
     return Invalid(path, " is over the limit of ", FormatBytes(kMaxTableBytes),
                    " for a table of tensors");
   }
-  return ParseTensorTable(bytes, path);
+  FUSECOMM_ASSIGN_OR_RETURN(std::vector<Tensor> listed, ParseTensorTable(bytes, path));
+  return StoredTensors::Listed(std::move(listed));
 }
 
 }  // namespace fusecomm::tools

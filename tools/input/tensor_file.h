@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "fusion/plan/plan.h"
+#include "tools/input/parameters.h"
 
 namespace fusecomm::tools {
 
 // A table, or a .safetensors file of which only the header is read. "-" is standard input.
-absl::StatusOr<std::vector<Tensor>> ReadTensorFile(const std::string& path);
+absl::StatusOr<StoredTensors> ReadTensorFile(const std::string& path);
 
 }  // namespace fusecomm::tools

@@ -68,8 +68,7 @@ Pattern Pattern::OfReduction(DType dtype, Op op, int ranks, DType least_precise)
     for (int rank = 1; rank < ranks; ++rank)
       result = Combine(op, result, ValueAt(dtype, op, rank, i));
     values[i] = static_cast<double>(result);
-    if (op == Op::kAvg)
-      values[i] = (IsFloat(dtype) ? values[i] : RoundScalar(dtype, values[i])) / ranks;
+    if (op == Op::kAvg) values[i] /= ranks;
   }
   // Whole numbers add up exactly while they are small. Otherwise allow for rounding at each level.
   // Floats that travel as int8 are quantised at most twice, each time within a step of 1/127.

@@ -32,6 +32,9 @@ typedef struct fusecomm_call_options {
   double scale;      /* Multiplies a sum or average of floats. 0: none. */
   const char* label; /* Tells calls of equal shape apart, so that swapping them is an error. */
   double timeout_seconds; /* Default: the communicator's. */
+  /* For recvs: a message of another dtype, or a shorter one, is FUSECOMM_MISMATCH too. */
+  int32_t same_dtype;
+  int32_t same_count;
 } fusecomm_call_options;
 
 /* In place: out == in. */

@@ -83,9 +83,14 @@ typedef struct fusecomm_comm_options {
 fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusecomm_comm** comm);
 
 /* Local; peers lose only the operations that still need this rank. Frees the communicator's memory.
- * Pending requests get a second to complete, and those on a GPU until their deadline; after that
- * they are aborted, and the status says so. The handle is gone either way. NULL is fine. */
+ * It first waits for pending requests, each until its deadline, or until its peer has left or is
+ * destroying too and so cannot complete it. The status is their failure, if any. The handle is gone
+ * either way. NULL is fine. */
 fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
+
+/* The same for a rank that is giving up: host requests still pending after `seconds` are aborted.
+ */
+fusecomm_status fusecomm_comm_destroy_within(fusecomm_comm* comm, double seconds);
 
 /* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */
 fusecomm_status fusecomm_comm_abort(fusecomm_comm* comm, const char* reason);
@@ -156,12 +161,11 @@ fusecomm_status fusecomm_alloc(fusecomm_comm* comm, size_t bytes,
 fusecomm_status fusecomm_free(fusecomm_comm* comm, void* data);
 
 /* Local. Zeroed bucket memory of the host, of any size on each rank. Calls work in place when every
- * rank's buffers are of this kind. It lasts until it is freed, even beyond the communicator. Freed
- * ranges are not used again, and 256 GiB (with over 16 local ranks, their share of 4 TiB) is the
- * limit for all of a communicator's, so keep a pool. A forked child shares it. */
+ * rank's buffers are of this kind. It lasts until it is freed, even beyond the communicator. Like
+ * all bucket memory it is a shared mapping, also for a forked child. */
 fusecomm_status fusecomm_alloc_local(fusecomm_comm* comm, size_t bytes, void** data);
 
-/* No request may use it any more. NULL is fine. */
+/* Refused while a request of any communicator uses it. NULL is fine. */
 fusecomm_status fusecomm_free_local(void* data);
 
 #ifdef __cplusplus

@@ -219,7 +219,8 @@ typedef struct fusecomm_shard {
 } fusecomm_shard;
 fusecomm_status fusecomm_sync_shard(fusecomm_sync* sync, size_t tensor, fusecomm_shard* shard);
 
-/* Where to keep the whole parameter. */
+/* Where to keep the whole parameter. On the host this is ordinary memory, so a child that is forked
+ * while no gathering is pending keeps the values of that moment. */
 fusecomm_status fusecomm_sync_parameter_view(fusecomm_sync* sync, size_t tensor, void** data);
 
 /* Collective, after the optimizer has updated this rank's shard. Starts gathering the parameters,

@@ -47,8 +47,8 @@ enum {
   FUSECOMM_COMPLEX128 = 16
 };
 
-/* Integers wrap around; their average is the wrapped sum divided toward zero. A NaN on any rank
- * survives every operator. */
+/* Sums and products of integers wrap around. Their average is exact, and rounded toward zero. A NaN
+ * on any rank survives every operator. */
 typedef int32_t fusecomm_op;
 enum {
   FUSECOMM_SUM = 0,

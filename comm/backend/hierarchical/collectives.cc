@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "comm/backend/hierarchical/integer_average.h"
 #include "comm/core/signature.h"
 #include "comm/memory/host/copy.h"
 
@@ -11,6 +12,8 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   const Collective collective = call.collective;
   if (!MovesData(collective)) return signatures_.Run(call, sequence);
   if (collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
+  if (Reduces(collective) && call.op == Op::kAvg && !IsFloat(call.dtype)) [[unlikely]]
+    return AverageIntegers(call, sequence);
   if (collective == Collective::kAllReduce) {
     if (call.bytes() > signatures_.capacity() || !call.stripes.empty())
       return Large(call, sequence);
@@ -65,6 +68,16 @@ Task Collectives::SmallMove(const Call& call, uint64_t sequence, size_t rows, si
     const Piece piece = layout.recvs[sender];
     kernels::Copy(call.out_bytes() + piece.offset, cell(sender, hierarchy_.rank), piece.bytes);
   }
+}
+
+Task Collectives::AverageIntegers(const Call& call, uint64_t sequence) {
+  co_await signatures_.Run(call, sequence);
+  if (call.total_count() == 0) co_return;
+  const WideAverage wide(call, hierarchy_.rank, hierarchy_.size());
+  if (call.collective != Collective::kAllReduce)
+    workspace_.layout.Assign(wide.sum(), hierarchy_.rank, hierarchy_.size());
+  co_await StartBulk(wide.sum());
+  wide.Narrow();
 }
 
 Task Collectives::Large(const Call& call, uint64_t sequence) {

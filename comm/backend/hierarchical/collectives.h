@@ -21,6 +21,7 @@ class Collectives {
  private:
   Task SmallReduceParts(const Call& call, uint64_t sequence, size_t bytes);
   Task SmallMove(const Call& call, uint64_t sequence, size_t rows, size_t columns);
+  Task AverageIntegers(const Call& call, uint64_t sequence);
   Task Large(const Call& call, uint64_t sequence);
   Task StartBulk(const Call& call);
   Task UnevenAllToAll(const Call& call, uint64_t sequence);

@@ -44,21 +44,28 @@ Task AllReduce::Run(const Call& call, uint64_t sequence) {
     all_mapped =
         theirs.in.allocation == own.in.allocation && theirs.out.allocation == own.out.allocation;
   }
-  Task rest = all_mapped ? InBucketMemory(call, in.parts, out.parts) : ThroughStages(call);
+  Task rest = all_mapped ? InBucketMemory(call, in, out) : ThroughStages(call);
   co_await rest;
 }
 
 // One pass: the owner reads its share from every rank's buffer and writes the sum to every rank's.
-Task AllReduce::InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts) {
+Task AllReduce::InBucketMemory(const Call& call, Arena::Location in, Arena::Location out) {
   const kernels::Reduction reduction = group_.ReductionOf(call);
   const Piece share = Piece{0, call.bytes()}.Share(group_.rank(), group_.size());
+  for (int peer = 0; peer < group_.size(); ++peer) {
+    const Places places = PlacesOf(group_, peer);
+    const absl::StatusOr<std::byte*> source = arena_.Reach(in, places.in);
+    const absl::StatusOr<std::byte*> target = source.ok() ? arena_.Reach(out, places.out) : source;
+    if (!target.ok()) co_await group_.health().Halt(group_.Blame(target.status()));
+    sources_[peer] = *source + share.offset;
+    targets_[peer] = *target + share.offset;
+  }
   for (size_t start = 0; start < share.bytes; start += kDirectWindowBytes) {
-    if (start > 0) co_await Pause();
     const Piece tile = share.Slice(start, kDirectWindowBytes);
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      const Places places = PlacesOf(group_, peer);
-      sources_[peer] = in_parts + places.in.offset + tile.offset;
-      targets_[peer] = out_parts + places.out.offset + tile.offset;
+    if (start > 0) {
+      co_await Pause();
+      for (const std::byte*& source : sources_) source += kDirectWindowBytes;
+      for (std::byte*& target : targets_) target += kDirectWindowBytes;
     }
     kernels::Reduce(reduction, sources_, TargetsOf(call), tile.bytes / ElementBytes(call.dtype),
                     tile.offset);

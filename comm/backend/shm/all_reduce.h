@@ -11,19 +11,19 @@ namespace fusecomm::shm {
 
 class AllReduce {
  public:
-  AllReduce(Group& group, const Arena& arena)
+  AllReduce(Group& group, Arena& arena)
       : group_(group), arena_(arena), sources_(group.size()), targets_(group.size()) {}
 
   // Each rank owns a share of the elements, sums it, and hands the sum to all, or to the root.
   Task Run(const Call& call, uint64_t sequence);
 
  private:
-  Task InBucketMemory(const Call& call, std::byte* in_parts, std::byte* out_parts);
+  Task InBucketMemory(const Call& call, Arena::Location in, Arena::Location out);
   Task ThroughStages(const Call& call);
   std::span<std::byte* const> TargetsOf(const Call& call) const;
 
   Group& group_;
-  const Arena& arena_;
+  Arena& arena_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
 };

@@ -13,7 +13,9 @@ absl::StatusOr<std::unique_ptr<Allocation>> SharedAllocator::Allocate(ControlGro
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> SharedAllocator::AllocateLocally(size_t bytes) {
-  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory, host_.arena.AllocateLocally(bytes));
+  const bool may_reuse = host_.segment.StateOf(0).reporter.Read() == 0;
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory,
+                            host_.arena.AllocateLocally(bytes, may_reuse));
   std::shared_ptr<void> registration = register_({memory.get(), bytes});
   if (registration == nullptr) return memory;
   // A pair's second goes first.
@@ -35,8 +37,11 @@ absl::StatusOr<std::shared_ptr<std::byte>> SharedAllocator::AllocateForHost(Cont
                                           .out = all.data(),
                                           .count = sizeof(own),
                                           .label = "fusecomm: a host's memory"}));
+  const absl::StatusOr<std::byte*> shared =
+      host_.arena.Reach({}, all[host_.local_peers.ranks()[0]]);
+  FUSECOMM_RETURN_IF_ERROR(ShareStatus(group, shared.status()));
   // A rank's own allocation keeps every local rank's mapped.
-  return std::shared_ptr<std::byte>(*memory, host_.arena.Reach(all[host_.local_peers.ranks()[0]]));
+  return std::shared_ptr<std::byte>(*memory, *shared);
 }
 
 }  // namespace fusecomm::shm

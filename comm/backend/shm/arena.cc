@@ -32,17 +32,19 @@ absl::StatusOr<LocalArena*> Arena::OpenLocal() {
   return local_owner_.get();
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> Arena::AllocateLocally(size_t bytes) {
+absl::StatusOr<std::shared_ptr<std::byte>> Arena::AllocateLocally(size_t bytes, bool may_reuse) {
   FUSECOMM_ASSIGN_OR_RETURN(LocalArena* const local, OpenLocal());
-  return local->Allocate(bytes);
+  return local->Allocate(segment_, bytes, may_reuse);
+}
+
+absl::StatusOr<std::byte*> Arena::ReachLocal(const Place& place) {
+  FUSECOMM_ASSIGN_OR_RETURN(LocalArena* const local, OpenLocal());
+  return local->Reach(segment_, place.offset);
 }
 
 std::byte* Arena::Reach(const Place& place) {
   if (place.allocation == 0) return nullptr;
-  if (place.allocation == LocalArena::kFileOffset) {
-    const absl::StatusOr<LocalArena*> local = OpenLocal();
-    return local.ok() ? (*local)->parts() + place.offset : nullptr;
-  }
+  if (place.allocation == LocalArena::kFileOffset) return ReachLocal(place).value_or(nullptr);
   for (const auto& [address, each] : by_address_) {
     const auto& allocation = static_cast<const SharedAllocation&>(*each);
     if (allocation.id() == place.allocation) return allocation.parts() + place.offset;
@@ -52,11 +54,8 @@ std::byte* Arena::Reach(const Place& place) {
 
 Arena::Location Arena::Locate(const void* data, size_t bytes) const {
   if (const LocalArena* const local = local_) {
-    const auto distance = [data](const std::byte* from) {
-      return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(from);
-    };
-    if (distance(local->own_part().data()) < local->own_part().size())
-      return {{LocalArena::kFileOffset, distance(local->parts())}, local->parts()};
+    if (const std::optional<size_t> offset = local->OffsetOf(data))
+      return {{LocalArena::kFileOffset, *offset}};
   }
   const auto after = by_address_.upper_bound(data);
   if (after == by_address_.begin()) return {};

@@ -55,22 +55,27 @@ class Arena {
   // failed communicator harms nothing.
   absl::StatusOr<std::unique_ptr<SharedAllocation>> Prepare(size_t bytes);
 
-  // From any thread.
-  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes);
+  // From any thread. As LocalArena::Allocate().
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateLocally(size_t bytes, bool may_reuse);
 
   Allocations& allocations() { return by_address_; }
 
   struct Location {
     Place place;
-    std::byte* parts = nullptr;  // Add any rank's offset to reach its buffer.
+    std::byte* parts = nullptr;  // Unless it is local: add any rank's offset to reach its buffer.
     size_t part_bytes = 0;
   };
   Location Locate(const void* data, size_t bytes) const;
   // Any local rank's place. Null if this rank cannot map it.
   std::byte* Reach(const Place& place);
+  // The same, for a peer's place in the allocation of `own`.
+  absl::StatusOr<std::byte*> Reach(const Location& own, const Place& theirs) {
+    return own.parts != nullptr ? own.parts + theirs.offset : ReachLocal(theirs);
+  }
 
  private:
   absl::StatusOr<LocalArena*> OpenLocal();
+  absl::StatusOr<std::byte*> ReachLocal(const Place& place);
 
   const Segment& segment_;
   size_t next_;

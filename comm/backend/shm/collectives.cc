@@ -57,7 +57,10 @@ Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traf
     Place theirs;
     std::memcpy(&theirs, group_.Payload(peer, sizeof(Place)), sizeof(Place));
     all_mapped = theirs.allocation == own.place.allocation;
-    pieces_[peer] = own.parts + theirs.offset + offset;
+    if (!all_mapped) break;
+    const absl::StatusOr<std::byte*> start = arena_.Reach(own, theirs);
+    if (!start.ok()) co_await health_.Halt(group_.Blame(start.status()));
+    pieces_[peer] = *start + offset;
   }
   Task rest = all_mapped ? exchange_.ReadDirectly(traffic, pieces_) : exchange_.Stream(traffic);
   co_await rest;

@@ -12,7 +12,7 @@ namespace fusecomm::shm {
 
 class Collectives {
  public:
-  Collectives(Group& group, const Arena& arena, Health& health)
+  Collectives(Group& group, Arena& arena, Health& health)
       : group_(group),
         arena_(arena),
         health_(health),
@@ -36,7 +36,7 @@ class Collectives {
   Task UnevenAllToAll(const Call& call, uint64_t sequence);
 
   Group& group_;
-  const Arena& arena_;
+  Arena& arena_;
   Health& health_;
   OneShot one_shot_;
   AllReduce all_reduce_;

@@ -41,6 +41,12 @@ class Group {
         .WatchedBy(call.watcher, local_peers_.ranks().data());
   }
 
+  // A failure of this rank's own, for its peers.
+  absl::Status Blame(const absl::Status& failure) const {
+    return WithContext(absl::StrCat("rank ", local_peers_.ranks()[rank()]), failure);
+  }
+  Health& health() const { return health_; }
+
   // Where this rank's payload for the next barrier goes. `bytes` is at most kSlotBytes.
   std::byte* NextPayload(size_t bytes) const {
     return PayloadIn(SlotOf(rank(), epoch_ + 1), bytes);

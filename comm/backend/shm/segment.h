@@ -54,6 +54,7 @@ struct RankState {
   Flag closed;                // 1 once it has left.
   Flag destroyed;             // 1 once it can no longer shrink either.
   Flag last_vote;             // On a successor. Unlike the others, it is no count.
+  Flag local_extent;          // Where the last of its local allocations so far has ended.
   Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
   Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   PeerMemory memory;

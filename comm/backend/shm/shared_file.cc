@@ -20,6 +20,13 @@ int Allocate(int fd, size_t offset, size_t bytes) {
   return 0;
 }
 
+absl::Status CheckAgainst(size_t available, size_t bytes) {
+  constexpr size_t kSpareBytes = 4 * kMiB;  // For page tables, and for reporting the error.
+  if (available > kSpareBytes && bytes <= available - kSpareBytes) return absl::OkStatus();
+  return Exhausted(FormatBytes(bytes), " of shared memory are needed, but only ",
+                   FormatBytes(available), " are available");
+}
+
 // Shared memory gets huge pages only when asked for one by one, and only where a page exists.
 void TryHugePages(int fd, size_t offset, size_t bytes, std::byte* data) {
   if (offset % kHugePageBytes != 0) return;
@@ -31,6 +38,10 @@ void TryHugePages(int fd, size_t offset, size_t bytes, std::byte* data) {
 }
 
 }  // namespace
+
+absl::Status CheckAvailableMemory(size_t bytes) {
+  return CheckAgainst(AvailableMemoryBytes(), bytes);
+}
 
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, bytes_);
@@ -69,14 +80,27 @@ absl::Status SharedFile::Reserve(size_t offset, size_t bytes, std::byte* data) c
     return Exhausted("shared memory needs a file size limit (ulimit -f) of ",
                      FormatBytes(offset + bytes), ", but it is ", FormatBytes(limit.rlim_cur));
   }
-  if (const size_t available = AvailableMemoryBytes(); bytes > available) {
-    return Exhausted(FormatBytes(bytes), " of shared memory are needed, but only ",
-                     FormatBytes(available), " are available");
-  }
-  TryHugePages(fd(), offset, bytes, data);
-  if (const int error = Allocate(fd(), offset, bytes); error != 0) {
-    Release(offset, bytes);
-    return ErrnoError(absl::StrCat("reserve ", FormatBytes(bytes), " of shared memory"), error);
+  // Other ranks may be doing the same. Each takes so small a share of what is left before it looks
+  // again that together they cannot pass the limit.
+  constexpr size_t kShares = 256;
+  for (size_t done = 0; done < bytes;) {
+    const size_t available = std::min(AvailableMemoryBytes(), SIZE_MAX / 2);
+    const size_t unit = available / kShares >= kHugePageBytes / 2 && done % kHugePageBytes == 0
+                            ? kHugePageBytes
+                            : kPageBytes;
+    const size_t piece = std::min(bytes - done, RoundUp(available / kShares + 1, unit));
+    absl::Status status = CheckAgainst(available + done, bytes);
+    if (status.ok()) {
+      TryHugePages(fd(), offset + done, piece, data + done);
+      if (const int error = Allocate(fd(), offset + done, piece); error != 0)
+        status =
+            ErrnoError(absl::StrCat("reserve ", FormatBytes(bytes), " of shared memory"), error);
+    }
+    if (!status.ok()) {
+      Release(offset, bytes);
+      return status;
+    }
+    done += piece;
   }
   return absl::OkStatus();
 }

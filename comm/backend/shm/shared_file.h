@@ -34,6 +34,9 @@ class Mapping {
   size_t bytes_ = 0;
 };
 
+// An error unless the machine and this process's control groups have that much to spare.
+absl::Status CheckAvailableMemory(size_t bytes);
+
 // Offsets and lengths are multiples of kPageBytes.
 class SharedFile {
  public:

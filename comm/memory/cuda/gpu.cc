@@ -1,5 +1,7 @@
 #include "comm/memory/cuda/gpu.h"
 
+#include <pthread.h>
+
 #include <future>
 #include <map>
 #include <numeric>
@@ -18,8 +20,12 @@ struct Opened {
 };
 
 Opened& AllOpened() {
-  static Opened& all = *new Opened;
-  return all;
+  static Opened* all = [] {
+    // A child can use none of its parent's, whose lock may be held.
+    pthread_atfork(nullptr, nullptr, [] { new (&AllOpened()) Opened; });
+    return new Opened;
+  }();
+  return *all;
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "comm/core/integer_average.h"
 #include "comm/memory/cuda/kernel_params.h"
 
 #ifdef __CUDACC__
@@ -69,7 +70,7 @@ FUSECOMM_ON_DEVICE T Scaled(T value, const Scaling& scaling) {
     return scaling.divisor != 1 ? value / static_cast<T>(scaling.divisor)
                                 : value * static_cast<T>(scaling.multiplier);
   } else {
-    return scaling.divisor != 1 ? static_cast<T>(value / scaling.divisor) : value;
+    return value;
   }
 }
 
@@ -185,13 +186,21 @@ template <typename T>
 FUSECOMM_ON_DEVICE T ReduceElement(const ReduceParams& params, size_t index) {
   std::array<Wide<T>, 24> stack;
   int depth = 0;
+  IntegerAverage average;
+  const int divisor = std::is_integral_v<T> ? params.scaling.divisor : 1;
   for (int source = 0; source < params.sources; ++source) {
     const std::byte* data =
         source == params.own_index ? params.own : params.cells + source * params.stride;
     auto value = static_cast<Wide<T>>(reinterpret_cast<const T*>(data)[index]);
+    if constexpr (std::is_integral_v<T>) {
+      if (divisor != 1) average.Add(value, divisor);
+    }
     for (int carry = source; carry % 2 == 1; carry /= 2)
       value = Combine(params.op, stack[--depth], value);
     stack[depth++] = value;
+  }
+  if constexpr (std::is_integral_v<T>) {
+    if (divisor != 1) return static_cast<T>(average.Result(divisor));
   }
   Wide<T> total = stack[--depth];
   while (depth > 0) total = Combine(params.op, stack[--depth], total);

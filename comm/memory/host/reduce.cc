@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "comm/core/integer_average.h"
 #include "comm/memory/host/prefetch.h"
 #include "comm/memory/host/standard_arithmetic.h"
 
@@ -145,14 +146,20 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
 }
 
 template <typename T>
-void DivideIntegers(Targets targets, size_t bytes, int divisor) {
-  for (std::byte* target : targets) {
-    for (size_t at = 0; at < bytes; at += sizeof(T)) {
-      T value;
-      std::memcpy(&value, target + at, sizeof(T));
-      value = static_cast<T>(value / divisor);
-      std::memcpy(target + at, &value, sizeof(T));
+void AverageIntegers(Sources sources, Targets targets, size_t bytes, int divisor) {
+  for (size_t at = 0; at < bytes; at += sizeof(T)) {
+    T value;
+    IntegerAverage average;
+    for (const std::byte* source : sources) {
+      std::memcpy(&value, source + at, sizeof(T));
+      if constexpr (sizeof(T) < sizeof(int64_t)) {
+        average.remainders += value;
+      } else {
+        average.Add(value, divisor);
+      }
     }
+    value = static_cast<T>(average.Result(divisor));
+    for (std::byte* target : targets) std::memcpy(target + at, &value, sizeof(T));
   }
 }
 
@@ -162,15 +169,18 @@ size_t ReduceAs(const Reduction& reduction, Sources sources, Targets targets, si
   constexpr bool kFloat = hwy::IsFloat<Wide<T>>();
   const hn::ScalableTag<Wide<T>> full;
   const size_t bytes = count * sizeof(T);
+  if constexpr (kOp == Op::kSum && !kFloat) {
+    if (reduction.divisor != 1) {
+      AverageIntegers<T>(sources, targets, bytes, reduction.divisor);
+      return count;
+    }
+  }
   const bool pair = sources.size() == 2 && targets.size() <= 2 && reduction.divisor == 1;
   const size_t done =
       pair ? ReducePair<T, kOp, kWatched>(full, reduction, sources, targets, bytes)
            : ReduceAny<T, kOp, kWatched>(full, reduction, sources, targets, 0, bytes);
   const size_t end = ReduceAny<T, kOp, kWatched>(hn::CappedTag<Wide<T>, 1>(), reduction, sources,
                                                  targets, done, bytes);
-  if constexpr (kOp == Op::kSum && !kFloat) {
-    if (reduction.divisor != 1) DivideIntegers<T>(targets, bytes, reduction.divisor);
-  }
   return end / sizeof(T);
 }
 

@@ -29,8 +29,9 @@ struct Reduction {
 
 // Combines `count` elements of every source and writes the result to every target. Adjacent
 // sources pair up, and an odd one is carried upward. 16-bit floats are combined and scaled in
-// float32, and rounded once; integers wrap. Any alignment works, and a target may be a source.
-// For a watcher, `offset` is the byte of the call's input at which the sources start.
+// float32, and rounded once; sums of integers wrap, but their averages do not. Any alignment works,
+// and a target may be a source. For a watcher, `offset` is the byte of the call's input at which
+// the sources start.
 void Reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
             std::span<std::byte* const> targets, size_t count, size_t offset = 0);
 

@@ -35,8 +35,17 @@ class StateSlice(torch.Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        """Only copies, such as async_save() makes."""
+        aten, (of, *rest) = torch.ops.aten, arguments
+        if function is aten.new_empty.default and tuple(rest[0]) == of.shape:
+            return of.holding(function(of.values, of.values.shape, **keywords or {}))
+        if function in (aten.clone.default, aten.detach.default, _compat.convert):
+            return of.holding(function(of.values, **keywords or {}))
         raise TypeError(f"{function} needs whole state; this is one rank's shard")
+
+    def holding(self, values: torch.Tensor) -> "StateSlice":
+        return StateSlice(values, self.start, self.shape)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StateSlice({self.values}, start={self.start}, shape={tuple(self.shape)})"
@@ -45,7 +54,7 @@ class StateSlice(torch.Tensor):
         return StateSlice, (self.values, self.start, tuple(self.shape))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StateSlice":
-        return StateSlice(self.values.clone(), self.start, self.shape)
+        return self.holding(self.values.clone())
 
     def _boxes(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
         shape, at, stop = self.shape, self.start, self.start + len(self.values)

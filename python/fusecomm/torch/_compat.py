@@ -7,6 +7,7 @@ makes things faster, there is a fallback. For the others, the feature that needs
 import contextlib
 import functools
 import importlib.util
+import math
 import operator
 import os
 import sys
@@ -55,6 +56,25 @@ def has_several_hooks_after_accumulating(parameter: torch.Tensor) -> bool:
     return hooks is None or len(hooks) > 1
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
+@functools.cache
+def _saved_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def unpacks_through_hooks(node: Any) -> bool:
+    """As under a checkpoint, where each backward pass then runs the forward pass again."""
+    for name in _saved_fields(type(node)):
+        saved = getattr(node, name)
+        for each in saved if isinstance(saved, tuple) else (saved,):
+            if each is not None and getattr(each, "unpack_hook", True):
+                return True
+    return False
+
+
 def may_be_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 
@@ -78,6 +98,7 @@ flatten = _find(
     "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([t.reshape(-1) for t in tensors])
 )
 copy_each = _find("_foreach_copy_", lambda to, of: list(map(torch.Tensor.copy_, to, of)))
+convert = _find("ops.aten._to_copy.default")
 _use_count = _find("_C._storage_Use_Count", lambda _: 4)
 
 
@@ -85,6 +106,10 @@ def alias_count(tensor: torch.Tensor) -> int:
     """How many other tensors share its storage. Two, if PyTorch cannot tell."""
     storage = tensor.untyped_storage()
     return int(_use_count(storage._cdata)) - 2
+
+
+def names_that_ddp_ignores(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def add_forward_pre_hook_once(module: torch.nn.Module, hook: Callable[..., None]) -> None:
@@ -263,6 +288,154 @@ def replace_gloo_class(create: Callable[..., Any], is_replacement: Callable[[Any
     replacement = Replacing(original.__name__, (original,), {"__module__": original.__module__})
     for module in modules:
         module.ProcessGroupGloo = replacement  # type: ignore[attr-defined]
+
+
+def override_norm_for_clipping(norm_of: Callable[[Any, float], torch.Tensor | None]) -> None:
+    """clip_grad_norm_() asks `norm_of` first, however it was imported. get_total_norm() does not."""
+    original = _find("nn.utils.clip_grad._get_total_norm")
+    original([])  # Without it, clipping would be wrong.
+
+    @functools.wraps(original)
+    def get_total_norm(
+        tensors: Any,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        norm = ask(tensors, float(norm_type)) if isinstance(tensors, list) else None
+        if norm is None:
+            return original(tensors, norm_type, error_if_nonfinite, *rest, **named)
+        return original([norm], math.inf, error_if_nonfinite)
+
+    ask = not_compiled(norm_of)
+    torch.nn.utils.clip_grad._get_total_norm = get_total_norm
+
+
+_StateFilter = Callable[[torch.optim.Optimizer, dict[str, Any]], dict[str, Any]]
+
+
+def filter_optimizer_state(on_saving: _StateFilter, on_loading: _StateFilter) -> None:
+    """PyTorch has such hooks only for one optimizer, which is not known before its first step."""
+    kind: Any = torch.optim.Optimizer
+    save, load = kind.state_dict, kind.load_state_dict
+
+    @functools.wraps(save)
+    def state_dict(self: Any) -> Any:
+        return on_saving(self, save(self))
+
+    @functools.wraps(load)
+    def load_state_dict(self: Any, state_dict: Any) -> Any:
+        return load(self, on_loading(self, state_dict))
+
+    kind.state_dict, kind.load_state_dict = state_dict, load_state_dict
+
+
+def make_checkpoint_entries_optional(is_needed: Callable[[str], bool | None]) -> None:
+    """torch.distributed.checkpoint loads exactly the entries that the state already has. For those
+    of which `is_needed` has an opinion, it then loads the needed ones that the checkpoint has."""
+
+    def drop(state: Any) -> None:
+        for key, value in list(state.items()) if isinstance(state, dict) else ():
+            if is_needed(str(key)) is not None:
+                del state[key]
+            for each in value if isinstance(value, list) else [value]:
+                drop(each)
+
+    def add(state: Any, path: Sequence[Any], stored: Any) -> None:
+        for depth, name in enumerate(path[:-1], 2):
+            if isinstance(state, dict):
+                name = next((key for key in state if str(key) == name), name)
+                if name not in state and (depth < len(path) or path[-3:-2] != ("state",)):
+                    return  # The caller does not load that optimizer.
+                state.setdefault(name, {})
+            state = state[name]
+        state[path[-1]] = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+
+    def patch() -> None:
+        from torch.distributed.checkpoint import DefaultLoadPlanner
+        from torch.distributed.checkpoint import state_dict as conversions
+
+        planner: Any = DefaultLoadPlanner
+        set_up = planner.set_up_planner
+
+        @functools.wraps(set_up)
+        def set_up_planner(
+            self: Any, state_dict: Any, metadata: Any = None, *rest: Any, **named: Any
+        ) -> None:
+            if isinstance(getattr(metadata, "planner_data", None), dict):
+                drop(state_dict)
+                for key, path in metadata.planner_data.items():
+                    if is_needed(key):
+                        add(state_dict, tuple(path), metadata.state_dict_metadata[key])
+            set_up(self, state_dict, metadata, *rest, **named)
+
+        planner.set_up_planner = set_up_planner
+        with _unless_renamed():
+            unflatten = conversions._unflatten_optim_state_dict
+
+            @functools.wraps(unflatten)
+            def with_optional_entries(optim: Any, state_dict: Any, *rest: Any, **named: Any) -> Any:
+                nested: Any = unflatten(optim, state_dict, *rest, **named)
+                for key in filter(is_needed, state_dict):
+                    name, _, entry = key.removeprefix("state.").rpartition(".")
+                    nested["state"].setdefault(name, {})[entry] = state_dict[key]
+                return nested
+
+            conversions._unflatten_optim_state_dict = with_optional_entries
+
+    _once_imported("torch.distributed.checkpoint", patch)
+
+
+@functools.cache
+def stage_by_values(kind: Any) -> None:
+    """With a FileSystemWriter, async_save() would copy a tensor of this kind into a whole one."""
+
+    def convert_all(state: Any, other: Any, one: Callable[[Any, Any], Any]) -> Any:
+        if isinstance(state, dict):
+            return {key: convert_all(each, other[key], one) for key, each in state.items()}
+        if isinstance(state, list):
+            return [convert_all(*pair, one) for pair in zip(state, other, strict=True)]
+        return one(state, other) if isinstance(state, kind) else other
+
+    def patch() -> None:
+        from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+        stager: Any = BlockingAsyncStager
+        stage = stager.stage
+
+        @functools.wraps(stage)
+        def staging(self: Any, state_dict: Any) -> Any:
+            values = convert_all(state_dict, state_dict, lambda each, _: each.values)
+            return convert_all(state_dict, stage(self, values), kind.holding)
+
+        stager.stage = staging
+
+    _once_imported("torch.distributed.checkpoint", patch)
+
+
+def around_the_trainers_saving(
+    context: Callable[[Any], contextlib.AbstractContextManager[None]],
+) -> None:
+    """All ranks of a transformers Trainer come to that method, but only one asks for the state."""
+
+    @_unless_renamed()
+    def patch() -> None:
+        trainer = sys.modules["transformers.trainer"].Trainer
+        save = trainer._save_optimizer_and_scheduler
+
+        @functools.wraps(save)
+        def saving(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            with context(self.optimizer):
+                return save(self, *arguments, **keywords)
+
+        trainer._save_optimizer_and_scheduler = saving
+
+    _once_imported("transformers.trainer", patch)
+
+
+def optimizers_of(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
 
 
 def let_accelerate_take_our_name(state_type: Any) -> None:

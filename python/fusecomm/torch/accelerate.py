@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 
 from fusecomm.torch import DataParallel, _compat
+from fusecomm.torch.data_parallel.checkpointing import consolidated
 
 _compat.let_accelerate_take_our_name(PartialState)
 
@@ -18,7 +19,7 @@ def use_data_parallel(accelerator: Accelerator, **options: Any) -> None:
         raise ValueError(
             f"DataParallel takes the place of DDP, not of {accelerator.distributed_type}"
         )
-    prepare = accelerator.prepare_model
+    prepare, save = accelerator.prepare_model, accelerator.save_state
 
     def prepare_model(
         model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -30,6 +31,12 @@ def use_data_parallel(accelerator: Accelerator, **options: Any) -> None:
             or not any(p.requires_grad for p in model.parameters())
         ):
             return model
-        return DataParallel(model, **options)
+        # The Trainer sets this handler only now, from its own arguments.
+        shares = getattr(accelerator.ddp_handler, "broadcast_buffers", None) is not False
+        return DataParallel(model, **{"broadcast_buffers": shares} | options)
 
-    accelerator.prepare_model = prepare_model
+    def save_state(*arguments: Any, **keywords: Any) -> Any:
+        with consolidated(*_compat.optimizers_of(accelerator)):
+            return save(*arguments, **keywords)
+
+    accelerator.prepare_model, accelerator.save_state = prepare_model, save_state

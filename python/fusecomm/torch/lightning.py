@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from fusecomm.torch import DataParallel
+from fusecomm.torch.data_parallel.checkpointing import consolidated
 
 
 class FusecommStrategy(DDPStrategy):
@@ -19,6 +20,11 @@ class FusecommStrategy(DDPStrategy):
 
     def _setup_model(self, model: torch.nn.Module) -> DataParallel:
         return DataParallel(model, **self._ddp_kwargs)
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """All ranks come here, but only the first one's result is saved."""
+        with consolidated(optimizer):
+            return super().optimizer_state(optimizer)
 
     def _register_ddp_hooks(self) -> None:
         pass

@@ -21,6 +21,8 @@ namespace fusecomm::shm {
 
 Mapping::~Mapping() { data_ = nullptr; }
 
+absl::Status CheckAvailableMemory(size_t /*bytes*/) { return absl::OkStatus(); }
+
 absl::StatusOr<SharedFile> SharedFile::Create() {
   return SharedFile(Descriptor(memfd_create("fusecomm", 0)));
 }

@@ -211,12 +211,12 @@ TEST_CASE("an abort before any traffic reaches ranks that it has no connection t
   });
 }
 
-TEST_CASE("destroying with a request pending aborts it") {
+TEST_CASE("a rank that gives up aborts what is still pending") {
   RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) {
       fusecomm_request* const request = cpp::Get(fusecomm_barrier, self.comm(), nullptr);
-      EXPECT_ERROR(self.Destroy(), FUSECOMM_ABORTED, "1 requests pending");
+      EXPECT_ERROR(fusecomm_comm_destroy_within(self.Release(), 0.1), FUSECOMM_ABORTED, "1 requests pending");
       EXPECT_ERROR(fusecomm_wait(request), FUSECOMM_ABORTED, "destroyed");
       return self.Signal();
     }

@@ -1,5 +1,6 @@
 """The torch.distributed backend "fusecomm". Its C++ is in csrc/."""
 
+import atexit
 import copy
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,12 +8,14 @@ from typing import Any, Literal, get_args
 
 import torch.distributed as dist
 
-from fusecomm import _C, _log
+from fusecomm import _C, _closing, _log
 from fusecomm.torch import _compat
 from fusecomm.torch.backend import errors, extension, gpu, step_hooks  # noqa: F401
 
 Sharp = Literal["off", "auto", "require"]
 _NativeOptions: Any = extension.load().Options
+# Groups that are never destroyed end with the interpreter, when they can no longer ask.
+atexit.register(lambda: extension.load().fix_patience(_closing.patience()))
 
 
 def sharp_mode(name: str) -> _C.Sharp:
@@ -42,6 +45,21 @@ class Options(_Choices, _NativeOptions):  # type: ignore[misc]
         return copy.copy(self)
 
 
+def create_comm(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: float,
+    gpu: int | None,
+    sharp: _C.Sharp,
+    reproducible: bool = False,
+) -> _C.Comm:
+    """Collective."""
+    # PyTorch's new_subgroups() gives groups of one rank the same name, and so the same keys.
+    store = dist.HashStore() if size == 1 else store
+    return _C.Comm.create(timeout, _log.descriptor(), store, rank, size, gpu, sharp, reproducible)
+
+
 def create_backend(
     name: str, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Any = None
 ) -> Any:
@@ -52,12 +70,11 @@ def create_backend(
         step_hooks.install()
     options = options if isinstance(options, _NativeOptions) else Options()
     timeout = max(timeout, timedelta(milliseconds=1))
-    comm = _C.Comm.create(
-        timeout.total_seconds(),
-        _log.descriptor(),
+    comm = create_comm(
         store,
         rank,
         size,
+        timeout.total_seconds(),
         gpu.runtime.current_device() if gpu.runtime.is_initialized() else None,
         _C.Sharp(options.sharp_mode),
         options.is_reproducible,

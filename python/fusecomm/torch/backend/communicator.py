@@ -1,6 +1,7 @@
 """Communicators of the library's own for tensors, made from a process group of any backend."""
 
 import io
+import sys
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -9,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from fusecomm import _C, _log
+from fusecomm import _C
 from fusecomm.inspection import Inspectable
 from fusecomm.torch import _compat
-from fusecomm.torch.backend import gpu
+from fusecomm.torch.backend import create_comm, gpu
 from fusecomm.torch.backend.errors import Error
-from fusecomm.torch.backend.tensors import abi_count, abi_dtype, checksum
+from fusecomm.torch.backend.tensors import abi_count, abi_dtype, checksum, plain_tensors_in
 
 _LARGE_BYTES = 1 << 20
 
@@ -30,6 +31,22 @@ def serialised(value: object) -> io.BytesIO:
     """With its tensors on the CPU. The file's position is its end."""
     torch.save(_compat.tree_map_only(torch.Tensor, torch.Tensor.cpu, value), file := io.BytesIO())
     return file
+
+
+def deserialised(data: bytes | memoryview) -> Any:
+    """It runs no code. Beside what PyTorch allows, it takes NumPy's numbers and arrays."""
+    allowed: list[Any] = []
+    if (np := sys.modules.get("numpy")) is not None:
+        allowed += [
+            np.ndarray,
+            np.dtype,
+            np.float64(0).__reduce__()[0],
+            np.empty(0).__reduce__()[0],
+        ]
+        allowed += {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
+    known = torch.serialization.get_safe_globals()  # Leaving the context would remove these too.
+    with torch.serialization.safe_globals([each for each in allowed if each not in known]):
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
 
 
 def process_group_of(group: "Group") -> dist.ProcessGroup | None:
@@ -78,9 +95,7 @@ class TensorCommunicator(Inspectable):
         options = getattr(_compat.backends_of(ranks)[0], "options", None)
         timeout = _compat.timeout_of(options).total_seconds() if options else 0
         store = dist.PrefixStore("fusecomm-python", ranks.get_group_store())
-        native = _C.Comm.create(
-            timeout, _log.descriptor(), store, ranks.rank(), ranks.size(), ordinal, sharp
-        )
+        native = create_comm(store, ranks.rank(), ranks.size(), timeout, ordinal, sharp)
         made = TensorCommunicator(native, device)
         made.process_group, made.timeout = ranks, timeout
         return made
@@ -126,9 +141,11 @@ class TensorCommunicator(Inspectable):
     def broadcast(self, tensors: list[torch.Tensor], root: int = 0) -> None:
         """Gives every rank the values of `root`."""
         batches: dict[object, list[torch.Tensor]] = {}
-        for number, tensor in enumerate(tensors):
+        for number, tensor in enumerate(
+            part for each in tensors for part in plain_tensors_in(each)
+        ):
             kind = number if tensor.nbytes >= _LARGE_BYTES else (tensor.device, tensor.dtype)
-            batches.setdefault(kind, []).append(tensor.data)
+            batches.setdefault(kind, []).append(tensor)
         for batch in batches.values():
             flat = _compat.flatten(batch)
             flat = flat if flat.device == self.device else flat.cpu()
@@ -147,7 +164,7 @@ class TensorCommunicator(Inspectable):
         gathered = torch.frombuffer(everything := bytearray(sum(sizes)), dtype=torch.uint8)
         self.native.all_gatherv(own.data_ptr(), gathered.data_ptr(), sizes, _C.DType.UINT8)
         file = io.BytesIO(everything)
-        return [torch.load(io.BytesIO(file.read(size)), "cpu", weights_only=True) for size in sizes]
+        return [deserialised(file.read(size)) for size in sizes]
 
 
 Group = dist.ProcessGroup | DeviceMesh | TensorCommunicator | None

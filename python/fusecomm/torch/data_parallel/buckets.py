@@ -1,6 +1,6 @@
 """Which parameters a module has now, and the plan of buckets for their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -10,6 +10,7 @@ from fusecomm.torch import _compat
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.data_parallel.gradient import Gradient, form_of
+from fusecomm.torch.data_parallel.replicated import Replicated
 from fusecomm.torch.data_parallel.sync import SyncOptions, TensorSync, has_error_feedback
 
 
@@ -26,12 +27,12 @@ def _check_kind(name: str, parameter: torch.Tensor) -> None:
 class Buckets:
     def __init__(
         self,
-        module: torch.nn.Module,
+        replicated: Replicated,
         options: SyncOptions,
         tunes: bool,
         on_arrival: Callable[[Gradient], None],
     ) -> None:
-        self._module, self.options, self._on_arrival = module, options, on_arrival
+        self._replicated, self.options, self._on_arrival = replicated, options, on_arrival
         self.tunes = self._tuning_due = tunes
         self._unchecked: list[Gradient] = []
         self.other_collectives = 0
@@ -41,16 +42,21 @@ class Buckets:
         self.sharding = SyncOptions()  # Empty, unless ranks get only shards of the gradients.
         self.averaged_elsewhere: set[torch.Tensor] = set()
         # Error feedback that waits for a sync, while the last one has been dropped.
-        self._residuals: list[State] = []
+        self._residuals: list[tuple[list[State], Collection[str] | None]] = []
         self.refresh()
 
     def release(self) -> None:
+        if self.sync is not None:
+            self.sync.abort_unfinished_step()
         for gradient in self.gradients.values():
             gradient.release()
 
     @property
     def collectives(self) -> int:
         return self.other_collectives + (self.sync.native.collectives if self.sync else 0)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {gradient.name: parameter for parameter, gradient in self.gradients.items()}
 
     def device(self) -> torch.device:
         devices = {parameter.device for parameter in self.gradients}
@@ -65,7 +71,7 @@ class Buckets:
         current: dict[torch.Tensor, Gradient] = {}
         changed = False
         with _compat.without_subclasses():
-            for name, parameter in self._module.named_parameters():
+            for name, parameter in self._replicated.named_parameters():
                 if parameter in self.averaged_elsewhere:
                     continue
                 known = self.gradients.get(parameter)
@@ -98,7 +104,7 @@ class Buckets:
 
     def _drop_sync(self) -> None:
         if self.sync is not None and has_error_feedback(self.options):
-            self._residuals = [self.sync.residuals().get()]
+            self._residuals = [([self.sync.residuals().get()], None)]
         self.other_collectives, self.sync = self.collectives, None
         for gradient in self.gradients.values():
             gradient.leave_bucket()
@@ -109,9 +115,8 @@ class Buckets:
         self._unchecked = []
         named = {gradient.name: gradient.parameter for gradient in self.gradients.values()}
         self.sync = TensorSync(comm, named, self.options | self.sharding)
-        if self._residuals:
-            self.sync.residuals().set(self._residuals, skips_resized=True)
-            self._residuals = []
+        while self._residuals:
+            self.sync.residuals().set(*self._residuals.pop(0), skips_resized=True)
         self._enter(self.sync)
         return self.sync
 
@@ -153,13 +158,13 @@ class Buckets:
     def residuals(self) -> State:
         if self.sync is not None:
             return self.sync.residuals().get()
-        return merged(self._residuals)
+        return merged(self._residuals[-1][0] if self._residuals else [])
 
-    def load_residuals(self, states: list[State]) -> None:
+    def load_residuals(self, states: list[State], only: Collection[str] | None = None) -> None:
         if self.sync is None:
-            self._residuals = states
+            self._residuals.append((states, only))
         else:
-            self.sync.residuals().set(states)
+            self.sync.residuals().set(states, only)
 
     def _enter(self, sync: TensorSync) -> None:
         for index, gradient in enumerate(self.gradients.values()):

@@ -11,6 +11,7 @@ from fusecomm.torch import _compat
 from fusecomm.torch.backend import gpu
 from fusecomm.torch.backend.tensors import HALVES, abi_dtype
 from fusecomm.torch.data_parallel.bucket_view import BucketView
+from fusecomm.torch.data_parallel.sparse import Sparsity
 from fusecomm.torch.data_parallel.sync import TensorSync
 
 
@@ -89,13 +90,21 @@ class Gradient:
         self._edit_hook: Any = None
         self._was_edited = False  # Before backward last added to it, which hides that.
         self._precise: torch.Tensor | None = None
-        self._hooks = [parameter.register_post_accumulate_grad_hook(lambda _: on_arrival(self))]
+        self.sparsity, self._on_arrival = Sparsity(parameter), on_arrival
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._after_accumulating)]
         self._widens = in_float32 and parameter.dtype in HALVES
         if self._widens:
             self._accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
             self._hooks.append(self._accumulator.register_prehook(self._accumulate))
 
+    @_compat.not_compiled
+    def _after_accumulating(self, _: torch.Tensor) -> None:
+        self.sparsity.before_densifying()
+        self._on_arrival(self)
+        self.sparsity.note_dense()
+
     def release(self) -> None:
+        self.sparsity.release()
         for hook in self._hooks:
             hook.remove()
         self.leave_bucket()
@@ -126,12 +135,14 @@ class Gradient:
         return self._view is not None and self._view.holds(gradient)
 
     def _stays(self, gradient: torch.Tensor) -> bool:
-        return self._widens or gradient.requires_grad or id(gradient) == self._given
+        is_given = id(gradient) == self._given and not gradient.is_sparse
+        return self._widens or gradient.requires_grad or is_given
 
     def move_to_bucket(self) -> None:
         gradient = self.parameter.grad
         if self._view and gradient is not None and not self._stays(gradient):
             self._copy_to_bucket(gradient)
+            self.sparsity.note_dense()
 
     def _copy_to_bucket(self, gradient: torch.Tensor) -> None:
         assert self._view is not None
@@ -147,7 +158,9 @@ class Gradient:
         gradient, view = self.parameter.grad, self._view
         assert view is not None
         if gradient is None:
+            self.sparsity.note_dense()
             return view.detach_aliases()
+        self.sparsity.before_densifying()
         if self._stays(gradient) or view.holds(gradient) or not _is_bytewise(gradient, view):
             self._copy_to_bucket(gradient)
             return self._sync.mark_ready(self._index)
@@ -168,6 +181,7 @@ class Gradient:
             gradient.data.copy_(averaged)
         if self._widens:
             self._precise = averaged
+        self.sparsity.note_dense()
         self.set_averaged()
 
     # ---- Whether it is local, and has been edited. ----
@@ -179,6 +193,7 @@ class Gradient:
             gradient.watched_version = -1 if self._was_edited else _compat.version_of(gradient)
         if self.is_local and self._edit_hook is None and self.parameter.requires_grad:
 
+            @_compat.not_compiled
             def note_edit(_: torch.Tensor) -> None:
                 self._was_edited = self.is_edited() and not self.is_zeroed()
 
@@ -217,6 +232,7 @@ class Gradient:
         assert gradient is not None
         return gradient if self._precise is None else merge_precise(gradient, self._precise)
 
+    @_compat.not_compiled
     def _accumulate(self, incoming: tuple[torch.Tensor | None, ...]) -> None:
         if incoming[0] is None:
             return

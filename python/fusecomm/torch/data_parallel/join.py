@@ -20,6 +20,8 @@ class Event(enum.IntEnum):
     AVERAGE = 1
     CHECK = 2
     STEP = 3
+    SPARSE = 4
+    LOCAL_NORM = 5
 
 
 class Announcement(NamedTuple):

@@ -1,6 +1,7 @@
 """What a rank does under Join once its inputs have run out: it follows the others' announcements."""
 
 import itertools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.algorithms.join import JoinHook
 from fusecomm.torch import _compat
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import refusal
+from fusecomm.torch.data_parallel.catch_up import catch_up
 from fusecomm.torch.data_parallel.join import Event, exchange, members
 
 _numbers = itertools.count()
@@ -37,6 +39,10 @@ class Follower(JoinHook):
         elif event == Event.CHECK:
             if any(reducer.share_gradient_flags(False, False)):
                 raise refusal("under Join, each step needs a backward pass outside no_sync()")
+        elif event == Event.SPARSE:
+            list(reducer.buckets.gradients.values())[detail].sparsity.restore(reducer.comm)
+        elif event == Event.LOCAL_NORM:
+            reducer.comm.total(0, "local gradients")
         elif event == Event.STEP:
             list(reducer.join.optimizers)[detail].follow_step(root)
         else:
@@ -47,28 +53,32 @@ class Follower(JoinHook):
             reducer.end(joined_root=root)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        """Plain optimizers have stood still on ranks that joined early, so they get a copy too."""
+        """Ranks that joined early get the state of one that did not."""
         if not self._is_model:
             return
         reducer = self._member.reducer
-        comm, module = reducer.comm, reducer.module
-        plain = [each for each in reducer.stepped if each not in reducer.join.optimizers]
-        root, most, least = exchange(
-            self._member, comm.rank if is_last_joiner else -1, len(plain), -len(plain)
+        root, has_early = exchange(
+            self._member, reducer.comm.rank if is_last_joiner else -1, not is_last_joiner
         )
-        comm.broadcast([*module.parameters(), *module.buffers()], root)
-        for optimizer in plain if most == -least else ():
-            state = comm.all_gather(optimizer.state_dict() if comm.rank == root else None)[root]
-            if comm.rank != root:
-                optimizer.load_state_dict(state)
-        for parameter in module.parameters() if not is_last_joiner else ():
+        reducer.drift.reset()
+        if has_early:
+            reducer.comm.broadcast(reducer.replicated.tensors(), root)
+            catch_up(reducer, root, is_behind=not is_last_joiner)
+        for parameter in reducer.module.parameters() if not is_last_joiner else ():
             parameter.grad = None
 
 
-def share_step(comm: TensorCommunicator, optimizer: torch.optim.Optimizer, root: int) -> None:
+def share_step(
+    comm: TensorCommunicator,
+    optimizer: torch.optim.Optimizer,
+    root: int,
+    local: Container[torch.Tensor],
+) -> None:
     """Ranks that have joined run no scheduler and no clipping, but must step their shards alike."""
     groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    parameters = [
+        parameter for group in groups for parameter in group["params"] if parameter not in local
+    ]
     settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     own = settings, [parameter.grad is not None for parameter in parameters]
     settings, present = comm.all_gather(own if comm.rank == root else None)[root]

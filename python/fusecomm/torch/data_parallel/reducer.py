@@ -12,13 +12,19 @@ from fusecomm.torch import _compat
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import Error, refusal
 from fusecomm.torch.data_parallel.buckets import Buckets
+from fusecomm.torch.data_parallel.drift import DriftCheck
 from fusecomm.torch.data_parallel.gradient import Gradient
 from fusecomm.torch.data_parallel.join import Event, Membership
 from fusecomm.torch.data_parallel.recovery import Recovery
+from fusecomm.torch.data_parallel.replicated import Replicated
 from fusecomm.torch.data_parallel.sync import SyncOptions, TensorSync
 
 # Oldest first.
 reducers: "weakref.WeakKeyDictionary[Reducer, None]" = weakref.WeakKeyDictionary()
+
+
+def reducers_of(parameters: list[torch.Tensor]) -> list["Reducer"]:
+    return [each for each in reducers if not each.buckets.gradients.keys().isdisjoint(parameters)]
 
 
 def edited_too_early(gradient: Gradient) -> Exception:
@@ -36,6 +42,7 @@ class _Step:
         self.sent: set[Gradient] = set()
         self.came_again: Gradient | None = None
         self.root: int | None = None  # The rank whose buffers count, once the peers are involved.
+        self.has_joined = False  # Whether any rank has, under Join.
         self.is_due = False
 
 
@@ -49,9 +56,13 @@ class Reducer:
         shares_buffers: bool,
     ) -> None:
         this = weakref.proxy(self)
-        self.module, self._connect, self.shares_buffers = module, connect, shares_buffers
-        self.buckets = Buckets(module, options, tunes, lambda gradient: this._on_arrival(gradient))
+        self.module, self._connect = module, connect
+        self.replicated = Replicated(module, shares_buffers)
+        self.buckets = Buckets(
+            self.replicated, options, tunes, lambda gradient: this._on_arrival(gradient)
+        )
         weakref.finalize(self, self.buckets.release)
+        self.drift = DriftCheck(self.buckets.weights, "the replicas")
         self.join = Membership()
         self.recovery = Recovery()
         self.tokens: float | None = None
@@ -84,8 +95,8 @@ class Reducer:
     def start(self) -> None:
         """Collective."""
         self.buckets.create(self.comm)
-        self.comm.broadcast([*self.module.parameters(), *self.module.buffers()])
-        self._buffers_due = self.shares_buffers
+        self.comm.broadcast(self.replicated.tensors())
+        self._buffers_due = self.replicated.has_buffers
 
     def communicate(self, work: Callable[[], object], decides_step: bool = False) -> None:
         """All work that needs other ranks goes through here."""
@@ -110,7 +121,8 @@ class Reducer:
         """Collective, on a new communicator."""
         self.buckets.refresh()
         self.buckets.move(self.comm)
-        self._buffers_due = self.shares_buffers
+        self.drift.reset()
+        self._buffers_due = self.replicated.has_buffers
 
     # ---- Before backward. ----
 
@@ -129,7 +141,7 @@ class Reducer:
         return any(parameter.requires_grad for parameter in self.buckets.gradients)
 
     def _share_buffers_if_due(self) -> None:
-        if not self._buffers_due or next(self.module.buffers(), None) is None:
+        if not self._buffers_due or not self.replicated.buffers():
             return
         try:
             self.share_buffers(self.join.announce(self.comm, Event.BUFFERS).root)
@@ -142,8 +154,7 @@ class Reducer:
 
     def share_buffers(self, root: int) -> None:
         self._buffers_due = False
-        if self.shares_buffers:
-            self.comm.broadcast(list(self.module.buffers()), root)
+        self.comm.broadcast(self.replicated.buffers(), root)
 
     def is_in_step(self) -> bool:
         """First it clears away a step whose backward pass has failed."""
@@ -183,6 +194,7 @@ class Reducer:
         """The step must end with the outermost backward pass, not with one inside a checkpoint."""
         if not self.is_in_step():
 
+            @_compat.not_compiled
             def end() -> None:
                 self.end()
 
@@ -230,7 +242,7 @@ class Reducer:
     def _involve_peers(self, step: _Step) -> None:
         if step.root is None:
             announced = self.join.announce(self.comm, Event.AVERAGE, int(self.tokens is not None))
-            step.root = announced.root
+            step.root, step.has_joined = announced
             if self.tokens is None and announced.has_joined and not self.join.divides_by_all:
                 self.tokens = 1
 
@@ -249,7 +261,8 @@ class Reducer:
         if not step.arrived and not (step.is_due and self._has_trainable()):
             self._step = None
             return
-        step.root = step.root if joined_root is None else joined_root
+        if joined_root is not None:
+            step.root, step.has_joined = joined_root, True
         self.abandon()  # In case that something fails.
 
         def average() -> None:
@@ -293,7 +306,9 @@ class Reducer:
             self._refuse_second_arrival(list(buckets.gradients.values())[stale[-1]])
         buckets.improve_plan()
         self.share_buffers(step.root)  # So that any rank can evaluate, even alone.
-        self._buffers_due = self.shares_buffers
+        self._buffers_due = self.replicated.has_buffers
+        if not step.has_joined:  # The weights of ranks that have joined stand still.
+            self.drift.compare_if_due(self.comm, has_optimizer=bool(self.stepped))
 
     def _refuse_second_arrival(self, gradient: Gradient) -> None:
         gradient.comes_last = True

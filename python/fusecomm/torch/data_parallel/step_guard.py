@@ -5,18 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fusecomm.torch import _compat
 from fusecomm.torch.backend import step_hooks
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.backend.step_hooks import parameters_of
 from fusecomm.torch.data_parallel.join import Event
-from fusecomm.torch.data_parallel.reducer import Reducer, edited_too_early, reducers
-
-
-def reducers_of(parameters: list[torch.Tensor]) -> list[Reducer]:
-    return [each for each in reducers if not each.buckets.gradients.keys().isdisjoint(parameters)]
+from fusecomm.torch.data_parallel.reducer import Reducer, edited_too_early, reducers, reducers_of
 
 
 def _unreduced(
@@ -104,14 +103,29 @@ def _reduce_for(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]
             )
 
 
+def _make_sparse(reducer: Reducer, parameter: torch.Tensor) -> None:
+    gradients = reducer.buckets.gradients
+    reducer.join.announce(reducer.comm, Event.SPARSE, list(map(id, gradients)).index(id(parameter)))
+    gradients[parameter].sparsity.restore(reducer.comm)
+
+
+@_compat.not_compiled
+def _before_closure(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for reducer in reducers:
+        reducer.drift.before_step(optimizer, reducer.buckets.gradients)
+
+
 def _before_step(optimizer: torch.optim.Optimizer, loss: Any) -> Any:
     parameters = parameters_of(optimizer)
     for reducer in reducers_of(parameters):
         reducer.recovery.check_optimizer(optimizer)
     _reduce_for(optimizer, parameters)
     for parameter in parameters if isinstance(optimizer, torch.optim.SparseAdam) else ():
-        if parameter.grad is not None and not parameter.grad.is_sparse and reducers_of([parameter]):
-            parameter.grad = parameter.grad.to_sparse(1)
+        for reducer in reducers_of([parameter])[-1:] if parameter.grad is not None else ():
+            reducer.communicate(
+                functools.partial(_make_sparse, reducer, parameter), decides_step=True
+            )
+            parameter.grad = None if reducer.recovery.is_step_dropped else parameter.grad
     # Its line search must take the same course on all ranks.
     if loss is not None and isinstance(optimizer, torch.optim.LBFGS):
         for reducer in reducers_of(parameters)[-1:]:
@@ -128,5 +142,6 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 @functools.cache
 def install() -> None:
+    register_optimizer_step_pre_hook(_before_closure)
     step_hooks.add(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -49,7 +49,7 @@ class TensorSync:
 
     def _end_step(self) -> None:
         self._stream: Any = None  # On which this step has worked last.
-        self._profiled = 0
+        self._profiled, self.has_marks = 0, False
 
     def _on_current_stream(self) -> _C.Sync:
         if not self._on_gpu:
@@ -76,14 +76,17 @@ class TensorSync:
 
     def mark_ready(self, index: int) -> None:
         self._on_current_stream().mark_ready(index)
+        self.has_marks = True
         self._profile()
 
     def add(self, index: int, gradient: torch.Tensor) -> None:
         self._on_current_stream().add(index, gradient.data_ptr())
+        self.has_marks = True
         self._profile()
 
     def flush(self) -> None:
         self._on_current_stream().flush()
+        self.has_marks = True
         self._profile()
 
     def finish(self) -> None:
@@ -95,6 +98,11 @@ class TensorSync:
         self.native.cancel()
         self.native.set_micro_batches(1)
         self._end_step()
+
+    def abort_unfinished_step(self) -> None:
+        """Destroying it would wait for buckets that the other ranks may never start."""
+        if self.has_marks:
+            self._comm.native.abort("a model was dropped in the middle of a step")
 
     def gather_parameters(self) -> None:
         self._on_current_stream().gather_parameters()
@@ -132,12 +140,12 @@ class TensorSync:
     def gradient_view(self, index: int) -> BucketView:
         dtype = self._gradient_dtype(index)
         like = torch.empty_like(self.parameters[index], dtype=dtype, device="meta")
-        return BucketView(self.native.view(index), like, self.device, self.native)
+        return BucketView(self.native.view(index), like, self.device, self.native, True)
 
     def parameter_view(self, index: int) -> BucketView:
         parameter = self.parameters[index]
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        return BucketView(self.native.parameter_view(index), like, self.device, self.native)
+        return BucketView(self.native.parameter_view(index), like, self.device, self.native, False)
 
     def shard(self, index: int) -> tuple[int, torch.Tensor, torch.Tensor]:
         """Where this rank's elements of a parameter start, their values and their gradient."""

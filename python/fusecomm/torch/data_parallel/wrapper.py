@@ -21,11 +21,11 @@ from fusecomm.torch.backend import Sharp, sharp_mode
 from fusecomm.torch.backend.communicator import Group, TensorCommunicator, process_group_of
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.backend.tensors import abi_dtype
-from fusecomm.torch.data_parallel import step_guard
+from fusecomm.torch.data_parallel import checkpointing, step_guard
 from fusecomm.torch.data_parallel.join_hook import Follower
 from fusecomm.torch.data_parallel.recovery import Recovery
 from fusecomm.torch.data_parallel.reducer import Reducer
-from fusecomm.torch.data_parallel.sync import SyncOptions
+from fusecomm.torch.data_parallel.sync import SyncOptions, has_error_feedback
 
 _DEFAULT_BUCKET_BYTES = 32 << 20
 
@@ -66,7 +66,8 @@ class _WithSignatureOfModule:
 class DataParallel(DistributedDataParallel):
     """Averages gradients over a group's ranks while backward runs, like DistributedDataParallel.
 
-    Creating it is collective, and copies rank 0's parameters and buffers to all.
+    Creating it is collective, and copies rank 0's parameters and buffers to all. As under DDP, those
+    named in the module's `_ddp_params_and_buffers_to_ignore` stay local.
 
     Args:
         module: The model. Its trainable parameters must be on one device.
@@ -75,7 +76,7 @@ class DataParallel(DistributedDataParallel):
         first_bucket_size: A smaller bound for the first bucket, so that it starts sooner.
         wire_dtype: What float32 gradients travel as. torch.int8 is used only between hosts.
         accumulate_in_float32: 16-bit gradients are summed and averaged in float32, and rounded once.
-        broadcast_buffers: Whether all ranks follow rank 0's buffers.
+        broadcast_buffers: Whether all ranks follow rank 0's buffers. Otherwise they stay local.
         sharp: Whether to reduce in the InfiniBand switch. By default, FUSECOMM_SHARP says.
         find_non_finite: Finds who made an average infinite or NaN; see `non_finite`.
         survive: A loop over steps() goes on when ranks die, and takes in new ones.
@@ -131,13 +132,14 @@ class DataParallel(DistributedDataParallel):
 
     def _attach(self) -> None:
         step_guard.install()
+        if has_error_feedback(self._options):
+            checkpointing.keep_error_feedback()
         connect = functools.partial(_connect, self._group, self._sharp)
         self.reducer = Reducer(
             self.module, connect, self._options, self._tunes, self.broadcast_buffers
         )
         Joinable.__init__(self)
-        # A pipeline that the model is a chunk of sets it, since the norm is then that of all stages.
-        self.clip_across_stages: Callable[[], Callable[[float], float] | None] = lambda: None
+        self.parameters_to_ignore = self.reducer.replicated.ignored
 
     def communicator(self) -> TensorCommunicator:
         """Its own, with the ranks of its group."""
@@ -164,8 +166,8 @@ class DataParallel(DistributedDataParallel):
         return self.reducer.non_finite
 
     def error_feedback_state(self) -> State:
-        """Between steps. This rank's share of what int8 still owes, for a checkpoint. A
-        ShardedOptimizer's state includes it."""
+        """Between steps. This rank's share of what int8 still owes, which an optimizer's state
+        includes too."""
         return self.reducer.buckets.residuals()
 
     def load_error_feedback_state(self, state: State | Sequence[State]) -> None:
@@ -181,6 +183,7 @@ class DataParallel(DistributedDataParallel):
         finally:
             self.require_backward_grad_sync = before
 
+    @_compat.not_compiled
     def average_gradients(self) -> None:
         """Collective. For gradients that were set by hand, or accumulated under no_sync()."""
         self.reducer.average()
@@ -203,13 +206,14 @@ class DataParallel(DistributedDataParallel):
 
     @_compat.not_compiled
     def prepare_for_forward(self) -> None:
-        self.reducer.shares_buffers = self.broadcast_buffers
+        self.reducer.replicated.has_buffers = self.broadcast_buffers
         self.reducer.prepare()
 
     @_compat.not_compiled
     def prepare_for_backward(self, output: Any) -> None:
         reducer, averages = weakref.ref(self.reducer), self.require_backward_grad_sync
 
+        @_compat.not_compiled
         def on_gradient(_: torch.Tensor) -> None:
             if (alive := reducer()) is not None:
                 alive.check_accumulated()
@@ -253,10 +257,7 @@ class DataParallel(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state = torch.nn.Module.__getstate__(self)
-        kept = {
-            key: state[key]
-            for key in state.keys() - {"reducer", "_join_config", "clip_across_stages"}
-        }
+        kept = {key: state[key] for key in state.keys() - {"reducer", "_join_config"}}
         is_world = self._group is None or self._group is dist.group.WORLD
         return kept | {"_group": None if is_world else "unknown"}
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from fusecomm.torch import _compat
 from fusecomm.torch._checkpoint import StateSlice
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.optim.shards import Shard
 
 # Version 1, which has no number, is the plain optimizer's format. Version 2 is one rank's shard.
 SHARD_VERSION = 2
+OWN_KEYS = ("version", "owned", "error_feedback")  # Beside those of the inner optimizer.
 MASTER = "master_weight"
 Entries = dict[str, Any]
 
@@ -22,6 +24,7 @@ def _has_elements(value: object) -> bool:
 
 def own_entries(shard: Shard, entries: Entries) -> Entries:
     """Without a copy."""
+    _compat.stage_by_values(StateSlice)
     if shard.has_master and shard.is_owned:
         entries = entries | {MASTER: shard.value.detach()}
     return {

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fusecomm.torch import _compat
 from fusecomm.torch.backend.tensors import HALVES
 from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.data_parallel.gradient import Gradient
+from fusecomm.torch.data_parallel.join import Event
 from fusecomm.torch.data_parallel.step_guard import ensure_reduced
 from fusecomm.torch.data_parallel.sync import TensorSync
 
@@ -21,6 +23,7 @@ def _sum_of_squares(tensors: list[torch.Tensor]) -> float:
     return float(torch.stack(norms).square().sum()) if norms else 0.0
 
 
+@_compat.not_compiled
 def clip(
     modules: Sequence[torch.nn.Module],
     max_norm: float,
@@ -31,13 +34,17 @@ def clip(
     """Collective. Returns the norm before clipping."""
     whole: dict[torch.Tensor, Gradient | None] = {}
     scattered: list[TensorSync] = []
-    counted_twice = 0.0
+    counted_twice, of_all_ranks, local = 0.0, 0.0, []
     for module in modules:
         if not isinstance(module, DataParallel):
             whole |= dict.fromkeys(module.parameters())
             continue
         ensure_reduced(module.reducer, optimizer)
         buckets = module.reducer.buckets
+        if ignored := module.reducer.replicated.local_parameters():
+            module.reducer.join.announce(module.reducer.comm, Event.LOCAL_NORM)
+            local += (gradients := [p.grad for p in ignored if p.grad is not None])
+            of_all_ranks += module.reducer.comm.total(_sum_of_squares(gradients), "local gradients")
         if not buckets.sharding:
             whole |= buckets.gradients
         elif buckets.sync and any(p.grad is not None for p in buckets.gradients):
@@ -49,7 +56,7 @@ def clip(
                 counted_twice += comm.total(squares, "the tied weight") * shards / comm.size
     own = [p.grad for p in whole if p.grad is not None and p is not counted_elsewhere]
     squares = _sum_of_squares(own) + sum(sync.norm() ** 2 for sync in scattered)
-    norm = math.sqrt(sum_over_stages(squares - counted_twice))
+    norm = math.sqrt(sum_over_stages(squares + of_all_ranks - counted_twice))
     factor = min(max_norm / (norm + 1e-6), 1.0)
     if factor == 1:
         return norm
@@ -58,6 +65,8 @@ def clip(
             gradient.scale(factor)
         elif parameter.grad is not None:
             parameter.grad.data.mul_(factor)
+    for each in local:
+        each.data.mul_(factor)
     for sync in scattered:
         for index in range(len(sync.parameters)):
             sync.shard(index)[2].mul_(factor)

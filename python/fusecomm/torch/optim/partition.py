@@ -1,8 +1,9 @@
 """Which of an optimizer's parameters this rank steps, and the inner optimizer that does it."""
 
+import copy
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.backend.step_hooks import parameters_of
 from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.data_parallel.checkpointing import error_feedback_left_alone
 from fusecomm.torch.data_parallel.sync import SyncOptions, TensorSync
 from fusecomm.torch.optim import checkpoint
 from fusecomm.torch.optim.granularity import Factory, Granularity
@@ -23,10 +25,17 @@ def _settings_of(group: ParamGroup) -> ParamGroup:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
+def local_parameters(models: list[DataParallel]) -> dict[torch.Tensor, None]:
+    """Each rank steps its own."""
+    return {p: None for each in models for p in each.reducer.replicated.local_parameters()}
+
+
 def trainable_parameters(models: list[DataParallel]) -> list[torch.Tensor]:
     for model in models:
         model.reducer.buckets.refresh()
-    return list({p: None for each in models for p in each.reducer.buckets.gradients})
+    trainable = {p for each in models for p in each.reducer.buckets.gradients}
+    trainable |= {p for p in local_parameters(models) if p.requires_grad}
+    return list({p: None for each in models for p in each.parameters() if p in trainable})
 
 
 @dataclass(frozen=True)
@@ -74,12 +83,13 @@ class Partition:
             return self.shard_anew(self.whole_state())
         groups, parameters = self._outer.param_groups, self.parameters()
         in_models = {p: each for each in self.models for p in each.reducer.buckets.gradients}
-        if self.policy.takes_all and not in_models.keys() <= set(parameters):
+        known = in_models | {p: None for p in local_parameters(self.models) if p.requires_grad}
+        if self.policy.takes_all and not known.keys() <= set(parameters):
             first, others = groups[0], set(parameters[len(groups[0]["params"]) :])
-            listed = [p for p in in_models if p not in others] + first["params"]
-            first["params"] = list(dict.fromkeys(listed))
-            parameters = self.parameters()
-        if any(p.requires_grad and p not in in_models for p in parameters):
+            listed = [p for p in trainable_parameters(self.models) if p not in others]
+            first["params"] = list(dict.fromkeys(listed + first["params"]))
+            return self.refresh()
+        if any(p.requires_grad and p not in known for p in parameters):
             self._check_owned(parameters)
             return self.refresh()
         sharded = self._shardable(in_models)
@@ -90,7 +100,10 @@ class Partition:
         ]
         if new:
             self._add_shards(new, {p: in_models[p] for p in new if p in sharded})
-        inner_groups = self.inner.param_groups
+        self._follow_groups()
+
+    def _follow_groups(self) -> None:
+        groups, inner_groups = self._outer.param_groups, self.inner.param_groups
         inner_groups[:] = [*inner_groups, *({} for _ in groups)][: len(groups)]
         for inner, group in zip(inner_groups, groups, strict=True):
             inner.update(self._inner_group(group))
@@ -116,7 +129,9 @@ class Partition:
             )
 
     def _inner_group(self, group: ParamGroup, among: Any = None) -> ParamGroup:
-        shards = (self.shards[p] for p in group["params"] if among is None or p in among)
+        shards = (
+            self.shards.get(p) or Shard(p) for p in group["params"] if among is None or p in among
+        )
         return _settings_of(group) | {"params": [each.value for each in shards if each.is_owned]}
 
     def _group_of(self, model: DataParallel, parameters: set[torch.Tensor]) -> ShardGroup:
@@ -170,22 +185,36 @@ class Partition:
 
     # ---- A step. ----
 
-    def step_inner(self, *arguments: Any) -> Any:
+    def _give_to_inner(self) -> None:
         shards, state = self.shards, self._outer.state
-        self.inner.state = defaultdict(
-            dict, {shards[p].value if p in shards else p: each for p, each in state.items()}
+        self.inner.state.clear()
+        self.inner.state.update(
+            {shards[p].value if p in shards else p: each for p, each in state.items()}
         )
-        loss = self.inner.step(*arguments)
+
+    def call_inner(self, method: Callable[[], Any]) -> Any:
+        """Collective, unless nothing is sharded. It may change any parameter."""
+        self.refresh()
+        if self.groups:
+            return self.step(None, method)
+        self._give_to_inner()
+        result = method()
         self._take_from_inner()
-        return loss
+        return result
 
     @torch.no_grad()
-    def step(self, scale: torch.Tensor | None) -> None:
+    def step(
+        self, scale: torch.Tensor | None, other_method: Callable[[], Any] | None = None
+    ) -> Any:
         """Collective. The gradients are averaged, and yet to be divided by `scale`."""
         self.refresh()
         gradients = {p: g for m in self.models for p, g in m.reducer.buckets.gradients.items()}
         stepping = {p for p in self.parameters() if p.grad is not None and p in gradients}
-        groups = [each for each in self.groups if not stepping.isdisjoint(each.sync.parameters)]
+        groups = [
+            each
+            for each in self.groups
+            if other_method or not stepping.isdisjoint(each.sync.parameters)
+        ]
         for group in groups:
             group.take_in()
         shards = [
@@ -204,7 +233,14 @@ class Partition:
                 gradient = shard.cut(whole.to_dense())
             gradient = gradient.to(shard.value.dtype)
             shard.value.grad = gradient if scale is None else gradient / scale
-        self.step_inner()
+        for shard in self.shards.values() if scale is not None else ():
+            if type(shard) is Shard and shard.value.grad is not None:
+                shard.value.grad.div_(scale)
+        self._give_to_inner()
+        result = (other_method or self.inner.step)()
+        self._take_from_inner()
+        if other_method:
+            shards = [shard for group in groups for shard in group.shards if shard.is_owned]
         for shard in shards:
             shard.value.grad = None
             shard.round_master()
@@ -215,16 +251,32 @@ class Partition:
             lambda: [group.gather(self.policy.overlap) for group in groups],
             [shard.elements for shard in shards],
         )
+        return result
 
     # ---- Its state. ----
+
+    def _inner_state(self) -> dict[str, Any]:
+        """Unsharded, it is the inner optimizer's own, with whatever its class adds."""
+        with error_feedback_left_alone():
+            self._follow_groups()
+            self._give_to_inner()
+            saved: dict[str, Any] = self.inner.state_dict()
+        groups = zip(self._outer.param_groups, saved["param_groups"], strict=True)
+        return saved | {"param_groups": [own | theirs for own, theirs in groups]}
 
     def own_state(self) -> dict[str, Any]:
         """In the format of a shard. Nothing is copied."""
         numbers = {parameter: number for number, parameter in enumerate(self.parameters())}
         state, shards = self._outer.state, self.shards
+        if self.policy.granularity is Granularity.NONE:
+            return self._inner_state() | {
+                "version": checkpoint.SHARD_VERSION,
+                "owned": list(numbers.values()),
+            }
         return {
             "version": checkpoint.SHARD_VERSION,
-            "state": {
+            "state": {key: each for key, each in state.items() if isinstance(key, str)}
+            | {
                 number: checkpoint.own_entries(shards.get(p) or Shard(p), state[p])
                 for p, number in numbers.items()
                 if p in state
@@ -238,9 +290,15 @@ class Partition:
 
     def whole_state(self) -> dict[str, Any]:
         """Collective. In the plain optimizer's format."""
-        own = self.own_state()
-        state = checkpoint.gather(self.models[0].reducer.comm, own["state"])
-        return {"state": state, "param_groups": own["param_groups"]}
+        own, local = self.own_state(), local_parameters(self.models)
+        shared = {n for n, p in enumerate(self.parameters()) if p not in local} & own[
+            "state"
+        ].keys()
+        if self.policy.granularity is not Granularity.NONE:
+            comm = self.models[0].reducer.comm
+            gathered = checkpoint.gather(comm, {n: own["state"][n] for n in sorted(shared)})
+            own["state"] = gathered | {k: v for k, v in own["state"].items() if k not in shared}
+        return {key: each for key, each in own.items() if key not in ("version", "owned")}
 
     def shard_anew(self, whole_state: dict[str, Any]) -> None:
         """Collective."""
@@ -259,7 +317,13 @@ class Partition:
             for saved, inner in zip(groups, self.inner.param_groups, strict=True)
         ]
         state = {id(self.shards[p].value): each for p, each in entries.items() if each}
-        self.inner.load_state_dict({"state": state, "param_groups": inner_groups})
+        keys = {key for group in groups for key in group["params"]}
+        state |= {
+            key: copy.deepcopy(each) for key, each in files[0]["state"].items() if key not in keys
+        }
+        added = {key: each for key, each in files[0].items() if key not in checkpoint.OWN_KEYS}
+        with error_feedback_left_alone():
+            self.inner.load_state_dict(added | {"state": state, "param_groups": inner_groups})
         self._outer.state = defaultdict(dict, {parameter: {} for parameter in entries})
         self._take_from_inner()
         for parameter, master in masters.items():

@@ -1,6 +1,9 @@
 """An optimizer whose state and work are shared out among ranks."""
 
 import functools
+import inspect
+import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -9,16 +12,34 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from fusecomm.torch import _compat
 from fusecomm.torch.backend.errors import refusal
-from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.data_parallel import DataParallel, checkpointing
 from fusecomm.torch.data_parallel.buckets import assign_shared
 from fusecomm.torch.data_parallel.join import Event
 from fusecomm.torch.data_parallel.join_hook import Follower, share_step
 from fusecomm.torch.data_parallel.step_guard import ensure_reduced
 from fusecomm.torch.data_parallel.sync import has_error_feedback
-from fusecomm.torch.optim import checkpoint, clipping
+from fusecomm.torch.optim import clipping
 from fusecomm.torch.optim.granularity import Factory, Granularity, granularity_of
-from fusecomm.torch.optim.partition import ParamGroup, Partition, Policy, trainable_parameters
+from fusecomm.torch.optim.partition import (
+    ParamGroup,
+    Partition,
+    Policy,
+    local_parameters,
+    trainable_parameters,
+)
 from fusecomm.torch.optim.shards import await_own_parameters
+from fusecomm.torch.optim.stages import stages_of
+
+_overlapping: "weakref.WeakSet[Partition]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A child must get whole parameters, and cannot wait for them itself."""
+    for partition in _overlapping:
+        partition.synchronize()
+
+
+os.register_at_fork(before=_before_fork)
 
 
 class ShardedOptimizer(torch.optim.Optimizer, Joinable):
@@ -31,7 +52,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         optimizer_class: It gets the other keywords.
         params: As for any optimizer. By default, all that are or become trainable.
         sharding: So many ranks hold one replica of the state between them. By default, all do.
-        whole_tensors: Whether shards are whole tensors or slices. By default, what the class needs.
+        whole_tensors: Whether shards are whole tensors or slices. By default, what the class
+            needs; a class from outside torch.optim is sharded only if you say which.
         overlap: step() returns at once, and the first use of a parameter waits for it.
         master_weights: 16-bit parameters are updated in a float32 copy of the shard.
         reduce_scatter: Ranks get only their shard of the averaged gradients, which saves a third of
@@ -85,11 +107,37 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             granularity, sharding, master_weights, reduce_scatter, overlap, params is None
         )
         self.partition = Partition(self, self._models, make, policy)
+        if overlap:
+            _overlapping.add(self.partition)
+        checkpointing.consolidate_for_the_trainer()
         Joinable.__init__(self)
         super().__init__(trainable_parameters(self._models) if params is None else params, {})
         self.partition.refresh()
         self.defaults = self.partition.inner.defaults
         self.reducer.join.optimizers[self] = None
+
+    def __getattr__(self, name: str) -> Any:
+        """The inner optimizer's own methods, such as eval(), are collective if it is sharded."""
+        partition = vars(self).get("partition")
+        if name.startswith("_") or partition is None or not hasattr(partition.inner, name):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        found = getattr(partition.inner, name)
+        if not inspect.ismethod(found):
+            return found
+
+        @functools.wraps(found)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            return partition.call_inner(
+                lambda: getattr(partition.inner, name)(*arguments, **keywords)
+            )
+
+        return call
+
+    def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        kind = type(self.partition.inner)
+        if kind.zero_grad is torch.optim.Optimizer.zero_grad or self.partition.groups:
+            return super().zero_grad(*arguments, **keywords)
+        self.partition.call_inner(lambda: self.partition.inner.zero_grad(*arguments, **keywords))
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         """Collective."""
@@ -110,17 +158,21 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Collective. Clips by the 2-norm of all the model's averaged gradients, over all stages
         of a pipeline, and returns that norm."""
-        if (across_stages := self._models[0].clip_across_stages()) is not None:
-            return across_stages(max_norm)
+        if (stages := stages_of.get(self._models[0])) is not None:
+            return stages.clip(max_norm)
         return clipping.clip(self._models, max_norm, self)
 
+    @_compat.not_compiled
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Collective."""
         self.reducer.recovery.check_optimizer(self)
         policy = self.partition.policy
         if policy.granularity is Granularity.NONE:
-            self.partition.refresh()
-            return cast(float | None, self.partition.step_inner(*([closure] if closure else [])))
+            arguments = [closure] if closure else []
+            return cast(
+                float | None,
+                self.partition.call_inner(lambda: self.partition.inner.step(*arguments)),
+            )
         with torch.enable_grad():
             loss = None if closure is None else closure()
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -139,42 +191,43 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if announced.has_joined:
             if scale is not None:
                 raise refusal("under Join, call GradScaler's unscale_() before its step()")
-            share_step(self.reducer.comm, self, announced.root)
+            share_step(self.reducer.comm, self, announced.root, local_parameters(self._models))
         self.partition.step(scale)
         return loss
 
     def follow_step(self, root: int) -> None:
         """Under Join, on a rank whose inputs have run out."""
-        share_step(self.reducer.comm, self, root)
+        share_step(self.reducer.comm, self, root, local_parameters(self._models))
         self.partition.step(None)
 
     # ---- Checkpoints. ----
 
-    def _error_feedback(self, is_whole: bool) -> dict[str, Any]:
-        states = {}
-        for number, model in enumerate(self._models):
-            if has_error_feedback(model.reducer.buckets.options):
-                states[number] = state = dict(model.error_feedback_state())
-                if is_whole:
-                    state["residuals"] = checkpoint.gather(model.reducer.comm, state["residuals"])
-        return {"error_feedback": states} if states else {}
-
     def local_state_dict(self) -> dict[str, Any]:
         """This rank's shard of the state, without the others. Only error feedback is copied."""
-        return self.partition.own_state() | self._error_feedback(is_whole=False)
+        return checkpointing.with_error_feedback(
+            self, self.partition.own_state(), of_all_hosts=False
+        )
+
+    def whole_state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
+        """Collective. The whole state, as the plain optimizer would give it."""
+        self.reducer.comm.require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
+        return checkpointing.with_error_feedback(
+            self, self.partition.whole_state(), of_all_hosts=True
+        )
 
     def state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
-        """Collective. The whole state, on the CPU, as the plain optimizer would give it."""
+        """That of whole_state_dict(), or with `shard_state_dict` that of local_state_dict()."""
         if self.shard_state_dict:
             return self.local_state_dict()
-        self.reducer.comm.require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
-        return self.partition.whole_state() | self._error_feedback(is_whole=True)
+        return self.whole_state_dict(wait_seconds=wait_seconds)
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
         """Takes whole state, as from a plain optimizer; this rank's shard; or a list of all."""
         files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
-        self.partition.load(files)
-        for number, model in enumerate(self._models):
+        self.partition.load(list(map(checkpointing.without_error_feedback, files)))
+        if checkpointing.load_error_feedback(self, files):
+            return
+        for number, model in enumerate(self._models):  # Version 1 lies beside the state.
             if has_error_feedback(model.reducer.buckets.options):
                 saved = (file.get("error_feedback", {}).get(number) for file in files)
                 model.load_error_feedback_state([each for each in saved if each is not None])

@@ -121,6 +121,7 @@ class Passes:
         model, micro_batch, part = self._model, turn.micro_batch, turn.part
         value, leaves = self._codec.receive(turn) if part else (self._batch.inputs[micro_batch], [])
         output = self._run_chunk(turn, value)
+        self._codec.check_unchanged()
         if part == self._last_part:
             outputs = self._take_loss(turn, output)
         elif expected := self._unlike_activation(output, micro_batch, part):
@@ -130,7 +131,7 @@ class Passes:
                 f"{model.stage_of_part[part]}, but {model.name(part + 1)} expects {expected}"
             )
         else:
-            outputs = self._codec.send(turn, output)
+            outputs = self._codec.send(turn, output, keeps_aliases=True)
         if self.training:
             self._held[micro_batch, part] = _Held(
                 [each for each in leaves if each.requires_grad],

@@ -1,7 +1,6 @@
 """Pipeline parallelism on the library's runner."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, overload
@@ -14,7 +13,7 @@ from fusecomm.torch.backend.communicator import Group, TensorCommunicator
 from fusecomm.torch.backend.errors import Error
 from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.data_parallel.buckets import assign_shared
-from fusecomm.torch.optim import clipping
+from fusecomm.torch.optim.stages import Stages
 from fusecomm.torch.pipeline.messages import Codec
 from fusecomm.torch.pipeline.passes import MicroBatches, Model, Passes
 from fusecomm.torch.pipeline.tied import TiedWeight, check_shared
@@ -141,8 +140,10 @@ class Pipeline:
             self._tied = TiedWeight(comm, tied_parameter, self._chunks)
         elif tied and self._has_inputs and schedule == "zb-v":
             check_shared(tied_parameter, self._chunks)
-        for chunk in self._replicated:
-            chunk.clip_across_stages = weakref.WeakMethod(self.clip_grad_norm_)
+        counted_elsewhere = self._tied.parameter if self._tied and self._has_targets else None
+        self._stages = Stages(comm, self._chunks, counted_elsewhere)
+        self._stages.claim_chunks()
+        self._training: list[int] = []  # The stages that have trainable parameters.
 
     def _agree(self, **settings: object) -> None:
         for rank, theirs in enumerate(self._comm.all_gather(settings)):
@@ -189,6 +190,7 @@ class Pipeline:
         def end_backward() -> None:
             if self._tied is not None:
                 self._tied.sum_gradients(self._runner)
+                self._tied.check_copies()
             flushed.extend(each.flush() for each in averaging)
 
         try:
@@ -201,6 +203,7 @@ class Pipeline:
         finally:
             for each in reducers:
                 each.abandon()
+        self._stages.note_gradients(self._training)
         if scaler is not None and scaler.is_enabled():
             self._share_overflow(scaler)
         return loss if self._comm.rank in (0, self._comm.size - 1) else None
@@ -250,12 +253,7 @@ class Pipeline:
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Collective. Clips by the 2-norm of the whole model's gradients, and returns that norm."""
-        return clipping.clip(
-            self._chunks,
-            max_norm,
-            sum_over_stages=lambda squares: self._comm.total(squares, "clip_grad_norm_()"),
-            counted_elsewhere=self._tied.parameter if self._tied and self._has_targets else None,
-        )
+        return self._stages.clip(max_norm)
 
     def _codec(self) -> Codec:
         return Codec(self._device, self._runner)
@@ -273,8 +271,9 @@ class Pipeline:
         if isinstance(keywords, Mapping):
             raise TypeError("keywords must be a list, with a dict for each micro-batch")
         targets, tokens = (targets, tokens) if self._has_targets else ((), ())
+        has_trainable = any(p.requires_grad for chunk in self._chunks for p in chunk.parameters())
         weights = [float(each) for each in tokens]
-        count, target_count, token_count, most_keywords, negated_fewest, bad_tokens = (
+        count, target_count, token_count, most_keywords, negated_fewest, bad_tokens, *trains = (
             self._comm.maximum(
                 [
                     len(inputs) if self._has_inputs else 0,
@@ -283,10 +282,15 @@ class Pipeline:
                     len(keywords),
                     -len(keywords) if len(keywords) else -(1 << 62),
                     not all(0 <= each < math.inf for each in weights),
+                    *(
+                        has_trainable and stage == self._comm.rank
+                        for stage in range(self._comm.size)
+                    ),
                 ],
                 call,
             )
         )
+        self._training = [stage for stage, does in enumerate(trains) if does]
         if count == 0:
             raise ValueError("there are 0 inputs; the first stage gives one for each micro-batch")
         for name, given, is_needed in (

@@ -7,6 +7,7 @@ is computed twice, no hook runs twice, and each weight accumulates once.
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ Gradients = Sequence[torch.Tensor | None]
 _INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
 
-def _leading_to(inputs: set[Any], roots: list[Any]) -> dict[Any, Any]:
-    """The nodes from which an input can be reached, with their edges."""
+def _leading_to(inputs: set[Any], roots: list[Any]) -> tuple[dict[Any, Any], set[Any]]:
+    """The nodes from which an input can be reached, with their edges; and all the nodes."""
     leading: dict[Any, Any] = dict.fromkeys(inputs, ())
     seen = set(inputs)
     stack: list[tuple[Any, Any]] = [(root, None) for root in roots]
@@ -35,7 +36,7 @@ def _leading_to(inputs: set[Any], roots: list[Any]) -> dict[Any, Any]:
             seen.add(node)
             stack.append((node, edges := node.next_functions))
             stack.extend((following, None) for following, _ in edges)
-    return leading
+    return leading, seen
 
 
 class SplitBackward:
@@ -48,7 +49,9 @@ class SplitBackward:
         self._outputs, self._gradients, self._inputs = outputs, gradients, inputs
         roots = [get_gradient_edge(each) for each in outputs]
         targets = {get_gradient_edge(each).node for each in inputs}
-        leading = _leading_to(targets, [root.node for root in roots]) if inputs else {}
+        leading, nodes = (
+            _leading_to(targets, [root.node for root in roots]) if inputs else ({}, set())
+        )
         self._flows = [
             (root, gradient)
             for root, gradient in zip(roots, gradients, strict=True)
@@ -69,6 +72,9 @@ class SplitBackward:
             # A Function written in Python computes all its gradients at once.
             if node.name() in _INDIVISIBLE or (aside and isinstance(node, BackwardCFunction)):
                 self.is_possible = False
+        if self.is_possible and self._is_input_reached:
+            in_second_half = chain(self._forks, nodes - leading.keys())
+            self.is_possible = not any(map(_compat.unpacks_through_hooks, in_second_half))
 
     def input_gradients(self) -> Gradients:
         if not self._is_input_reached:

@@ -9,6 +9,7 @@ from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.backend.tensors import abi_count, abi_dtype
 from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.data_parallel.drift import DriftCheck
 
 
 def _rounding_of(chunk: torch.nn.Module) -> tuple[int, ...] | None:
@@ -47,7 +48,11 @@ class TiedWeight:
         ends = TensorCommunicator(
             stages.native.create_group([0, stages.size - 1]), parameter.device
         )
-        self.parameter = parameter
+        self.parameter, self._ends = parameter, ends
+        self._drift = DriftCheck(
+            lambda: {"the tied weight": parameter},
+            "the first and the last stage, here ranks 0 and 1,",
+        )
         ends.broadcast([parameter])
         own = _rounding_of(chunks[0 if stages.rank == 0 else -1])
         if any(theirs != own for theirs in ends.all_gather(own)):
@@ -55,6 +60,10 @@ class TiedWeight:
                 "the two copies of the tied weight would drift apart: give the first and the last "
                 "stage the same wire_dtype, and for int8 the same placement of replicas on hosts"
             )
+
+    def check_copies(self) -> None:
+        """Collective for the two ends, once a step."""
+        self._drift.compare_if_due(self._ends, has_optimizer=False)
 
     def sum_gradients(self, runner: _C.Runner) -> None:
         parameter, own = self.parameter, self.parameter.grad

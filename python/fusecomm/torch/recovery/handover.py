@@ -1,14 +1,14 @@
 """Gives a rank that is new, or a step behind, the state of one that is not."""
 
-import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusecomm.torch.backend.communicator import serialised
+from fusecomm.torch.backend.communicator import deserialised, serialised
 from fusecomm.torch.backend.errors import refusal
+from fusecomm.torch.data_parallel.checkpointing import error_feedback_left_alone
 from fusecomm.torch.data_parallel.reducer import Reducer
 from fusecomm.torch.optim.sharded_optimizer import ShardedOptimizer
 
@@ -36,7 +36,7 @@ def check(module: torch.nn.Module, registered: Sequence[Any]) -> None:
             )
         try:
             if each not in optimizers and not isinstance(each, torch.nn.Module):
-                torch.load(io.BytesIO(serialised(each.state_dict()).getvalue()), weights_only=True)
+                deserialised(serialised(each.state_dict()).getvalue())
         except (pickle.PickleError, AttributeError) as error:
             raise TypeError(
                 f"the state of {name} must be tensors and plain Python types"
@@ -64,7 +64,10 @@ def _load(each: Any, state: Any) -> None:
         group.update(theirs | {"params": group["params"]})
 
 
-def copy_state(reducer: Reducer, registered: Sequence[Any], source: int, wanted: bool) -> None:
+@error_feedback_left_alone()
+def copy_state(
+    reducer: Reducer, registered: Sequence[Any], source: int, wanted: bool, is_new: bool
+) -> None:
     """Collective. Nothing is overwritten before all of it has arrived."""
     comm, module = reducer.comm, reducer.module
     own = None
@@ -77,9 +80,15 @@ def copy_state(reducer: Reducer, registered: Sequence[Any], source: int, wanted:
     comm.broadcast([torch.frombuffer(encoded, dtype=torch.uint8)], source)
     if not wanted:
         return
-    trainable, weights, states = torch.load(io.BytesIO(encoded), "cpu", weights_only=True)
+    trainable, weights, states = deserialised(encoded)
     own_weights = module.state_dict()  # For its metadata, which has the layers' versions.
-    own_weights.update(weights)
+    shared = set(map(id, reducer.replicated.buffers()))
+    local = {
+        n for n, each in module.named_buffers(remove_duplicate=False) if id(each) not in shared
+    }
+    own_weights.update(
+        {name: each for name, each in weights.items() if is_new or name not in local}
+    )
     module.load_state_dict(own_weights)
     for parameter, is_trainable in zip(module.parameters(), trainable, strict=True):
         parameter.requires_grad_(is_trainable)

@@ -38,6 +38,10 @@ class Survival(Recovery):
 
     def __init__(self, model: DataParallel) -> None:
         reducer = model.reducer
+        if reducer.replicated.local_parameters():
+            raise refusal(
+                "survive=True cannot keep ignored parameters, which would die with their rank"
+            )
         self._reducer: Reducer = weakref.proxy(reducer)
         self._timeout = reducer.comm.timeout or float(os.environ.get("FUSECOMM_TIMEOUT") or 1800)
         layout = [
@@ -45,7 +49,12 @@ class Survival(Recovery):
             for n, t in reducer.module.state_dict().items()
             if torch.is_tensor(t)
         ]
-        self._plan = layout, reducer.buckets.options, reducer.buckets.tunes, reducer.shares_buffers
+        self._plan = (
+            layout,
+            reducer.buckets.options,
+            reducer.buckets.tunes,
+            reducer.replicated.has_buffers,
+        )
         self._is_world = model.process_group is dist.group.WORLD
         self._resharders: dict[ShardedOptimizer, Resharder] = {}
         self._listener: _C.Listener | None = None
@@ -157,10 +166,15 @@ class Survival(Recovery):
                     self.step = start
                 self._listen(plan)
             while (step := self._meet(min_ranks)) < stop:
-                buffers = [(each, each.clone()) for each in self._reducer.module.buffers()]
+                buffers = [
+                    (module, name, each, each.clone())
+                    for module in self._reducer.module.modules()
+                    for name, each in module.named_buffers(recurse=False)
+                ]
                 self.step, self.is_step_dropped = step + 1, False
                 yield step, self._reducer.comm.rank, self._reducer.comm.size
-                for buffer, before in buffers if self.is_step_dropped else ():
+                for module, name, buffer, before in buffers if self.is_step_dropped else ():
+                    setattr(module, name, buffer)  # The step may have put another in its place.
                     buffer.data.copy_(before)
         finally:
             self.registered, self.is_step_dropped, self._resharders = None, False, {}
@@ -207,15 +221,14 @@ class Survival(Recovery):
         reducer.drop_step()
         if steps.count(latest) < len(steps):
             self._has_copied_state = True
-            handover.copy_state(reducer, registered, source, wanted=self.step != latest)
+            handover.copy_state(reducer, registered, source, self.step != latest, self.step is None)
             self.step = latest
         reducer.restart()
-        if reducer.shares_buffers:
-            copies = [each.clone() for each in reducer.module.buffers()]  # A death may tear them.
-            reducer.comm.broadcast(copies, source)
-            self._check_gpu()
-            for buffer, copy in zip(reducer.module.buffers(), copies, strict=True):
-                buffer.data.copy_(copy)
+        copies = [each.clone() for each in reducer.replicated.buffers()]  # A death may tear them.
+        reducer.comm.broadcast(copies, source)
+        self._check_gpu()
+        for buffer, copy in zip(reducer.replicated.buffers(), copies, strict=True):
+            buffer.data.copy_(copy)
         for resharder in self._resharders.values():
             resharder.reshard(reducer.comm)
         self._check_gpu()

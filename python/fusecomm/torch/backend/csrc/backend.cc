@@ -46,8 +46,22 @@ const char* TitleOf(OpType type) {
       {OpType::ALLTOALL_BASE, "all_to_all"},
       {OpType::SEND, "send"},
       {OpType::RECV, "recv"},
+      {OpType::RECVANYSOURCE, "recvAnySource"},
       {OpType::BARRIER, "barrier"}};
   return kTitles.contains(type) ? kTitles.at(type) : "coalesced";
+}
+
+std::atomic<double> fixed_patience = NAN;
+
+double Patience() {
+  if (!std::isnan(fixed_patience)) return fixed_patience;
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::error_scope kept;
+  try {
+    return pybind11::module_::import("fusecomm._closing").attr("patience")().cast<double>();
+  } catch (const pybind11::error_already_set&) {
+    return 1;  // It has been interrupted.
+  }
 }
 
 // Splits are rows; none means equal ones.
@@ -77,7 +91,7 @@ Backend::Backend(std::string name, fusecomm_comm* comm, std::chrono::millisecond
   options_->timeout = timeout;
 }
 
-Backend::~Backend() { shutdown(); }
+Backend::~Backend() { Close(); }
 
 fusecomm_comm* Backend::Comm() const {
   TORCH_CHECK(comm_ != nullptr, "fusecomm: the process group has been destroyed");
@@ -153,7 +167,17 @@ void Backend::abort() {
   for (const auto& [peer, pair] : pairs_) fusecomm_comm_abort(pair, kReason);
 }
 
+void Backend::FixPatience(double seconds) { fixed_patience = seconds; }
+
+// Gloo drops pending work without a word, so in its place the failure is only logged.
 void Backend::shutdown() {
+  const fusecomm_status status = Close();
+  if (options_->backend == "fusecomm") Check(status);
+}
+
+fusecomm_status Backend::Close() {
+  if (comm_ == nullptr) return FUSECOMM_OK;
+  const double patience = Patience();
   const WithoutGil without_gil;
   fusecomm_comm* comm = nullptr;
   std::map<int, fusecomm_comm*> pairs;
@@ -162,9 +186,16 @@ void Backend::shutdown() {
     comm = std::exchange(comm_, nullptr);
     pairs.swap(pairs_);
   }
-  for (const auto& [peer, pair] : pairs) fusecomm_comm_destroy(pair);
-  fusecomm_comm_destroy(comm);
+  fusecomm_status status = FUSECOMM_OK;
+  const auto destroy = [&](fusecomm_comm* each) {
+    if (const fusecomm_status own = fusecomm_comm_destroy_within(each, patience);
+        own != FUSECOMM_OK)
+      status = own;
+  };
+  for (const auto& [peer, pair] : pairs) destroy(pair);
+  destroy(comm);
   pool_->Close();
+  return status;
 }
 
 c10d::ErrorType Backend::getError() {
@@ -214,7 +245,8 @@ Handle Backend::endCoalescing() {
 }
 
 Handle Backend::Post(Tensors& tensors, bool is_send, int peer, int tag) {
-  return Start(is_send ? OpType::SEND : OpType::RECV, {}, [&](Calls& calls, WorkState& state) {
+  const OpType recv = peer == FUSECOMM_ANY_SOURCE ? OpType::RECVANYSOURCE : OpType::RECV;
+  return Start(is_send ? OpType::SEND : recv, {}, [&](Calls& calls, WorkState& state) {
     fusecomm_message message =
         MessageOf(is_send ? state.In(Only(tensors)) : state.Out(Only(tensors)), is_send, peer, tag);
     if (is_send) state.AddResult(tensors[0]);
@@ -242,6 +274,7 @@ Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& option
 Handle Backend::allreduce_coalesced(Tensors& tensors,
                                     const c10d::AllreduceCoalescedOptions& options) {
   return Start(OpType::ALLREDUCE_COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
+    state.BeginSpan(tensors);
     calls.AllReduce(state.In(tensors), state.Out(tensors), options.reduceOp);
   });
 }
@@ -282,6 +315,7 @@ Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 Handle Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   return Start(OpType::ALLGATHER_COALESCED, options.timeout, [&](Calls& calls, WorkState& state) {
+    state.BeginSpan(inputs);
     Tensors all;
     for (const Tensors& of_one_rank : outputs) {
       TORCH_CHECK(CountsOf(of_one_rank) == CountsOf(inputs),

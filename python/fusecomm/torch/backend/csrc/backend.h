@@ -59,6 +59,8 @@ class Backend final : public c10d::Backend {
   }
   void abort();
   void shutdown();
+  // From now on, closing waits that long for pending work, without asking Python.
+  static void FixPatience(double seconds);
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options);
   Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -108,6 +110,7 @@ class Backend final : public c10d::Backend {
   Handle Start(c10d::OpType type, std::chrono::milliseconds timeout, Body body);
   Handle Post(Tensors& tensors, bool is_send, int peer, int tag);
   c10::intrusive_ptr<Work> NewWork(c10d::OpType type, std::chrono::milliseconds timeout);
+  fusecomm_status Close();
   fusecomm_comm* PairWith(int peer);
 
   GlooLayout for_ddp_logger_;

@@ -4,6 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/sparse_coo_tensor.h>
 
+#include <map>
 #include <numeric>
 
 namespace fusecomm::pytorch {
@@ -48,6 +49,19 @@ Element ElementOf(const at::Tensor& tensor) {
     default:
       return {FUSECOMM_UINT8, tensor.itemsize()};
   }
+}
+
+// For a message, whose receiver compares it.
+Element ExactElementOf(const at::Tensor& tensor) {
+  static const std::map<at::ScalarType, fusecomm_dtype> kOnlyMoved = {
+      {at::kBool, FUSECOMM_BOOL},
+      {at::kUInt16, FUSECOMM_UINT16},
+      {at::kUInt32, FUSECOMM_UINT32},
+      {at::kUInt64, FUSECOMM_UINT64},
+      {at::kFloat8_e4m3fn, FUSECOMM_FLOAT8_E4M3},
+      {at::kFloat8_e5m2, FUSECOMM_FLOAT8_E5M2}};
+  const auto found = kOnlyMoved.find(tensor.scalar_type());
+  return found != kOnlyMoved.end() ? Element{found->second} : ElementOf(tensor);
 }
 
 fusecomm_op OpOf(const c10d::ReduceOp& op, const at::Tensor& tensor) {
@@ -103,7 +117,7 @@ Counts CountsOf(const Tensors& tensors) {
 }
 
 fusecomm_message MessageOf(const at::Tensor& tensor, bool is_send, int peer, int tag) {
-  const Element element = ElementOf(tensor);
+  const Element element = ExactElementOf(tensor);
   return {.is_send = is_send ? 1 : 0,
           .peer = peer,
           .tag = tag,
@@ -118,7 +132,9 @@ const fusecomm_call_options* Calls::Options() {
   options_ = {.struct_size = sizeof(options_),
               .memory = device.is_cpu() ? FUSECOMM_HOST : FUSECOMM_DEVICE,
               .stream = CurrentStream(device),
-              .timeout_seconds = std::chrono::duration<double>(timeout_).count()};
+              .timeout_seconds = std::chrono::duration<double>(timeout_).count(),
+              .same_dtype = 1,
+              .same_count = 1};
   return &options_;
 }
 

@@ -32,5 +32,6 @@ PYBIND11_MODULE(fusecomm_backend, module) {
       .def("perform_nocolor_split",
            [](const Backend& /*backend*/, const pybind11::object& /*device*/) {})
       .def("_is_initialized", [](const Backend& /*backend*/) { return true; });
+  module.def("fix_patience", Backend::FixPatience);
   fusecomm::pytorch::BindTensors(module);
 }

@@ -88,17 +88,17 @@ void* CurrentStream(at::Device device) {
              : NativeHandle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
-std::function<void()> StartSpan(const std::string& title, const at::Tensor& tensor) {
+std::function<void()> StartSpan(const std::string& title, at::TensorList tensors) {
   const auto span = std::make_shared<at::RecordFunction>(at::RecordScope::USER_SCOPE);
   if (!span->isActive()) return nullptr;
   span->_setAsync();
-  const std::vector<c10::IValue> inputs(tensor.defined() ? 1 : 0, tensor);
+  const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
   span->before(title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   return at::wrapPropagateTLSState([span] { span->end(); });
 }
 
-void WorkState::BeginSpan(const at::Tensor& tensor) {
-  if (!title_.empty()) end_span_ = StartSpan(std::exchange(title_, {}), tensor);
+void WorkState::BeginSpan(at::TensorList tensors) {
+  if (!title_.empty()) end_span_ = StartSpan(std::exchange(title_, {}), tensors);
 }
 
 WorkState::WorkState(bool stages_on_host) : stages_on_host_(stages_on_host) {
@@ -203,7 +203,11 @@ void WorkState::Abandon() {
   if (waited_) return;
   // A call that was refused halfway has some requests, and no result.
   if (std::erase(requests_, nullptr) > 0) epilogue_.clear();
-  Subscribe();
+  try {
+    Subscribe();
+  } catch (
+      const c10::Error&) {  // NOLINT(bugprone-empty-catch): a forked child has nothing to keep.
+  }
 }
 
 void WorkState::OnCompletion(fusecomm_status status, const char* message, void* context) {

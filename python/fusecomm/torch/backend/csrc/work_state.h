@@ -27,7 +27,7 @@ void CheckSignals();
 void* CurrentStream(at::Device device);
 
 // Begins a span of torch.profiler, and returns what ends it, on any thread.
-std::function<void()> StartSpan(const std::string& title, const at::Tensor& tensor);
+std::function<void()> StartSpan(const std::string& title, at::TensorList tensors);
 
 class WorkState : public std::enable_shared_from_this<WorkState> {
  public:
@@ -53,7 +53,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
 
   // Shows it in torch.profiler, from its first tensor on.
   void Profile(std::string title) { title_ = std::move(title); }
-  void BeginSpan(const at::Tensor& tensor);
+  void BeginSpan(at::TensorList tensors);
 
   void Launch();
 

@@ -1,0 +1,28 @@
+"""Which of a module's tensors are the same on all ranks, and which stay local as under DDP."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fusecomm.torch import _compat
+
+
+class Replicated:
+    def __init__(self, module: torch.nn.Module, has_buffers: bool) -> None:
+        self._module, self.has_buffers = module, has_buffers
+        self.ignored = _compat.names_that_ddp_ignores(module)
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        named = self._module.named_parameters()
+        return (each for each in named if each[0] not in self.ignored) if self.ignored else named
+
+    def local_parameters(self) -> list[torch.nn.Parameter]:
+        named = self._module.named_parameters() if self.ignored else ()
+        return [parameter for name, parameter in named if name in self.ignored]
+
+    def buffers(self) -> list[torch.Tensor]:
+        named = self._module.named_buffers() if self.has_buffers else ()
+        return [buffer for name, buffer in named if name not in self.ignored]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [parameter for _, parameter in self.named_parameters()] + self.buffers()

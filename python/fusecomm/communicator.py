@@ -17,7 +17,6 @@ from fusecomm.request import Receipt, Request
 from fusecomm.sync import Sync
 
 _OPS = {each.name.lower(): each for each in _C.Op}
-_Pending = list[tuple[_C.Request, object]]
 
 
 def _op(name: str) -> _C.Op:
@@ -38,9 +37,13 @@ def _pair(
     return pair
 
 
-def _close(native: _C.Comm, pending: _Pending) -> None:
+def _close(native: _C.Comm, pending: list[Request]) -> None:
     try:
-        native.close(_closing.patience())
+        native.close(patience := _closing.patience())
+        # A call may have failed just before, with nobody waiting for it.
+        if patience == math.inf and not any(each.has_raised for each in pending):
+            for each in pending:
+                each.wait()
     finally:
         pending.clear()
 
@@ -56,7 +59,7 @@ class Communicator(Inspectable):
 
     def _own(self, native: _C.Comm) -> None:
         self.native, self.rank, self.size = native, native.rank, native.size
-        self._pending: _Pending = []  # It keeps arrays alive, even if the caller drops them.
+        self._pending: list[Request] = []  # It keeps arrays alive, even if the caller drops them.
         self._next_sweep = 1
         self._close = weakref.finalize(self, _close, native, self._pending)
 
@@ -96,11 +99,11 @@ class Communicator(Inspectable):
             for buffer in buffers:
                 buffer.write_back()
             return None
-        self._pending.append((started, (buffers, receipt)))
+        self._pending.append(request := Request(started, buffers, receipt))
         if len(self._pending) >= self._next_sweep:
-            self._pending[:] = [each for each in self._pending if not each[0].has_ended()]
+            self._pending[:] = [each for each in self._pending if not each.has_ended()]
             self._next_sweep = 2 * len(self._pending) + 1
-        return Request(started, buffers, receipt)
+        return request
 
     def _counts(self, counts: Sequence[int]) -> list[int]:
         if len(counts) != self.size or min(counts) < 0:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fusecomm import _C
 from fusecomm._arrays import Buffer
+from fusecomm.errors import Error
 
 
 class Receipt(NamedTuple):
@@ -21,21 +22,30 @@ class Request:
         self, native: _C.Request, buffers: Sequence[Buffer], receipt: _C.Receipt | None
     ) -> None:
         self._native, self._buffers, self._receipt = native, buffers, receipt
+        self.has_raised = False
 
     def wait(self) -> Receipt | None:
         """Returns a recv's receipt. Raises fusecomm.Error if the call has failed.
 
         After Ctrl-C, the call goes on.
         """
-        while not self._native.wait_for(0.1):
-            pass
+        try:
+            while not self._native.wait_for(0.1):
+                pass
+        except Error:
+            self.has_raised = True
+            raise
         buffers, self._buffers = self._buffers, ()
         for buffer in buffers:
             buffer.write_back()
         return self._receipt and Receipt(self._receipt.source, self._receipt.count)
 
+    def has_ended(self) -> bool:
+        """With success or not. Never blocks or raises."""
+        return self._native.has_ended()
+
     def done(self) -> bool:
         """Never blocks. Raises like wait()."""
-        if has_ended := self._native.has_ended():
+        if has_ended := self.has_ended():
             self.wait()
         return has_ended

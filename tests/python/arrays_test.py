@@ -64,7 +64,7 @@ def test_every_collective(backend, kind):
 
         def call(name, *arguments, **keywords):
             request = getattr(comm, name)(*arguments, **keywords, async_op=kind == "async")
-            while request is not None and not request.done():
+            while kind == "async" and not request.done():
                 pass
 
         def check(name, source, expected, *more, **keywords):
@@ -194,7 +194,7 @@ def test_a_wait_lets_other_threads_run_and_a_stall_is_logged():
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 @pytest.mark.parametrize(
-    ("sent", "words"), [(np.ones(3, "float32"), "12 bytes"), (np.ones(4, "int32"), "int32")]
+    ("sent", "words"), [(np.ones(3, "float32"), "3 x float32"), (np.ones(4, "int32"), "int32")]
 )
 def test_a_recv_refuses_a_shorter_message_or_another_dtype(backend, sent, words):
     @on_ranks(2, FUSECOMM_BACKEND=backend)
@@ -230,8 +230,8 @@ def test_integer_averages_do_not_wrap(backend, dtype):
         assert own.tolist() == [int(Fraction(sum(each), 3)) for each in every.T.tolist()]
 
 
-@pytest.mark.parametrize("comes", [True, False])
-def test_closing_waits_for_pending_work_or_says_that_it_is_lost(comes):
+@pytest.mark.parametrize(("comes", "delay"), [(True, 0), (False, 0), (False, 0.5)])
+def test_closing_waits_for_pending_work_or_says_that_it_is_lost(comes, delay):
     @on_ranks(2)
     def _(comm, rank):
         data = np.ones(1 << 20)
@@ -239,6 +239,7 @@ def test_closing_waits_for_pending_work_or_says_that_it_is_lost(comes):
             time.sleep(1.5 * comes)
             return comes and comm.all_reduce(data)
         comm.all_reduce(data, async_op=True)
+        time.sleep(delay)
         with contextlib.nullcontext() if comes else pytest.raises(fusecomm.Error, match="rank 1"):
             comm.close()
         assert not comes or (data == 2).all()

@@ -1,5 +1,6 @@
 import copy
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def test_training_follows_one_process(backend, bucket_size):
         assert model.module.unused.weight.grad is None
 
 
+def offset_in_shared_memory(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset = line.split()[:3]
+        start, stop = (int(each, 16) for each in span.split("-"))
+        if start <= tensor.data_ptr() < stop:
+            assert "fusecomm" in line
+            return int(offset, 16) + tensor.data_ptr() - start
+
+
 def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
     @on_ranks(2)
     def _(rank, size):
@@ -103,7 +113,7 @@ def test_gradients_lie_in_one_bucket_and_outlive_the_wrapper():
         assert module[1].num_batches_tracked == 2 and model.collectives == 2
         last_first = [p.grad for p in module.parameters()][::-1]
         assert all(
-            a.data_ptr() + a.nbytes == b.data_ptr()
+            offset_in_shared_memory(a) + a.nbytes == offset_in_shared_memory(b)
             for a, b in zip(last_first, last_first[1:], strict=False)
         )
         assert module[0].weight.grad.stride() == module[0].weight.stride()

@@ -85,7 +85,7 @@ class Ranks:
             pytest.fail("\n".join(outcomes))
         assert len(set(outcomes) - {"left"}) == 1, outcomes
         assert "left" not in outcomes or "refused" in outcomes, outcomes
-        if "left" in outcomes:
+        if "refused" in outcomes:
             self.stop()  # The process group may have failed with them.
         return max(outcomes)
 

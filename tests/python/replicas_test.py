@@ -38,12 +38,10 @@ def test_a_learning_rate_that_differs_for_one_step_is_named_within_100(kind, sta
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_one_flipped_bit_is_traced_to_its_tensor_and_rank(culprit, frozen):
+def test_one_flipped_bit_is_traced_to_its_tensor_and_rank(culprit):
     @on_ranks(3)
     def _(rank, size):
         module = make()
-        module[2].weight.requires_grad_(not frozen)
         model = DataParallel(module)
         optimizer = OPTIMIZERS["plain"](model)
         train(model, optimizer, rank, size, range(250))
@@ -54,10 +52,12 @@ def test_one_flipped_bit_is_traced_to_its_tensor_and_rank(culprit, frozen):
             train(model, optimizer, rank, size, range(100))
 
 
-def test_weights_that_differ_only_during_the_passes_are_no_drift():
+def test_weights_that_are_frozen_or_differ_only_during_the_passes_are_no_drift():
     @on_ranks(2)
     def _(rank, size):
-        model = DataParallel(make())
+        module = make()
+        module.average = nn.Parameter(torch.zeros(20, 20), requires_grad=False)
+        model = DataParallel(module)
         optimizer, weight = OPTIMIZERS["plain"](model), model.module[0].weight
         for _ in range(200):  # As SAM does.
             optimizer.zero_grad()
@@ -66,6 +66,8 @@ def test_weights_that_differ_only_during_the_passes_are_no_drift():
             model(torch.randn(2, 20)).sum().backward()
             weight.data.copy_(before)
             optimizer.step()
+            if rank == 0:
+                module.average.lerp_(weight.detach(), 0.1)
         assert_close(*model.communicator().all_gather(weight.detach()), rtol=0, atol=0)
 
 

@@ -70,7 +70,7 @@ def test_distributed_checkpoints(kind, way, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sharded"])
-@pytest.mark.parametrize("wires", [(None, torch.int8), (torch.int8, None)])
+@pytest.mark.parametrize("wires", [(torch.float32, torch.int8), (torch.int8, torch.float32)])
 def test_int8_can_be_switched_on_or_off_at_a_checkpoint(kind, wires, tmp_path):
     @on_ranks(2, **APART)
     def _(rank, size):

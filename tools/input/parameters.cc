@@ -16,10 +16,11 @@ bool IsOneOf(std::string_view word, std::string_view words) {
 
 // Where a module of that name comes among its siblings, in the usual architectures.
 int StageOf(std::string_view name, bool has_number) {
+  if (name == "wte") return -1;
   if (absl::StrContains(name, "embed") ||
       IsOneOf(
           name,
-          "wte wpe shared stem cls_token conv1 bn1 feature_extractor feature_projection backbone"))
+          "wpe shared stem cls_token conv1 bn1 feature_extractor feature_projection backbone"))
     return 0;
   if (absl::EndsWith(name, "head") || absl::StartsWith(name, "classifier") ||
       IsOneOf(name, "cls fc output score"))

@@ -9,6 +9,10 @@ from fusecomm.torch import DataParallel, _compat
 from fusecomm.torch.data_parallel.checkpointing import consolidated
 
 _compat.let_accelerate_take_our_name(PartialState)
+# The Trainer resumes onto accelerate's device "cpu:0", which torch.load() does not know.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+)
 
 
 def use_data_parallel(accelerator: Accelerator, **options: Any) -> None:

@@ -37,6 +37,15 @@ def _schedulers_of(optimizer: Optimizer) -> list[tuple[str, Any]]:
     return [(type(each).__name__, each) for each in own if not any(each is part for part in parts)]
 
 
+def settings_of(optimizer: Optimizer) -> Any:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+def update_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
+    for group, theirs in zip(optimizer.param_groups, settings, strict=True):
+        group.update(theirs)
+
+
 def _load_shared(optimizer: Optimizer, theirs: dict[str, Any], local: set[torch.Tensor]) -> None:
     own = optimizer.state_dict()["state"]
     for number, parameter in enumerate(parameters_of(optimizer)):
@@ -56,7 +65,7 @@ def catch_up(reducer: Reducer, root: int, is_behind: bool) -> None:
     for each in reducer.stepped if comm.rank == root else ():
         if each not in inner:
             schedulers = [(kind, one.state_dict()) for kind, one in _schedulers_of(each)]
-            state = None if each in sharded else each.state_dict()
+            state = each.state_dict() if each not in sharded else settings_of(each)
             states.append((_signature(each, numbers), state, schedulers))
     states = comm.all_gather(states)[root]
     if not is_behind:
@@ -75,7 +84,9 @@ def catch_up(reducer: Reducer, root: int, is_behind: bool) -> None:
                 f"rank {root} has stepped a {signature[0]} that this rank lacks; make it before Join"
             )
         for twin in twins:
-            if state is not None:
+            if twin in sharded:  # Its state has followed, but a scheduler comes after the step.
+                update_settings(twin, state)
+            else:
                 _load_shared(twin, state, set(reducer.replicated.local_parameters()))
             own = _schedulers_of(twin)
             for kind, theirs in schedulers:

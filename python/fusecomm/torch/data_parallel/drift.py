@@ -2,6 +2,7 @@
 
 Weights are sampled just before an optimizer's step, since a method such as SAM perturbs them on
 each rank during the passes. The samples are compared at the next averaging, to which all ranks come.
+Frozen weights are left out, since scripts keep moving averages in them on one rank alone.
 """
 
 import logging

@@ -10,7 +10,8 @@ from torch.distributed.algorithms.join import JoinHook
 from fusecomm.torch import _compat
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import refusal
-from fusecomm.torch.data_parallel.catch_up import catch_up
+from fusecomm.torch.backend.step_hooks import parameters_of
+from fusecomm.torch.data_parallel.catch_up import catch_up, settings_of, update_settings
 from fusecomm.torch.data_parallel.join import Event, exchange, members
 
 _numbers = itertools.count()
@@ -75,15 +76,10 @@ def share_step(
     local: Container[torch.Tensor],
 ) -> None:
     """Ranks that have joined run no scheduler and no clipping, but must step their shards alike."""
-    groups = optimizer.param_groups
-    parameters = [
-        parameter for group in groups for parameter in group["params"] if parameter not in local
-    ]
-    settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-    own = settings, [parameter.grad is not None for parameter in parameters]
+    parameters = [each for each in parameters_of(optimizer) if each not in local]
+    own = settings_of(optimizer), [parameter.grad is not None for parameter in parameters]
     settings, present = comm.all_gather(own if comm.rank == root else None)[root]
-    for group, theirs in zip(groups, settings, strict=True):
-        group.update(theirs)
+    update_settings(optimizer, settings)
     for parameter, exists in zip(parameters, present, strict=True):
         if exists != (parameter.grad is not None):
             parameter.grad = torch.empty_like(parameter) if exists else None

@@ -26,7 +26,7 @@ pack() {
   done
   mkdir -p "$bundle/site/fusecomm" "${archive%/*}"
   ./dev install "$bundle/site/fusecomm/native"
-  git ls-files python/fusecomm | cut -d / -f 2- | tar -c -C python -T - | tar -x -C "$bundle/site"
+  git ls-files python/fusecomm python/_fusecomm_autoload.py | cut -d / -f 2- | tar -c -C python -T - | tar -x -C "$bundle/site"
   ./dev python -m pip install --quiet --no-compile --target "$bundle/site" pytest
   # Each program holds the library, which a long window stores once.
   XZ_OPT=--lzma2=preset=1,dict=64MiB tar -cJf "$archive" -C "$bundle" .

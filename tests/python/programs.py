@@ -242,9 +242,14 @@ def clip(run):
 
 @action
 def clip_by_optimizer(run):
-    if not isinstance(run.optimizers[0], ShardedOptimizer):
+    if run.program.optimizers[0][1] is None:
         return clip(run)
-    run.optimizers[0].clip_grad_norm_(0.05)
+    if run.rank is not None:
+        return run.optimizers[0].clip_grad_norm_(0.05)
+    # Every rank's expert counts.
+    experts = [run.module.expert] * (run.size - 1) if "expert" in run.program.traits else []
+    gradients = [each.grad for each in run.parameters() + experts if each.grad is not None]
+    nn.utils.clip_grads_with_norm_(run.parameters(), 0.05, nn.utils.get_total_norm(gradients))
 
 
 @action

@@ -14,7 +14,13 @@ from pathlib import Path
 
 _WORDING = "It expects Gloo's words for a rank that misses monitored_barrier."
 # The tests that pass on Gloo and fail here, and why.
-DIFFERENCES = {}
+DIFFERENCES = {
+    "test_barrier_timeout_full_group": "It expects Gloo's words for a timeout.",
+    "test_ddp_logging_data_cpu": "It expects DDP to log the number of Gloo's threads.",
+    "test_monitored_barrier_gloo": _WORDING,
+    "test_monitored_barrier_gloo_rank_0_timeout": _WORDING,
+    "test_monitored_barrier_gloo_subgroup": _WORDING,
+}
 
 
 def load_tests(folder, words):

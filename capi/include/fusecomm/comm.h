@@ -88,8 +88,7 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
  * either way. NULL is fine. */
 fusecomm_status fusecomm_comm_destroy(fusecomm_comm* comm);
 
-/* The same for a rank that is giving up: host requests still pending after `seconds` are aborted.
- */
+/* The same for a rank that gives up: host requests still pending after `seconds` are aborted. */
 fusecomm_status fusecomm_comm_destroy_within(fusecomm_comm* comm, double seconds);
 
 /* Fails the communicator on every rank, with `reason` (or NULL) in the message. From any thread. */

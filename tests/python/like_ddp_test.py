@@ -170,10 +170,13 @@ def test_a_whole_step_can_be_compiled(sharded):
             optimizer.step()
 
         theirs, ours = DistributedDataParallel(make()), DataParallel(make())
-        runs = (step, theirs, adam(theirs)), (
-            torch.compile(step, backend="aot_eager"),
-            ours,
-            adam(ours, sharded),
+        runs = (
+            (step, theirs, adam(theirs)),
+            (
+                torch.compile(step, backend="aot_eager"),
+                ours,
+                adam(ours, sharded),
+            ),
         )
         torch.manual_seed(rank)
         for batches in torch.randn(4, 2, 5, 20):

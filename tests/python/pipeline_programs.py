@@ -51,7 +51,9 @@ def overlapping_views(linear, x, skip):
 
 
 def selectively(linear, x, skip):
-    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
     return checkpoint(lambda x: linear(x).sin(), x, use_reentrant=False, context_fn=contexts), skip
 
 
@@ -192,5 +194,7 @@ PIPELINES = strategies.builds(
         strategies.lists(strategies.integers(1, 3), min_size=1, max_size=9), min_size=2, max_size=3
     ),
     wrapper=strategies.sampled_from(["plain", "sharded", "scattered"]),
-    **dict.fromkeys(("tied", "weighs_tokens", "overlap", "batch", "clips_by_pytorch"), strategies.booleans()),
+    **dict.fromkeys(
+        ("tied", "weighs_tokens", "overlap", "batch", "clips_by_pytorch"), strategies.booleans()
+    ),
 )

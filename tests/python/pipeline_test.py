@@ -148,7 +148,9 @@ class Checkpointed(nn.Sequential):
 def test_a_checkpointed_forward_pass_runs_twice_as_in_one_process(schedule):
     @on_ranks(2)
     def _(rank, size):
-        reference = nn.Sequential(*(Checkpointed(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Tanh()) for _ in "ab"))
+        reference = nn.Sequential(
+            *(Checkpointed(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Tanh()) for _ in "ab")
+        )
         own = copy.deepcopy(reference[rank])
         inputs, targets = torch.randn(2, 4, 3, 5)
         for x, y in zip(inputs, targets, strict=True):

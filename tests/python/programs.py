@@ -400,7 +400,10 @@ _SHARDED = st.fixed_dictionaries(
 PROGRAMS = st.builds(
     Program,
     traits=st.lists(
-        st.sampled_from(["unused", "tied", "frozen", "transposed", "checkpoint", "selective", "expert"]), unique=True
+        st.sampled_from(
+            ["unused", "tied", "frozen", "transposed", "checkpoint", "selective", "expert"]
+        ),
+        unique=True,
     ).map(tuple),
     bucket_size=st.sampled_from([1, 1000, 1 << 20, "auto"]),
     optimizers=st.lists(

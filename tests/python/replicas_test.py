@@ -76,9 +76,7 @@ def with_an_expert(rank):
     module[2].weight.data += rank
     module.register_buffer("own", torch.tensor(10.0 * rank))
     module.register_buffer("common", torch.tensor(10.0 * rank))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        module, ["2.weight", "own"]
-    )
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["2.weight", "own"])
     return module
 
 

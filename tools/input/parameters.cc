@@ -18,9 +18,8 @@ bool IsOneOf(std::string_view word, std::string_view words) {
 int StageOf(std::string_view name, bool has_number) {
   if (name == "wte") return -1;
   if (absl::StrContains(name, "embed") ||
-      IsOneOf(
-          name,
-          "wpe shared stem cls_token conv1 bn1 feature_extractor feature_projection backbone"))
+      IsOneOf(name,
+              "wpe shared stem cls_token conv1 bn1 feature_extractor feature_projection backbone"))
     return 0;
   if (absl::EndsWith(name, "head") || absl::StartsWith(name, "classifier") ||
       IsOneOf(name, "cls fc output score"))

@@ -35,7 +35,9 @@ class StateSlice(torch.Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:  # type: ignore[override]
         """Only copies, such as async_save() makes."""
         aten, (of, *rest) = torch.ops.aten, arguments
         if function is aten.new_empty.default and tuple(rest[0]) == of.shape:

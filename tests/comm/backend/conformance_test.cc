@@ -2,10 +2,10 @@
 #include <list>
 
 #include "comm/core/numbers.h"
-#include "tests/support/values.h"
 #include "tests/support/gpus.h"
 #include "tests/support/ranks.h"
 #include "tests/support/trial.h"
+#include "tests/support/values.h"
 #include "tools/measure/scalar.h"
 
 namespace fusecomm::test {
@@ -207,12 +207,16 @@ TEST_CASE("the average of integers is exact where their sum would overflow") {
   RunRanks(GENERATE(from_range(EveryPlace(3))), [](Rank& self) {
     const auto expect = [&]<typename T>(fusecomm_dtype dtype, T most, T least) {
       const auto own = static_cast<T>(self.rank);
-      const std::vector<T> in = {most, least, static_cast<T>(most - own), static_cast<T>(least + own * own)};
+      const std::vector<T> in = {most, least, static_cast<T>(most - own),
+                                 static_cast<T>(least + own * own)};
       const auto data = BufferOf(self, in);
-      const fusecomm_call_options options{.struct_size = sizeof(options), .memory = self.world.memory};
-      EXPECT_OK(fusecomm_all_reduce(self.comm(), data.get(), data.get(), in.size(), dtype, FUSECOMM_AVG, &options, nullptr));
+      const fusecomm_call_options options{.struct_size = sizeof(options),
+                                          .memory = self.world.memory};
+      EXPECT_OK(fusecomm_all_reduce(self.comm(), data.get(), data.get(), in.size(), dtype,
+                                    FUSECOMM_AVG, &options, nullptr));
       const auto toward_zero = static_cast<T>(least + (least < 0 ? 2 : 1));
-      EXPECT(Fetch<T>(self, data.get(), in.size()) == std::vector<T>{most, least, static_cast<T>(most - 1), toward_zero});
+      EXPECT(Fetch<T>(self, data.get(), in.size()) ==
+             std::vector<T>{most, least, static_cast<T>(most - 1), toward_zero});
     };
     expect(FUSECOMM_UINT8, uint8_t{255}, uint8_t{0});
     expect(FUSECOMM_INT8, int8_t{INT8_MAX}, int8_t{INT8_MIN});

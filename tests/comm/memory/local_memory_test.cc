@@ -25,8 +25,10 @@ size_t BytesOf(const std::string& field) {
 
 void ExpectSum(Rank& self, fusecomm_comm* comm, float* data, size_t count) {
   std::fill_n(data, count, static_cast<float>(self.rank + 1));
-  EXPECT_OK(fusecomm_all_reduce(comm, data, data, count, FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr, nullptr));
-  EXPECT(std::count(data, data + count, static_cast<float>(self.size * (self.size + 1) / 2.0)) == static_cast<ptrdiff_t>(count));
+  EXPECT_OK(fusecomm_all_reduce(comm, data, data, count, FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr,
+                                nullptr));
+  EXPECT(std::count(data, data + count, static_cast<float>(self.size * (self.size + 1) / 2.0)) ==
+         static_cast<ptrdiff_t>(count));
 }
 
 TEST_CASE("allocations that come and go are zeroed, apart, and reduced rightly") {
@@ -59,7 +61,9 @@ TEST_CASE("what has been freed or refused costs neither addresses nor page table
     EXPECT(setrlimit(RLIMIT_AS, &tight) == 0);
     for (int round = 0; round < 600; ++round) {
       void* refused = nullptr;
-      if (round % 50 == 0) EXPECT_ERROR(fusecomm_alloc_local(self.comm(), 512 * kMiB, &refused), FUSECOMM_OUT_OF_RESOURCES);
+      if (round % 50 == 0)
+        EXPECT_ERROR(fusecomm_alloc_local(self.comm(), 512 * kMiB, &refused),
+                     FUSECOMM_OUT_OF_RESOURCES);
       float* const data = Allocate(self.comm(), kCount);
       ExpectSum(self, self.comm(), data, kCount);
       EXPECT_OK(fusecomm_free_local(data));
@@ -86,8 +90,11 @@ TEST_CASE("freeing is refused under a pending request of any communicator or que
       float* const data = Allocate(self.comm(), 100'000);
       if (self.rank == 1) self.AwaitSignals(way + 1);
       cpp::Request request =
-          way == 2 ? cpp::Create(fusecomm_queue_all_reduce, queue.get(), data + 8, data + 8, 100, FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr)
-                   : cpp::Create(fusecomm_all_reduce, way == 0 ? self.comm() : group.get(), data + 8, data + 8, 90'000, FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr);
+          way == 2
+              ? cpp::Create(fusecomm_queue_all_reduce, queue.get(), data + 8, data + 8, 100,
+                            FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr)
+              : cpp::Create(fusecomm_all_reduce, way == 0 ? self.comm() : group.get(), data + 8,
+                            data + 8, 90'000, FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr);
       if (self.rank == 0) {
         EXPECT_ERROR(fusecomm_free_local(data), FUSECOMM_INVALID_ARGUMENT, "pending request");
         EXPECT_OK(fusecomm_queue_flush(queue.get()));

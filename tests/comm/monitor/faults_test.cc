@@ -216,7 +216,8 @@ TEST_CASE("a rank that gives up aborts what is still pending") {
     ExpectWorking(self.comm());
     if (self.rank == kCulprit) {
       fusecomm_request* const request = cpp::Get(fusecomm_barrier, self.comm(), nullptr);
-      EXPECT_ERROR(fusecomm_comm_destroy_within(self.Release(), 0.1), FUSECOMM_ABORTED, "1 requests pending");
+      EXPECT_ERROR(fusecomm_comm_destroy_within(self.Release(), 0.1), FUSECOMM_ABORTED,
+                   "1 requests pending");
       EXPECT_ERROR(fusecomm_wait(request), FUSECOMM_ABORTED, "destroyed");
       return self.Signal();
     }

@@ -53,7 +53,9 @@ def test_every_dtype_of_the_format_is_read(tmp_path):
     narrow = ["F4", "F6_E2M3", "F6_E3M2", "F8_E5M2", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2FNUZ"]
     others = ["BOOL", "F8_E8M0", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))]
     header = json.dumps({each: {"dtype": each, "shape": [8]} for each in floats + narrow + others})
-    (file := tmp_path / "all.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode())
+    (file := tmp_path / "all.safetensors").write_bytes(
+        struct.pack("<Q", len(header)) + header.encode()
+    )
     for flags, kept in (("", floats), ("--dtype bf16", floats + narrow)):
         plan = report(f"plan --bucket-size 1 {flags} --tensors", file)
         assert sorted(names_in_forward_order(plan)) == sorted(kept)

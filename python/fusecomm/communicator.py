@@ -64,7 +64,7 @@ class Communicator(Inspectable):
         self._close = weakref.finalize(self, _close, native, self._pending)
 
     def close(self) -> None:
-        """Local. Waits for pending calls, and raises if one fails. Arrays from empty() stay valid."""
+        """Local. Awaits pending calls, and raises if one fails. empty()'s arrays stay valid."""
         self._close()
 
     def __enter__(self) -> "Communicator":

@@ -38,7 +38,8 @@ class Request:
         buffers, self._buffers = self._buffers, ()
         for buffer in buffers:
             buffer.write_back()
-        return self._receipt and Receipt(self._receipt.source, self._receipt.count)
+        receipt = self._receipt
+        return None if receipt is None else Receipt(receipt.source, receipt.count)
 
     def has_ended(self) -> bool:
         """With success or not. Never blocks or raises."""

@@ -45,8 +45,9 @@ def outcome_of(program, rank, size):
         # Without a remedy, it must be another rank that refuses.
         is_left = not any(remedy in str(error) for remedy in ("average_gradients()", ".module"))
         # Of two optimizers, the first may have had nothing to object to.
-        for number, actual in enumerate(weights_of(run) if run else ()):
-            allowed = (weights[number] for _, weights in expected[done - 1 : done + 1])
+        for number, actual in enumerate(now := weights_of(run) if run else ()):
+            around = (weights for _, weights in expected[done - 1 : done + 1])
+            allowed = (weights[number] for weights in around if len(weights) == len(now))
             assert any(torch.allclose(actual, each, **tolerance) for each in allowed)
         return "left" if is_left else "refused"
     assert_close(

@@ -12,8 +12,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fusecomm.torch import DataParallel, ShardedOptimizer
+from fusecomm.torch.data_parallel import bucket_view
 from torch_ranks import on_ranks
 from training import assert_same_weights, loss_of, make, train
+
+
+@pytest.fixture(params=["few tensors", "more tensors than mappings"])
+def mappings(request, monkeypatch):
+    if request.param != "few tensors":
+        monkeypatch.setattr(bucket_view, "_MOST_MAPPINGS", 0)
 
 
 def adam(model, sharded=False):
@@ -43,7 +50,7 @@ def test_join_with_a_rank_that_has_no_batch(sharded, empty):
 
 
 @pytest.mark.parametrize("accumulates", [False, True])
-def test_sparse_adam_moves_rows_whose_gradient_is_zero(accumulates):
+def test_sparse_adam_moves_rows_whose_gradient_is_zero(accumulates, mappings):
     @on_ranks(2)
     def _(rank, size):
         table = nn.Embedding(10, 3, sparse=True)
@@ -64,7 +71,7 @@ def test_sparse_adam_moves_rows_whose_gradient_is_zero(accumulates):
 
 
 @pytest.mark.parametrize("bucket_size", [1, "auto"])
-def test_a_numpy_array_of_a_gradient_keeps_its_values_and_its_edits_count(bucket_size):
+def test_a_numpy_array_of_a_gradient_keeps_its_values_and_its_edits_count(bucket_size, mappings):
     @on_ranks(2)
     def _(rank, size):
         kept = []

@@ -70,6 +70,29 @@ def test_distributed_checkpoints(kind, way, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sharded"])
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_a_full_state_dict_that_one_rank_saves(kind, broadcasts, tmp_path):
+    @on_ranks(2, **APART)
+    def _(rank, size):
+        def fresh():
+            model = DataParallel(make(), wire_dtype=torch.int8)
+            return model, OPTIMIZERS[kind](model)
+
+        options = conversions.StateDictOptions(full_state_dict=True, cpu_offload=True)
+        train(*(unbroken := fresh()), rank, size)
+        state = state_of(*unbroken, options)
+        if rank == 0:
+            torch.save(state, tmp_path / "full")
+        train(*unbroken, rank, size)
+        options.broadcast_from_rank0 = broadcasts
+        state = {"m": {}, "o": {}} if broadcasts and rank else torch.load(tmp_path / "full")
+        conversions.set_model_state_dict((resumed := fresh())[0], state["m"], options=options)
+        conversions.set_optimizer_state_dict(*resumed, state["o"], options=options)
+        train(*resumed, rank, size)
+        assert_same_bits(resumed[0], unbroken[0])
+
+
+@pytest.mark.parametrize("kind", ["plain", "sharded"])
 @pytest.mark.parametrize("wires", [(torch.float32, torch.int8), (torch.int8, torch.float32)])
 def test_int8_can_be_switched_on_or_off_at_a_checkpoint(kind, wires, tmp_path):
     @on_ranks(2, **APART)

@@ -111,7 +111,7 @@ class TableReader {
     tensors.reserve(std::min(LineEnds(rest_) + 1, kMaxTensors));
     lines.reserve(tensors.capacity());
     while (!rest_.empty()) {
-      if (rest_.starts_with('#')) {
+      if (rest_.starts_with('#') || rest_.starts_with("```")) {
         TakeLine();
         continue;
       }

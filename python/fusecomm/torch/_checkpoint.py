@@ -37,7 +37,7 @@ class StateSlice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(
         cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         """Only copies, such as async_save() makes."""
         aten, (of, *rest) = torch.ops.aten, arguments
         if function is aten.new_empty.default and tuple(rest[0]) == of.shape:

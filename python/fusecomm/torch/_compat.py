@@ -67,7 +67,7 @@ def _saved_fields(kind: type) -> list[str]:
 
 def unpacks_through_hooks(node: Any) -> bool:
     """As under a checkpoint, where each backward pass then runs the forward pass again."""
-    for name in _saved_fields(type(node)):
+    for name in _saved_fields(node.__class__):
         saved = getattr(node, name)
         for each in saved if isinstance(saved, tuple) else (saved,):
             if each is not None and getattr(each, "unpack_hook", True):
@@ -268,7 +268,8 @@ def allow_monitored_barrier() -> None:
             return original(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
         if not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout or 0)
-        (group or dist.group.WORLD).monitored_barrier(timeout, wait_all_ranks)
+        group = group or dist.group.WORLD
+        group.monitored_barrier(timeout, wait_all_ranks)
 
     dist.monitored_barrier = monitored_barrier
 
@@ -291,7 +292,7 @@ def replace_gloo_class(create: Callable[..., Any], is_replacement: Callable[[Any
 
 
 def override_norm_for_clipping(norm_of: Callable[[Any, float], torch.Tensor | None]) -> None:
-    """clip_grad_norm_() asks `norm_of` first, however it was imported. get_total_norm() does not."""
+    """clip_grad_norm_() asks `norm_of` first, however it is imported. get_total_norm() does not."""
     original = _find("nn.utils.clip_grad._get_total_norm")
     original([])  # Without it, clipping would be wrong.
 
@@ -432,6 +433,31 @@ def around_the_trainers_saving(
         trainer._save_optimizer_and_scheduler = saving
 
     _once_imported("transformers.trainer", patch)
+
+
+def around_full_state_dicts(
+    context: Callable[..., contextlib.AbstractContextManager[None]],
+) -> None:
+    """With full_state_dict=True, get_state_dict() is collective, and one rank's result is kept."""
+
+    @_unless_renamed()
+    def patch() -> None:
+        from torch.distributed.checkpoint import state_dict as conversions
+
+        get = conversions._get_optim_state_dict
+
+        @functools.wraps(get)
+        def getting(model: Any, optimizers: Any, info: Any) -> Any:
+            if not info.full_state_dict:
+                return get(model, optimizers, info)
+            for each in optimizers:
+                conversions._init_optim_state(each)
+            with context(*optimizers):
+                return get(model, optimizers, info)
+
+        conversions._get_optim_state_dict = getting
+
+    _once_imported("torch.distributed.checkpoint", patch)
 
 
 def optimizers_of(accelerator: Any) -> list[Any]:

@@ -45,6 +45,7 @@ def test_built_in_models_equal_the_real_ones(model, buckets):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
+        f"```tsv\n{CLEAN}```\n",
         "My model\n\n" + CLEAN.replace("\t", ";").replace("name;shape", "NAME;Shape") + ";;\n",
         'name,shape,dtype\nwte,"(100, 8)",fp32\n\nbias,"(8,)",bf16',
         "name,shape,dtype\nwte,torch.Size([100, 8]),torch.float32\nbias,[8],torch.bfloat16\n",

@@ -1,11 +1,16 @@
 """Where a gradient or a parameter lies in a bucket."""
 
+import weakref
+
 import torch
 
 from fusecomm import _C
 from fusecomm.torch import _compat
 from fusecomm.torch.backend import extension
 from fusecomm.torch.backend.tensors import tensor_at
+
+_MOST_MAPPINGS = 16_384  # A quarter of what Linux gives a process by default.
+_mapped: "weakref.WeakSet[BucketView]" = weakref.WeakSet()
 
 
 class BucketView:
@@ -14,6 +19,11 @@ class BucketView:
     ) -> None:
         self._in_bucket, self._like, self._device, self._owner = address, like, device, owner
         self._strides, self._is_shared = like.stride(), is_shared and device.type == "cpu"
+        # Without a mapping of its own, a NumPy array of it could not move out.
+        self.is_for_users = not self._is_shared or len(_mapped) < _MOST_MAPPINGS
+        self._is_shared &= self.is_for_users
+        if self._is_shared:
+            _mapped.add(self)
         self._map()
 
     def _map(self) -> None:
@@ -35,7 +45,7 @@ class BucketView:
         )
 
     def detach_aliases(self) -> None:
-        """Before it is overwritten: tensors and arrays that the user has kept get their own memory."""
+        """Before it is overwritten: the tensors and arrays that the user has kept move out."""
         if _compat.alias_count(self.tensor) == 0:
             return
         if self._mapping is not None:

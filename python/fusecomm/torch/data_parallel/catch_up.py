@@ -14,7 +14,7 @@ from fusecomm.torch.data_parallel.reducer import Reducer
 
 
 def _living(kind: type) -> list[Any]:
-    """Nothing else knows of an optimizer that has never stepped, or of an optimizer's schedulers."""
+    """Nothing else knows of an optimizer that has never stepped, or of its schedulers."""
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
@@ -81,7 +81,7 @@ def catch_up(reducer: Reducer, root: int, is_behind: bool) -> None:
         twins = [each for each in known if _signature(each, numbers) == signature]
         if not twins:
             raise refusal(
-                f"rank {root} has stepped a {signature[0]} that this rank lacks; make it before Join"
+                f"rank {root} has a {signature[0]} that this rank lacks; make it before Join"
             )
         for twin in twins:
             if twin in sharded:  # Its state has followed, but a scheduler comes after the step.

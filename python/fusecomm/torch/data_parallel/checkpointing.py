@@ -70,7 +70,7 @@ def with_error_feedback(
         keys = _keys_by_name(optimizer, reducer, saved)
         # Optimizers take an entry for a sign that they have stepped the parameter.
         owing = {n for named in feedback["residuals"].values() for n in named if named[n].any()}
-        for host, named in feedback["residuals"].items() if owing else ():
+        for host, named in feedback["residuals"].items() if feedback["hosts"] > 1 else ():
             entry = f"error_feedback_v2_host{host}_of_{feedback['hosts']}"
             for name in keys.keys() & named.keys():
                 if name in owing or state.get(keys[name]):
@@ -91,7 +91,8 @@ def load_error_feedback(optimizer: torch.optim.Optimizer, files: Sequence[StateD
     """For the optimizer's parameters. False, with no effect, if the files have none."""
     is_found = False
     for reducer in _feeding_back(optimizer):
-        keys, states = _keys_by_name(optimizer, reducer, files[0]), {}
+        keys = _keys_by_name(optimizer, reducer, files[0])
+        states: dict[int, State] = {}
         for name, key in keys.items():
             for entry, rows in chain(*(file["state"].get(key, {}).items() for file in files)):
                 if found := _KEY.match(str(entry)):
@@ -175,9 +176,10 @@ def _is_needed_here(key: str) -> bool | None:
 def keep_error_feedback() -> None:
     _compat.filter_optimizer_state(_add_to_plain, _take_from_plain)
     _compat.make_checkpoint_entries_optional(_is_needed_here)
-    consolidate_for_the_trainer()
+    consolidate_for_frameworks()
 
 
 @functools.cache
-def consolidate_for_the_trainer() -> None:
+def consolidate_for_frameworks() -> None:
     _compat.around_the_trainers_saving(consolidated)
+    _compat.around_full_state_dicts(consolidated)

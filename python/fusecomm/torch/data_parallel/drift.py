@@ -1,7 +1,7 @@
 """Notices replicas whose weights or learning rates have drifted apart.
 
 Weights are sampled just before an optimizer's step, since a method such as SAM perturbs them on
-each rank during the passes. The samples are compared at the next averaging, to which all ranks come.
+each rank during the passes. Samples are compared at the next averaging, to which all ranks come.
 Frozen weights are left out, since scripts keep moving averages in them on one rank alone.
 """
 
@@ -99,7 +99,10 @@ class DriftCheck:
             if len(set(all_rates)) == 1 and self._repair_rounding(comm, names, root):
                 return
             findings.append(f"'{names[0]}' differs between rank {root} and {others}")
-        remedy = "Change weights and averaged gradients alike on all ranks; if you do, suspect that rank's hardware"
+        remedy = (
+            "Change weights and averaged gradients alike on all ranks; if you do, suspect that "
+            "rank's hardware"
+        )
         if len(set(all_rates)) > 1:
             root, others = _split(all_rates)
             odd = next(rank for rank, each in enumerate(all_rates) if each != all_rates[root])
@@ -107,7 +110,9 @@ class DriftCheck:
                 f"the learning rates have differed between rank {root} and {others} (last "
                 f"{rates[root]} on rank {root}, and {rates[odd]} on rank {odd})"
             )
-            remedy = "Step schedulers alike on all ranks, and give them values that are averaged over the ranks"
+            remedy = (
+                "Step schedulers alike on all ranks, on values that are averaged over the ranks"
+            )
         raise Error(f"{self._who} have drifted apart: {', and '.join(findings)}. {remedy}", "drift")
 
     def _repair_rounding(self, comm: TensorCommunicator, names: list[str], root: int) -> bool:

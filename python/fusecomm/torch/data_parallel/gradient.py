@@ -136,7 +136,8 @@ class Gradient:
 
     def _stays(self, gradient: torch.Tensor) -> bool:
         is_given = id(gradient) == self._given and not gradient.is_sparse
-        return self._widens or gradient.requires_grad or is_given
+        is_hidden = self._view is not None and not self._view.is_for_users
+        return self._widens or gradient.requires_grad or is_given or is_hidden
 
     def move_to_bucket(self) -> None:
         gradient = self.parameter.grad
@@ -175,8 +176,11 @@ class Gradient:
     def receive(self) -> None:
         assert self._view is not None
         gradient, averaged = self.parameter.grad, self._view.tensor
+        is_hidden = not self._view.is_for_users
         if gradient is None:
-            self.parameter.grad = averaged.detach().to(self.parameter.dtype)
+            self.parameter.grad = averaged.detach().to(self.parameter.dtype, copy=is_hidden)
+        elif gradient.is_sparse and is_hidden:
+            self.parameter.grad = averaged.to(self.parameter.dtype, copy=True)
         elif not self._view.holds(gradient):
             gradient.data.copy_(averaged)
         if self._widens:

@@ -1,4 +1,4 @@
-"""What a rank does under Join once its inputs have run out: it follows the others' announcements."""
+"""What a rank does under Join once its inputs have run out: it follows what others announce."""
 
 import itertools
 from collections.abc import Container

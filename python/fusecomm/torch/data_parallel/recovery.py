@@ -18,7 +18,7 @@ class Recovery:
         work()
 
     def gather(self, work: Callable[[], object], shards: Sequence[torch.Tensor]) -> bool:
-        """As run(), for work that sends `shards`, which must outlast a failure. True if it worked."""
+        """As run(), for work that sends `shards`, which must outlast a failure. True on success."""
         work()
         return True
 

@@ -59,7 +59,7 @@ class Reducer:
         self.module, self._connect = module, connect
         self.replicated = Replicated(module, shares_buffers)
         self.buckets = Buckets(
-            self.replicated, options, tunes, lambda gradient: this._on_arrival(gradient)
+            self.replicated, options, tunes, lambda gradient: this.on_arrival(gradient)
         )
         weakref.finalize(self, self.buckets.release)
         self.drift = DriftCheck(self.buckets.weights, "the replicas")
@@ -214,7 +214,7 @@ class Reducer:
         if self._step is not None:
             self._step.is_alive = lambda: False
 
-    def _on_arrival(self, gradient: Gradient) -> None:
+    def on_arrival(self, gradient: Gradient) -> None:
         gradient.round_sum()
         is_awaited = self.averages_next_backward or self._is_container and self.is_enabled
         if not self.is_in_step() and is_awaited and not self.is_run_by_pipeline:

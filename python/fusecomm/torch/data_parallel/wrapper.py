@@ -66,8 +66,8 @@ class _WithSignatureOfModule:
 class DataParallel(DistributedDataParallel):
     """Averages gradients over a group's ranks while backward runs, like DistributedDataParallel.
 
-    Creating it is collective, and copies rank 0's parameters and buffers to all. As under DDP, those
-    named in the module's `_ddp_params_and_buffers_to_ignore` stay local.
+    Creating it is collective, and copies rank 0's parameters and buffers to all. As under DDP,
+    those named in the module's `_ddp_params_and_buffers_to_ignore` stay local.
 
     Args:
         module: The model. Its trainable parameters must be on one device.
@@ -75,7 +75,7 @@ class DataParallel(DistributedDataParallel):
         bucket_size: The most bytes in a bucket, or "auto" to size the buckets by timing.
         first_bucket_size: A smaller bound for the first bucket, so that it starts sooner.
         wire_dtype: What float32 gradients travel as. torch.int8 is used only between hosts.
-        accumulate_in_float32: 16-bit gradients are summed and averaged in float32, and rounded once.
+        accumulate_in_float32: 16-bit gradients are summed and averaged in float32, then rounded.
         broadcast_buffers: Whether all ranks follow rank 0's buffers. Otherwise they stay local.
         sharp: Whether to reduce in the InfiniBand switch. By default, FUSECOMM_SHARP says.
         find_non_finite: Finds who made an average infinite or NaN; see `non_finite`.

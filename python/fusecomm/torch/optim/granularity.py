@@ -42,8 +42,8 @@ def granularity_of(make: Factory, device: torch.device, whole_tensors: bool | No
     if kind in _ELEMENTWISE or whole_tensors is False:
         return Granularity.ELEMENTS
     warnings.warn(
-        f"every rank keeps all the state of {kind.__name__}, since it is not known whether that can "
-        "be sharded. Set whole_tensors=True if it updates each tensor without regard to the "
+        f"every rank keeps all the state of {kind.__name__}, since it is not known whether that "
+        "can be sharded. Set whole_tensors=True if it updates each tensor without regard to the "
         "others, or False if it does so for each element",
         stacklevel=3,
     )

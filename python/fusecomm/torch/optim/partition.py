@@ -49,7 +49,7 @@ class Policy:
 
 
 class Partition:
-    """The outer optimizer's `param_groups` and `state` are the user's; the inner one follows them."""
+    """The outer optimizer's `param_groups` and `state` are the user's; the inner one follows."""
 
     def __init__(
         self,
@@ -233,9 +233,10 @@ class Partition:
                 gradient = shard.cut(whole.to_dense())
             gradient = gradient.to(shard.value.dtype)
             shard.value.grad = gradient if scale is None else gradient / scale
-        for shard in self.shards.values() if scale is not None else ():
-            if type(shard) is Shard and shard.value.grad is not None:
-                shard.value.grad.div_(scale)
+        if scale is not None:
+            for whole_shard in self.shards.values():
+                if type(whole_shard) is Shard and whole_shard.value.grad is not None:
+                    whole_shard.value.grad.div_(scale)
         self._give_to_inner()
         result = (other_method or self.inner.step)()
         self._take_from_inner()
@@ -246,11 +247,14 @@ class Partition:
             shard.round_master()
         for parameter in stepping:
             self._outer.state.setdefault(parameter, {})  # So that no rank takes it for new.
+
+        def gather() -> None:
+            for group in groups:
+                group.gather(self.policy.overlap)
+
         self.is_gathered = False
-        self.is_gathered = self.models[0].reducer.recovery.gather(
-            lambda: [group.gather(self.policy.overlap) for group in groups],
-            [shard.elements for shard in shards],
-        )
+        recovery = self.models[0].reducer.recovery
+        self.is_gathered = recovery.gather(gather, [shard.elements for shard in shards])
         return result
 
     # ---- Its state. ----

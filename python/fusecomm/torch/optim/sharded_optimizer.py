@@ -109,7 +109,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         self.partition = Partition(self, self._models, make, policy)
         if overlap:
             _overlapping.add(self.partition)
-        checkpointing.consolidate_for_the_trainer()
+        checkpointing.consolidate_for_frameworks()
         Joinable.__init__(self)
         super().__init__(trainable_parameters(self._models) if params is None else params, {})
         self.partition.refresh()

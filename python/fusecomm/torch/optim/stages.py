@@ -86,7 +86,8 @@ class Stages:
         like = torch.nn.utils.get_total_norm(own, order)
         norms[comm.rank] = like.item() if own else (0 if order >= 0 else math.inf)
         comm.sum(norms, "torch.nn.utils.clip_grad_norm_()")
-        return torch.linalg.vector_norm(norms, order).to(like)
+        norm: torch.Tensor = torch.linalg.vector_norm(norms, order)
+        return norm.to(like)
 
 
 def _norm_across_stages(gradients: Sequence[torch.Tensor], order: float) -> torch.Tensor | None:

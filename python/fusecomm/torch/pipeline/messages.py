@@ -77,7 +77,8 @@ class Codec:
     def send(self, turn: _C.Turn, value: Any, keeps_aliases: bool = False) -> list[torch.Tensor]:
         """Returns the tensors that travel, and so get gradients."""
         given: list[torch.Tensor] = []
-        structure, tensors, forms, end = _flatten(value, given), [], [], 0
+        tensors: list[torch.Tensor] = []
+        structure, forms, end = _flatten(value, given), [], 0
         # For each given tensor: which one carries it, and how it lies there unless it is that one.
         sources: dict[int, Any] = {}
         separated: list[int] = []

@@ -13,6 +13,7 @@ from fusecomm.torch.backend.communicator import Group, TensorCommunicator
 from fusecomm.torch.backend.errors import Error
 from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.data_parallel.buckets import assign_shared
+from fusecomm.torch.data_parallel.sync import TensorSync
 from fusecomm.torch.optim.stages import Stages
 from fusecomm.torch.pipeline.messages import Codec
 from fusecomm.torch.pipeline.passes import MicroBatches, Model, Passes
@@ -185,7 +186,7 @@ class Pipeline:
             batch = batch.among(reducers[-1].comm)
         averaging = [each for each, sync in zip(reducers, syncs, strict=True) if sync is not None]
         passes = Passes(self._model, batch, self._codec(), training=True, scaler=scaler)
-        flushed = []
+        flushed: list[TensorSync] = []
 
         def end_backward() -> None:
             if self._tied is not None:

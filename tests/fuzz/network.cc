@@ -64,24 +64,17 @@ class Replay final : public Transport {
   size_t taken_ = 0;
 };
 
-// The tag matcher asks a back end only for its link.
-struct OneLink final : Backend {
-  explicit OneLink(Link& its_link) : Backend({}), link(its_link) {}
-  Link* LinkTo(int) override { return &link; }
+// The tag matcher asks a channel only for its link.
+struct OneLink final : ControlChannel {
+  explicit OneLink(Link& its_link) : link(its_link) {}
+  Link& LinkTo(int) override { return link; }
 
-  const char* name() const override { return "one link"; }
-  Memory* memory() const override { return nullptr; }
-  absl::StatusOr<std::unique_ptr<Allocation>> Allocate(ControlGroup&, size_t) override {
-    return nullptr;
-  }
-  Allocations& allocations() override { return none; }
-  Task Run(const Operation&) override { return {}; }
-  Duration LagBehind(int, Departure, const Operation&) const override { return {}; }
-  Task Leave(absl::Status, const OperationList&) override { return {}; }
-  Time PrepareToSleep(std::vector<pollfd>&) override { return {}; }
+  bool Progress(bool) override { return false; }
+  void NoteFinished(uint64_t) override {}
+  void Notify() override {}
+  void Awaken() override {}
 
   Link& link;
-  Allocations none;
 };
 
 }  // namespace
@@ -122,8 +115,8 @@ void FuzzConnection(std::string_view bytes) {
   Replay transport(bytes);
   TagMatcher matcher(0, health);
   hierarchical::ControlMessages control(transport, 2, matcher, health);
-  OneLink backend(control);
-  matcher.Connect(backend);
+  OneLink channel(control);
+  matcher.Connect(&channel);
   std::vector<std::byte> longer(kLongBytes);
   std::vector<std::byte> shorter(16);
   std::vector<std::byte> of_collective(32);

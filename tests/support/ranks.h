@@ -20,6 +20,7 @@
   do {                                                                                   \
     CATCH_INTERNAL_START_WARNINGS_SUPPRESSION                                            \
     CATCH_INTERNAL_SUPPRESS_PARENTHESES_WARNINGS                                         \
+    /* NOLINTNEXTLINE(bugprone-chained-comparison) */                                    \
     ::fusecomm::test::Expect(Catch::Decomposer() <= __VA_ARGS__, #__VA_ARGS__, __FILE__, \
                              __LINE__);                                                  \
     CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION                                             \

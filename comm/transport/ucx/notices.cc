@@ -20,6 +20,8 @@ Notices& NoticesOfThisProcess() {
   return notices;
 }
 
+thread_local bool has_lacked_memory = false;
+
 }  // namespace
 
 ucs_log_func_rc_t KeepNotice(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
@@ -30,6 +32,7 @@ ucs_log_func_rc_t KeepNotice(const char* /*file*/, unsigned /*line*/, const char
   std::array<char, 300> buffer{};
   std::vsnprintf(buffer.data(), buffer.size(), format, arguments);
   const std::string_view text = buffer.data();
+  has_lacked_memory |= text.starts_with("Failed to allocate memory pool");
   Notices& notices = NoticesOfThisProcess();
   const MutexLock lock(notices.mutex);
   // The first is what UCX says of our defaults for transports that are not in use.
@@ -38,6 +41,8 @@ ucs_log_func_rc_t KeepNotice(const char* /*file*/, unsigned /*line*/, const char
   if (notices.texts.size() > kMostKept) notices.texts.pop_front();
   return UCS_LOG_FUNC_RC_STOP;
 }
+
+bool TakeLackOfMemory() { return std::exchange(has_lacked_memory, false); }
 
 std::string TakeNotices() {
   Notices& notices = NoticesOfThisProcess();

@@ -15,4 +15,8 @@ ucs_log_func_rc_t KeepNotice(const char* file, unsigned line, const char* functi
 // Those since the last call, with semicolons between.
 std::string TakeNotices();
 
+// Whether UCX has lacked memory on this thread since the last call. When that is for incoming data,
+// it only logs it, and the transfer never ends.
+bool TakeLackOfMemory();
+
 }  // namespace fusecomm::ucx

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/core/wire.h"
+#include "comm/transport/ucx/notices.h"
 
 namespace fusecomm::ucx {
 namespace {
@@ -114,6 +115,9 @@ bool UcxTransport::ProgressBeside() {
 
 bool UcxTransport::Progress() {
   const bool worked = api_.ucp_worker_progress(worker_) != 0;
+  // Only once, so that the failure can still be told to the peers.
+  if (TakeLackOfMemory() && !is_flushing_ && !std::exchange(has_run_out_, true))
+    throw std::bad_alloc();
   return ProgressBeside() || worked;
 }
 

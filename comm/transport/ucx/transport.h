@@ -124,6 +124,7 @@ class UcxTransport final : public Transport {
   std::string address_;
   int event_fd_ = -1;
   bool is_flushing_ = false;
+  bool has_run_out_ = false;
   Time next_look_beside_;
   int rank_ = 0;
   uint64_t sent_bytes_ = 0;

@@ -205,8 +205,8 @@ void WorkState::Abandon() {
   if (std::erase(requests_, nullptr) > 0) epilogue_.clear();
   try {
     Subscribe();
-  } catch (
-      const c10::Error&) {  // NOLINT(bugprone-empty-catch): a forked child has nothing to keep.
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+    // A forked child has nothing to keep.
   }
 }
 

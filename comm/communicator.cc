@@ -196,8 +196,7 @@ absl::Status Communicator::health() {
 
 absl::Status Communicator::Fail(const absl::Status& failure) {
   const Engine::Lock lock(engine());
-  dispatcher_.health().Fail(failure);
-  dispatcher_.Progress();
+  dispatcher_.FailAtOnce(failure);
   return failure;
 }
 

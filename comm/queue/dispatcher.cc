@@ -74,9 +74,15 @@ bool Dispatcher::MayStillFinish() {
   constexpr milliseconds kGrace(20);
   constexpr size_t kLargestCopiedBytes = 16 * kKiB;
   const Operation* const running = control().running();
-  if (state_ != State::kOpen || running == nullptr || !failed_at_) return false;
+  if (state_ != State::kOpen || running == nullptr || !failed_at_ || !gives_grace_) return false;
   return running->call->counts.empty() && running->call->bytes() <= kLargestCopiedBytes / size_ &&
          Now() < *failed_at_ + kGrace;
+}
+
+void Dispatcher::FailAtOnce(const absl::Status& failure) {
+  health().Fail(failure);
+  gives_grace_ = false;
+  Progress();
 }
 
 // The peers hear of it first, so that they do not take what an abort leaves for a result.

@@ -34,6 +34,9 @@ class Dispatcher final : public Engine::Client {
   // Needs no lock.
   DeferredBuffers& deferred_buffers() { return deferred_buffers_; }
 
+  // For a failure of this rank's own making, after which the process may exit at any moment.
+  void FailAtOnce(const absl::Status& failure);
+
   // No more operations will start. Those that peers then cannot complete fail at once.
   void BeginClosing() { control().matcher().BeginClosing(control().pending(), size_, started_); }
 
@@ -69,6 +72,7 @@ class Dispatcher final : public Engine::Client {
   DeferredBuffers deferred_buffers_;
   Task leaving_;
   std::optional<Time> failed_at_;
+  bool gives_grace_ = true;
 };
 
 }  // namespace fusecomm

@@ -39,6 +39,23 @@ TEST_CASE("destroying waits for a slow peer, and loses nothing", "[long]") {
   });
 }
 
+TEST_CASE("the reason for an abort outlives a rank that exits with a small call pending") {
+  RunRanks("aa", [](Rank& self) {
+    ExpectWorking(self.comm());
+    self.Meet();
+    if (self.rank == 0) {
+      fusecomm_request* const request = cpp::Get(fusecomm_barrier, self.comm(), nullptr);
+      EXPECT(fusecomm_wait_for(request, 0.01) == FUSECOMM_PENDING);
+      fusecomm_comm_abort(self.comm(), "the loss is NaN");
+      self.Signal();
+      _exit(0);
+    }
+    self.AwaitSignals(1);
+    fusecomm_barrier(self.comm(), nullptr, nullptr);
+    EXPECT_ERROR(fusecomm_barrier(self.comm(), nullptr, nullptr), FUSECOMM_ABORTED, "loss is NaN");
+  });
+}
+
 TEST_CASE("destroying a sync waits for its started buckets", "[long]") {
   RunRanks("aa", [](Rank& self) {
     const Model model(self, {kCount}, {});

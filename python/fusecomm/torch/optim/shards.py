@@ -136,9 +136,10 @@ class ShardGroup:
 
     def gather(self, overlap: bool) -> None:
         """Collective. With `overlap` it waits only for parameters whose use it could not notice."""
+        before = self.sync.native.collectives
         self.sync.gather_parameters()
         if self.sync is not self._buckets.sync:
-            self._buckets.other_collectives += self.sync.native.buckets
+            self._buckets.other_collectives += self.sync.native.collectives - before
         torch.autograd.graph.increment_version(self.sync.parameters)
         arrived = set()
         for shard in self.shards:

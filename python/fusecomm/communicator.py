@@ -99,10 +99,10 @@ class Communicator(Inspectable):
             for buffer in buffers:
                 buffer.write_back()
             return None
-        self._pending.append(request := Request(started, buffers, receipt))
         if len(self._pending) >= self._next_sweep:
             self._pending[:] = [each for each in self._pending if not each.has_ended()]
             self._next_sweep = 2 * len(self._pending) + 1
+        self._pending.append(request := Request(started, buffers, receipt))
         return request
 
     def _counts(self, counts: Sequence[int]) -> list[int]:

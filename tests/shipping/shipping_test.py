@@ -20,9 +20,11 @@ CLEAN = {
 
 
 def shell(command, folder):
-    return subprocess.run(
-        command, shell=True, cwd=folder, env=CLEAN, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=CLEAN, stdout=subprocess.PIPE, text=True
+    )
+    assert done.returncode == 0, done.stdout[-20_000:]
+    return done.stdout
 
 
 def environment(name):

@@ -263,6 +263,10 @@ class DataParallel(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__setstate__(self, state)
+        # The name under which DDP stores it depends on PyTorch's release.
+        self.broadcast_buffers = state.get(
+            "forward_sync_buffers", state.get("broadcast_buffers", True)
+        )
         self._attach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":

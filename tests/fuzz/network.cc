@@ -124,7 +124,9 @@ void FuzzConnection(std::string_view bytes) {
       {{Message::Send(longer.data(), longer.size(), 1, kTag)},
        {Message::Recv(longer.data(), longer.size(), 1, kTag)},
        {Message::Recv(shorter.data(), shorter.size(), kAnySource, 0)}}};
+  const CallOptions options;
   Operation batch;
+  batch.options = &options;
   batch.transfers = transfers;
   matcher.Post(batch);
   Outstanding outstanding;

@@ -10,6 +10,7 @@ _LAYERS = [
     "capi",
     "pipeline",
     "fusion",
+    "snapshot",
     "comm/groups",
     "comm",
     "comm/init",

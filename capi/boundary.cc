@@ -23,6 +23,7 @@ constexpr auto kStatusKinds = std::to_array<StatusKind>({
     {absl::StatusCode::kUnimplemented, "unsupported"},
     {absl::StatusCode::kUnknown, "system error"},
     {absl::StatusCode::kCancelled, "pending"},
+    {absl::StatusCode::kDataLoss, "state lost"},
 });
 
 // Not a string, so that it still works when memory has run out or the thread is ending.

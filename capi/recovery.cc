@@ -23,10 +23,14 @@ absl::StatusOr<Regrouping> RegroupingOf(const fusecomm_comm* old, double wait_se
 
 absl::StatusOr<JoinTerms> TermsOf(const fusecomm_join_options* given) {
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_join_options options, ReadSized(given));
-  JoinTerms terms{.addresses = EnvironmentVariable("FUSECOMM_JOIN")
-                                   .value_or(EnvironmentVariable("FUSECOMM_RENDEZVOUS")
-                                                 .value_or(RankInfoIfLaunched().rendezvous)),
-                  .secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+  const RankInfo launched = RankInfoIfLaunched();
+  JoinTerms terms{.secret = EnvironmentVariable("FUSECOMM_SECRET").value_or("")};
+  for (const std::string& each :
+       {EnvironmentVariable("FUSECOMM_JOIN").value_or(""),
+        EnvironmentVariable("FUSECOMM_RENDEZVOUS").value_or(""), BesideTorchStore().value_or("")}) {
+    if (terms.addresses.empty()) terms.addresses = each;
+  }
+  if (options.replace != 0) terms.replaces = launched.rank;
   if (options.addresses != nullptr) terms.addresses = options.addresses;
   if (options.secret != nullptr) terms.secret = options.secret;
   if (options.plan != nullptr) terms.plan = options.plan;
@@ -49,6 +53,19 @@ fusecomm_status fusecomm_comm_exclude(fusecomm_comm* comm, const int* ranks, siz
     how.excluded.assign(ranks, ranks + count);
     return HandOut(Shrink(*comm->comm, how), shrunk);
   });
+}
+
+fusecomm_status fusecomm_comm_abort_with_groups(fusecomm_comm* comm, const char* reason) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    comm->comm->AbortWithGroups(reason == nullptr ? "" : reason);
+    return absl::OkStatus();
+  });
+}
+
+int fusecomm_comm_original_rank(const fusecomm_comm* comm, int rank) {
+  return rank >= 0 && rank < fusecomm_comm_size(comm) ? comm->comm->numbering.originals[rank] : -1;
 }
 
 fusecomm_status fusecomm_comm_agree(fusecomm_comm* comm, int* yes, double wait_seconds,
@@ -81,6 +98,16 @@ void fusecomm_listener_destroy(fusecomm_listener* listener) {
   if (listener != nullptr && listener->fork_generation == ForkGeneration()) delete listener;
 }
 
+int fusecomm_listener_has_joiner(fusecomm_listener* listener) {
+  bool has_joiner = false;
+  Guarded([&] {
+    has_joiner = listener != nullptr && listener->fork_generation == ForkGeneration() &&
+                 listener->listener->HasJoiner();
+    return absl::OkStatus();
+  });
+  return has_joiner ? 1 : 0;
+}
+
 fusecomm_status fusecomm_comm_grow(fusecomm_comm* comm, fusecomm_listener* listener,
                                    double wait_seconds, fusecomm_comm** grown) {
   return Guarded([&] {
@@ -98,6 +125,7 @@ fusecomm_status fusecomm_comm_join(const fusecomm_join_options* job,
   return Guarded([&] {
     FUSECOMM_REQUIRE(comm);
     *comm = nullptr;
+    FUSECOMM_RETURN_IF_ERROR(AwaitRank());
     FUSECOMM_ASSIGN_OR_RETURN(const JoinTerms terms, TermsOf(job));
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options known, ReadSized(options));
     if (known.rank != 0 || known.world_size != 0 || known.rendezvous != nullptr ||
@@ -110,4 +138,10 @@ fusecomm_status fusecomm_comm_join(const fusecomm_join_options* job,
     FUSECOMM_ASSIGN_OR_RETURN(const std::shared_ptr<Runtime> runtime, Runtime::OfThisProcess());
     return HandOut(Join(runtime, terms, settings), comm);
   });
+}
+
+fusecomm_status fusecomm_await_rank() { return Guarded(AwaitRank); }
+
+fusecomm_status fusecomm_give_up() {
+  return Guarded([] { return WitnessLink().Tell(WitnessTopic::kGiveUp, ""); });
 }

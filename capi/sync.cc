@@ -66,6 +66,19 @@ fusecomm_status WithSync(fusecomm_sync* sync, Body body) {
   });
 }
 
+fusecomm_status MoveSync(fusecomm_sync* sync, fusecomm_comm* comm, std::optional<int> sharding,
+                         fusecomm_sync** moved) {
+  return WithSync(sync, [&](GradientSync& self) {
+    FUSECOMM_REQUIRE(moved);
+    *moved = nullptr;
+    FUSECOMM_REQUIRE(comm);
+    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
+    if (sharding && !self.options().with_parameters)
+      return Invalid("the sync was created without `sharding`");
+    return HandOut(Move(self, comm->comm, sharding.value_or(self.options().plan.shards)), moved);
+  });
+}
+
 }  // namespace
 
 fusecomm_status fusecomm_plan_create(const fusecomm_tensor* tensors, size_t count,
@@ -291,13 +304,12 @@ fusecomm_status fusecomm_sync_rebuild(fusecomm_sync* sync, fusecomm_rebuild how,
 
 fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm,
                                    fusecomm_sync** moved) {
-  return WithSync(sync, [&](GradientSync& self) {
-    FUSECOMM_REQUIRE(moved);
-    *moved = nullptr;
-    FUSECOMM_REQUIRE(comm);
-    FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
-    return HandOut(Move(self, comm->comm), moved);
-  });
+  return MoveSync(sync, comm, std::nullopt, moved);
+}
+
+fusecomm_status fusecomm_sync_reshard(fusecomm_sync* sync, fusecomm_comm* comm, int sharding,
+                                      fusecomm_sync** moved) {
+  return MoveSync(sync, comm, sharding, moved);
 }
 
 fusecomm_status fusecomm_sync_get_residuals(fusecomm_sync* sync, size_t tensor, float* of_partial,

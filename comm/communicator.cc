@@ -206,6 +206,20 @@ void Communicator::Abort(std::string_view reason) {
       .IgnoreError();
 }
 
+void Communicator::AbortWithGroups(std::string_view reason) {
+  const auto abort = [reason](Communicator& comm) {
+    comm.monitor_.expects_abort = true;
+    comm.Abort(reason);
+  };
+  abort(*this);
+  for (const std::weak_ptr<Communicator>& each : descendants.All()) {
+    if (const std::shared_ptr<Communicator> group = each.lock(); group != nullptr && group->open_) {
+      abort(*group);
+      AddDependent(group);
+    }
+  }
+}
+
 void Communicator::AddDependent(const std::shared_ptr<Communicator>& group) {
   std::erase_if(dependents_,
                 [](const std::weak_ptr<Communicator>& each) { return each.expired(); });

@@ -4,7 +4,9 @@
 #include <memory>
 #include <span>
 
+#include "comm/descendants.h"
 #include "comm/init/backends.h"
+#include "comm/membership/numbering.h"
 #include "comm/os/machine.h"
 
 namespace fusecomm {
@@ -61,6 +63,8 @@ class Communicator final : public ControlGroup {
   absl::Status health();
   // Fails the communicator on every rank.
   void Abort(std::string_view reason);
+  // The same for its descendants too, which become dependents.
+  void AbortWithGroups(std::string_view reason);
   // `group` is one that the library has made for itself, and that its user cannot abort.
   void AddDependent(const std::shared_ptr<Communicator>& group);
   // Those that still exist.
@@ -70,6 +74,8 @@ class Communicator final : public ControlGroup {
   absl::Status Close(Time latest = Time::max());
 
   uint64_t agreements = 0;  // How often Agree() has said yes, here and in its predecessors.
+  Numbering numbering = Numbering::Fresh(size());
+  Descendants descendants;
 
  private:
   Communicator(std::shared_ptr<Runtime> runtime, int rank, int size, Settings settings);

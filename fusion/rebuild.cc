@@ -149,9 +149,10 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
 }
 
 absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
-                                                   std::shared_ptr<Communicator> comm) {
+                                                   std::shared_ptr<Communicator> comm, int shards) {
   SyncOptions options = sync.options();
   options.plan = options.first_plan.value_or(options.plan);
+  options.plan.shards = shards;
   options.shard_group = options.replica_group = nullptr;
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<GradientSync> moved,
                             GradientSync::Create(std::move(comm), sync.plan().tensors(), options));

@@ -22,6 +22,7 @@
 #include "fusecomm/queue.h"
 #include "fusecomm/recovery.h"
 #include "fusecomm/request.h"
+#include "fusecomm/snapshot.h"
 #include "fusecomm/sync.h"
 #include "fusecomm/types.h"
 

@@ -42,6 +42,8 @@ struct Destroy {
   void operator()(fusecomm_exchange* exchange) const { fusecomm_exchange_destroy(exchange); }
   void operator()(fusecomm_pipeline* pipeline) const { fusecomm_pipeline_destroy(pipeline); }
   void operator()(fusecomm_grid* grid) const { fusecomm_grid_destroy(grid); }
+  void operator()(fusecomm_listener* listener) const { fusecomm_listener_destroy(listener); }
+  void operator()(fusecomm_snapshots* snapshots) const { fusecomm_snapshots_destroy(snapshots); }
   void operator()(fusecomm_plan* plan) const { fusecomm_plan_destroy(plan); }
   void operator()(fusecomm_queue* queue) const { fusecomm_queue_destroy(queue); }
   void operator()(fusecomm_sync* sync) const { fusecomm_sync_destroy(sync); }

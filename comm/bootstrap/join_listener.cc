@@ -52,28 +52,32 @@ absl::Status JoinListener::Check(const Hello& hello) const {
 }
 
 bool JoinListener::HasJoiner() {
-  for (auto& [socket, hello] : acceptor_.Advance()) {
-    if (const absl::Status refusal = Check(Hello::Decode(hello)); !refusal.ok()) {
+  for (auto& [socket, frame] : acceptor_.Advance()) {
+    const Hello hello = Hello::Decode(frame);
+    if (const absl::Status refusal = Check(hello); !refusal.ok()) {
       socket.TrySend(WireWriter().Status(refusal).bytes()).IgnoreError();
     } else if (joiners_.size() < kMaxStrangers) {
-      joiners_.push_back(std::move(socket));
+      joiners_.push_back({std::move(socket)});
+      if (hello.rank < kMaxWorldSize) joiners_.back().replaces = static_cast<int>(hello.rank);
     }
   }
-  std::erase_if(joiners_, [](FramedSocket& joiner) { return !joiner.TryReceive(0).ok(); });
+  std::erase_if(joiners_, [](Joiner& joiner) { return !joiner.socket.TryReceive(0).ok(); });
   return !joiners_.empty();
 }
 
-FramedSocket JoinListener::TakeJoiner() {
-  FramedSocket socket = std::move(joiners_.front());
+Joiner JoinListener::TakeJoiner() {
+  Joiner joiner = std::move(joiners_.front());
   joiners_.pop_front();
-  return socket;
+  return joiner;
 }
 
 absl::StatusOr<FramedSocket> AskToJoin(const JoinTerms& terms, Deadline& deadline) {
   constexpr std::chrono::seconds kLongestAttempt(2);
   constexpr std::chrono::seconds kTimeToFindARank(5);
   FUSECOMM_ASSIGN_OR_RETURN(const std::vector<HostPort> hosts, AddressesOf(terms));
-  const Hello hello{.job_hash = MixHash(0, terms.plan), .job_ids = OwnJobIds()};
+  const Hello hello{.rank = static_cast<uint64_t>(terms.replaces.value_or(kMaxWorldSize)),
+                    .job_hash = MixHash(0, terms.plan),
+                    .job_ids = OwnJobIds()};
   std::string unresolved;
   for (Deadline give_up(kTimeToFindARank); !give_up.passed();
        give_up.Sleep(std::chrono::milliseconds(50))) {

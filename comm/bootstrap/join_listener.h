@@ -13,7 +13,13 @@ namespace fusecomm {
 struct JoinTerms {
   std::string addresses;  // Of any of the job's hosts, as host:port with commas between.
   std::string secret;
-  std::string plan;  // Any text, which must be the same on both sides.
+  std::string plan;             // Any text, which must be the same on both sides.
+  std::optional<int> replaces;  // The joiner's wish: the original number of a lost rank.
+};
+
+struct Joiner {
+  FramedSocket socket;
+  std::optional<int> replaces;
 };
 
 class JoinListener {
@@ -23,7 +29,7 @@ class JoinListener {
 
   // Never blocks. Refuses those with other terms or another version, and tells them why.
   bool HasJoiner();
-  FramedSocket TakeJoiner();
+  Joiner TakeJoiner();
 
  private:
   JoinListener(JoinTerms terms, Acceptor acceptor)
@@ -32,7 +38,7 @@ class JoinListener {
 
   const JoinTerms terms_;
   Acceptor acceptor_;
-  std::deque<FramedSocket> joiners_;
+  std::deque<Joiner> joiners_;
 };
 
 // A connection to a rank that has been told who we are. PeerLost if no rank listens any more.

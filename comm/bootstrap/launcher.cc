@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <fstream>
 
 #include "absl/strings/numbers.h"
 #include "comm/bootstrap/bootstrap.h"
@@ -55,13 +56,6 @@ absl::StatusOr<int> Number(const char* variable) {
   return Invalid(variable, " is '", Text(variable), "'; it must be a whole number");
 }
 
-// torchrun's own store listens on MASTER_PORT, so we take the port after it.
-absl::StatusOr<std::string> BesideTorchStore() {
-  if (Text("MASTER_ADDR").empty() || Text("MASTER_PORT").empty()) return "";
-  FUSECOMM_ASSIGN_OR_RETURN(const int port, Number("MASTER_PORT"));
-  return absl::StrCat(Text("MASTER_ADDR"), ":", port < 65535 ? port + 1 : port - 1);
-}
-
 absl::StatusOr<RankInfo> SeatFrom(const Launcher& launcher) {
   RankInfo rank_info{.all_local = Text(launcher.local_size) == Text(launcher.size),
                      .rendezvous = Text("FUSECOMM_RENDEZVOUS"),
@@ -81,7 +75,28 @@ absl::StatusOr<RankInfo> SeatFrom(const Launcher& launcher) {
 
 }  // namespace
 
+// torchrun's own store listens on MASTER_PORT, so we take the port after it.
+absl::StatusOr<std::string> BesideTorchStore() {
+  if (Text("MASTER_ADDR").empty() || Text("MASTER_PORT").empty()) return "";
+  FUSECOMM_ASSIGN_OR_RETURN(const int port, Number("MASTER_PORT"));
+  return absl::StrCat(Text("MASTER_ADDR"), ":", port < 65535 ? port + 1 : port - 1);
+}
+
+absl::Status AwaitRank() {
+  const std::string pipe = Text(kSpareVariable);
+  if (pipe.empty()) return absl::OkStatus();
+  std::ifstream lines(pipe);
+  if (!lines) return ErrnoError(absl::StrCat("open ", pipe, ", on which a spare gets its rank"));
+  for (std::string name, value; std::getline(lines, name, '=') && std::getline(lines, value);)
+    setenv(name.c_str(), value.c_str(), 1);
+  unsetenv(kSpareVariable);
+  if (Text("FUSECOMM_RANK").empty()) return PeerLost("the job has ended without this spare");
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment() {
+  if (!Text(kSpareVariable).empty())
+    return Invalid("this process is a spare, which can only join a running job");
   for (const Launcher& launcher : kLaunchers) {
     const bool has_rank = !Text(launcher.rank).empty();
     const bool has_size = !Text(launcher.size).empty();

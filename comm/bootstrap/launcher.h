@@ -25,6 +25,14 @@ absl::StatusOr<std::optional<RankInfo>> RankInfoFromEnvironment();
 // For callers that need no launcher, and so no valid one: the defaults in its place.
 RankInfo RankInfoIfLaunched();
 
+// host:port beside that of PyTorch's store, or nothing.
+absl::StatusOr<std::string> BesideTorchStore();
+
+// In a spare, it names a pipe. Its launcher writes lines of NAME=value there when a rank is lost.
+inline constexpr const char* kSpareVariable = "FUSECOMM_SPARE";
+// Waits for those variables, and sets them. Any other process returns at once.
+absl::Status AwaitRank();
+
 absl::Status Validate(const RankInfo& rank_info);
 
 }  // namespace fusecomm

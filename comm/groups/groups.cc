@@ -112,7 +112,10 @@ absl::StatusOr<std::shared_ptr<Communicator>> CreateGroup(Communicator& parent,
   }
   const auto position = std::ranges::find(members, parent.rank()) - members.begin();
   MemberBootstrap bootstrap(parent, members, static_cast<int>(position));
-  return Communicator::Create(parent.runtime(), bootstrap, settings);
+  FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> group,
+                            Communicator::Create(parent.runtime(), bootstrap, settings));
+  parent.descendants.Add(group, group->descendants);
+  return group;
 }
 
 absl::StatusOr<std::shared_ptr<Communicator>> Split(Communicator& parent, int colour, int key,

@@ -16,8 +16,8 @@ absl::StatusOr<std::string> HearSponsor(FramedSocket& sponsor, Deadline& deadlin
 
 class JoinerBootstrap final : public Bootstrap {
  public:
-  JoinerBootstrap(FramedSocket& sponsor, int size, Admission admission)
-      : Bootstrap(size - 1, size, std::move(admission)), sponsor_(sponsor) {}
+  JoinerBootstrap(FramedSocket& sponsor, int rank, int size, Admission admission)
+      : Bootstrap(rank, size, std::move(admission)), sponsor_(sponsor) {}
 
  private:
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view own,
@@ -36,14 +36,17 @@ absl::StatusOr<std::shared_ptr<Communicator>> JoinThrough(FramedSocket& sponsor,
                                                           Deadline& deadline) {
   FUSECOMM_ASSIGN_OR_RETURN(const std::string welcome, HearSponsor(sponsor, deadline));
   WireReader reader(welcome);
-  const auto size = static_cast<int>(reader.Number());
+  const auto rank = static_cast<int>(reader.Number());
+  const Numbering numbering = Numbering::Decode(reader.Text());
   const uint64_t agreements = reader.Number();
   Admission admission{.own_host = PublicHostOf(OwnAddressOf(sponsor.stream().socket()))};
   FUSECOMM_RETURN_IF_ERROR(admission.SetKey(reader.Text()));
-  JoinerBootstrap bootstrap(sponsor, size, std::move(admission));
+  JoinerBootstrap bootstrap(sponsor, rank, static_cast<int>(numbering.originals.size()),
+                            std::move(admission));
   FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> comm,
                             Communicator::Create(runtime, bootstrap, settings));
   comm->agreements = agreements;
+  comm->numbering = numbering;
   sponsor.Send("", deadline).IgnoreError();
   Deadline for_the_verdict(settings.timeout);
   FUSECOMM_RETURN_IF_ERROR(HearSponsor(sponsor, for_the_verdict).status());
@@ -66,7 +69,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> Grow(Communicator& comm, JoinListe
                                          .label = "fusecomm: grow"}));
   if (sponsor == comm.size()) return nullptr;
   return Regroup(comm, how, /*is_growing=*/true,
-                 has_joiner && sponsor == comm.rank() ? listener->TakeJoiner() : FramedSocket());
+                 has_joiner && sponsor == comm.rank() ? listener->TakeJoiner() : Joiner());
 }
 
 absl::StatusOr<std::shared_ptr<Communicator>> Join(const std::shared_ptr<Runtime>& runtime,

@@ -15,11 +15,12 @@ constexpr std::chrono::seconds kJoinersTime(10);
 class SurvivorsBootstrap final : public Bootstrap {
  public:
   SurvivorsBootstrap(Survivors& survivors, int rank, int size, Admission admission,
-                     Duration patience, FramedSocket* joiner)
+                     Duration patience, FramedSocket* joiner, int joiners_rank)
       : Bootstrap(rank, size, std::move(admission)),
         survivors_(survivors),
         patience_(patience),
-        joiner_(joiner) {}
+        joiner_(joiner),
+        joiners_rank_(joiners_rank) {}
 
   absl::StatusOr<std::string> HearJoiner() {
     absl::StatusOr<std::optional<std::string>> frame;
@@ -41,7 +42,7 @@ class SurvivorsBootstrap final : public Bootstrap {
     FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(rank()), own));
     if (joiner_ != nullptr) {
       FUSECOMM_ASSIGN_OR_RETURN(const std::string theirs, HearJoiner());
-      FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(size() - 1), theirs));
+      FUSECOMM_RETURN_IF_ERROR(survivors_.Say(Topic(joiners_rank_), theirs));
     }
     std::vector<std::string> all(size());
     Deadline deadline(patience_ + kJoinersTime);
@@ -58,22 +59,28 @@ class SurvivorsBootstrap final : public Bootstrap {
   Survivors& survivors_;
   const Duration patience_;
   FramedSocket* const joiner_;
+  const int joiners_rank_;
   int exchanges_ = 0;
 };
 
 absl::StatusOr<std::shared_ptr<Communicator>> TryRound(Communicator& old, const Regrouping& how,
                                                        Survivors& survivors, const Roster& roster,
                                                        FramedSocket* joiner) {
-  const auto rank =
-      static_cast<int>(std::ranges::find(roster.members, old.rank()) - roster.members.begin());
-  const int size = static_cast<int>(roster.members.size()) + (roster.sponsor >= 0 ? 1 : 0);
+  const std::vector<int>& originals = roster.numbering.originals;
+  const auto rank = static_cast<int>(
+      std::ranges::find(originals, old.numbering.originals[old.rank()]) - originals.begin());
+  const auto size = static_cast<int>(originals.size());
   const Admission& admission = old.backends().admission();
   if (joiner != nullptr) {
     WireWriter welcome;
-    welcome.Status(absl::OkStatus()).Number(size).Number(roster.agreements);
+    welcome.Status(absl::OkStatus())
+        .Number(roster.joiner)
+        .Text(roster.numbering.Encode())
+        .Number(roster.agreements);
     FUSECOMM_RETURN_IF_ERROR(joiner->TrySend(welcome.Text(admission.job_key.bytes()).bytes()));
   }
-  SurvivorsBootstrap bootstrap(survivors, rank, size, admission, how.patience, joiner);
+  SurvivorsBootstrap bootstrap(survivors, rank, size, admission, how.patience, joiner,
+                               roster.joiner);
   FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Communicator> comm,
                             Communicator::Create(old.runtime(), bootstrap, how.settings));
   if (joiner != nullptr) FUSECOMM_RETURN_IF_ERROR(bootstrap.HearJoiner().status());
@@ -86,6 +93,7 @@ absl::StatusOr<std::shared_ptr<Communicator>> TryRound(Communicator& old, const 
                          : SystemFailure("shrink: ", recorded.message());
   }
   comm->agreements = roster.agreements;
+  comm->numbering = roster.numbering;
   return comm;
 }
 
@@ -96,23 +104,26 @@ bool IsLossOfARank(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const Regrouping& how,
-                                                      bool is_growing, FramedSocket joiner) {
+                                                      bool is_growing, Joiner joiner) {
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<OutOfBandChannel> channel,
                             old.backends().TakeOutOfBandChannel());
   const std::vector<std::shared_ptr<Communicator>> dependents = old.dependents();
   for (const auto& group : dependents) group->Close().IgnoreError();
   old.Close().IgnoreError();
-  Survivors survivors(*channel, old.rank(), old.size(), how.excluded);
+  Survivors survivors(*channel, old.rank(), old.numbering, how.excluded);
   // A round fails through the loss of a rank or a joiner, or follows one that did.
   for (int rounds_left = 2 * old.size() + 2;; --rounds_left) {
     FUSECOMM_ASSIGN_OR_RETURN(
         const Roster roster,
-        survivors.Meet({old.agreements, is_growing, joiner.valid()}, how.patience));
+        survivors.Meet({old.agreements, is_growing, joiner.socket.valid(), joiner.replaces},
+                       how.patience));
     const bool is_sponsor = roster.sponsor == old.rank();
     absl::StatusOr<std::shared_ptr<Communicator>> comm =
-        TryRound(old, how, survivors, roster, is_sponsor ? &joiner : nullptr);
+        TryRound(old, how, survivors, roster, is_sponsor ? &joiner.socket : nullptr);
     if (is_sponsor)
-      std::exchange(joiner, {}).TrySend(WireWriter().Status(comm.status()).bytes()).IgnoreError();
+      std::exchange(joiner, {})
+          .socket.TrySend(WireWriter().Status(comm.status()).bytes())
+          .IgnoreError();
     is_growing = false;
     if (!comm.ok() && rounds_left > 0 && (roster.sponsor >= 0 || IsLossOfARank(comm.status())))
       continue;

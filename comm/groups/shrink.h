@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "comm/bootstrap/join_listener.h"
 #include "comm/communicator.h"
-#include "comm/security/framed_socket.h"
 
 namespace fusecomm {
 
@@ -26,8 +26,8 @@ struct Agreement {
 absl::StatusOr<Agreement> Agree(Communicator& comm, bool vote, const Regrouping& how);
 
 // What these and Grow() do once `old` has no more work. If all ranks are growing, one's `joiner`
-// becomes the last rank, unless it fails first.
+// becomes a rank, unless it fails first.
 absl::StatusOr<std::shared_ptr<Communicator>> Regroup(Communicator& old, const Regrouping& how,
-                                                      bool is_growing, FramedSocket joiner);
+                                                      bool is_growing, Joiner joiner);
 
 }  // namespace fusecomm

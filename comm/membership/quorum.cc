@@ -1,6 +1,7 @@
 #include "comm/membership/quorum.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace fusecomm {
 
@@ -12,17 +13,15 @@ bool HasLeftTheCount(int rank, const Deaths& deaths, std::span<const Membership>
 bool HasQuorum(std::span<const int> roster, const Deaths& deaths,
                std::span<const Membership> history) {
   return std::ranges::all_of(history, [&](const Membership& membership) {
-    std::vector<int> with;
-    std::vector<int> without;
+    int lead = 0;
+    std::optional<bool> has_first;
     for (const int rank : membership.ranks) {
-      if (std::ranges::binary_search(roster, rank)) {
-        with.push_back(rank);
-      } else if (!HasLeftTheCount(rank, deaths, history)) {
-        without.push_back(rank);
-      }
+      const bool is_with = std::ranges::binary_search(roster, rank);
+      if (!is_with && HasLeftTheCount(rank, deaths, history)) continue;
+      lead += is_with ? 1 : -1;
+      has_first = has_first.value_or(is_with);
     }
-    return without.empty() || with.size() > without.size() ||
-           (with.size() == without.size() && with[0] < without[0]);
+    return lead > 0 || (lead == 0 && has_first.value_or(true));
   });
 }
 

@@ -26,12 +26,12 @@ using Deaths = std::map<int, Vote>;
 
 struct Membership {
   Vote id;                 // kNoVote for the communicator itself.
-  std::vector<int> ranks;  // In ascending order.
+  std::vector<int> ranks;  // In the order that they have in the communicator.
 };
 
 bool HasLeftTheCount(int rank, const Deaths& deaths, std::span<const Membership> history);
 
-// `roster` is in ascending order. Of two equal halves, the one with the lowest rank has the quorum.
+// `roster` is in ascending order. Of two equal halves, the one with the first rank has the quorum.
 bool HasQuorum(std::span<const int> roster, const Deaths& deaths,
                std::span<const Membership> history);
 

@@ -29,26 +29,27 @@ std::vector<Membership> ReadHistory(WireReader& reader) {
   return history;
 }
 
-bool Has(std::span<const int> ranks, int rank) { return std::ranges::binary_search(ranks, rank); }
-
 }  // namespace
 
 std::string Presence::Encode() const {
   WireWriter writer;
   writer.Number(agreements).Number(is_growing ? 1 : 0).Number(has_joiner ? 1 : 0);
+  writer.Number(joiner_replaces.value_or(-1));
   return WithHistory(writer.Text(EncodeRanks(broken)).Text(EncodeRanks(unreachable)), history);
 }
 
 Presence Presence::Decode(std::string_view bytes) {
   WireReader reader(bytes);
   Presence presence{reader.Number(), reader.Number() != 0, reader.Number() != 0};
+  if (const auto number = static_cast<int>(reader.Number()); number >= 0)
+    presence.joiner_replaces = number;
   presence.broken = DecodeRanks(reader.Text());
   presence.unreachable = DecodeRanks(reader.Text());
   presence.history = ReadHistory(reader);
   return presence;
 }
 
-Roster Roster::Of(const std::map<int, Presence>& present) {
+Roster Roster::Of(const std::map<int, Presence>& present, const Numbering& old) {
   Roster roster;
   for (const auto& [rank, presence] : present) {
     for (const Membership& each : presence.history) {
@@ -59,8 +60,12 @@ Roster Roster::Of(const std::map<int, Presence>& present) {
   bool all_grow = true;
   std::vector<int> shunned;
   for (const auto& [rank, presence] : present) {
-    const auto lists = [rank](const Membership& each) { return Has(each.ranks, rank); };
-    const auto is_member = [&](int other) { return Has(roster.members, other); };
+    const auto lists = [rank](const Membership& each) {
+      return std::ranges::count(each.ranks, rank) > 0;
+    };
+    const auto is_member = [&](int other) {
+      return std::ranges::binary_search(roster.members, other);
+    };
     if (!std::ranges::all_of(roster.history, lists) || std::ranges::count(shunned, rank) > 0 ||
         std::ranges::any_of(presence.unreachable, is_member))
       continue;
@@ -72,18 +77,23 @@ Roster Roster::Of(const std::map<int, Presence>& present) {
     if (presence.has_joiner && roster.sponsor < 0) roster.sponsor = rank;
   }
   if (!all_grow) roster.sponsor = -1;
+  roster.numbering = old.Keeping(roster.members);
+  if (roster.sponsor >= 0)
+    roster.joiner = roster.numbering.Admit(present.at(roster.sponsor).joiner_replaces);
   return roster;
 }
 
 std::string Roster::Encode() const {
   WireWriter writer;
-  return WithHistory(writer.Text(EncodeRanks(members)).Number(agreements).Number(sponsor), history);
+  writer.Text(EncodeRanks(members)).Number(agreements).Number(sponsor).Number(joiner);
+  return WithHistory(writer.Text(numbering.Encode()), history);
 }
 
 Roster Roster::Decode(std::string_view bytes) {
   WireReader reader(bytes);
-  return {DecodeRanks(reader.Text()), reader.Number(), static_cast<int>(reader.Number()),
-          ReadHistory(reader)};
+  return {DecodeRanks(reader.Text()),        reader.Number(),
+          static_cast<int>(reader.Number()), static_cast<int>(reader.Number()),
+          Numbering::Decode(reader.Text()),  ReadHistory(reader)};
 }
 
 }  // namespace fusecomm

@@ -28,9 +28,14 @@ absl::Status LeftOut(int rank) {
 
 }  // namespace
 
-Survivors::Survivors(OutOfBandChannel& channel, int rank, int size, std::span<const int> excluded)
-    : channel_(channel), rank_(rank), size_(size), everyone_{kNoVote} {
-  for (int each = 0; each < size; ++each) {
+Survivors::Survivors(OutOfBandChannel& channel, int rank, Numbering numbering,
+                     std::span<const int> excluded)
+    : channel_(channel),
+      rank_(rank),
+      numbering_(std::move(numbering)),
+      size_(static_cast<int>(numbering_.originals.size())),
+      everyone_{kNoVote} {
+  for (int each = 0; each < size_; ++each) {
     if (std::ranges::count(excluded, each) == 0) listed_.push_back(each);
   }
   everyone_.ranks = listed_;
@@ -120,7 +125,7 @@ absl::StatusOr<Roster> Survivors::Meet(Presence own, Duration patience) {
     const Duration waited = longest - deadline.left();
     if (!TakeAttendance(present, waited) && waited < patience) continue;
 
-    const Roster roster = Roster::Of(present);
+    const Roster roster = Roster::Of(present, numbering_);
     if (!std::ranges::binary_search(roster.members, rank_)) return LeftOut(rank_);
     std::vector<Membership> history = roster.history;
     history.push_back(everyone_);
@@ -155,7 +160,8 @@ absl::StatusOr<Roster> Survivors::Adopt(std::string_view list) {
   history_ = roster.history;
   history_.push_back({vote, roster.members});
   // The joiner will count in the new communicator, and so must count against any other side.
-  if (roster.sponsor >= 0) history_.back().ranks.push_back(size_);
+  std::vector<int>& ranks = history_.back().ranks;
+  if (roster.sponsor >= 0) ranks.insert(ranks.begin() + roster.joiner, size_);
   prefix_ = absl::StrCat(vote, "/");
   return roster;
 }

@@ -20,7 +20,8 @@ namespace fusecomm {
 class Survivors {
  public:
   // `excluded` count as dead.
-  Survivors(OutOfBandChannel& channel, int rank, int size, std::span<const int> excluded);
+  Survivors(OutOfBandChannel& channel, int rank, Numbering numbering,
+            std::span<const int> excluded);
 
   // Starts a round, and votes in it. Each says that it is here; once all have, or are dead or cut
   // off, the lowest lists them. Those that are silent are waited for as long as `patience`.
@@ -51,6 +52,7 @@ class Survivors {
 
   OutOfBandChannel& channel_;
   const int rank_;
+  const Numbering numbering_;
   const int size_;
   Membership everyone_;              // Without the excluded.
   std::vector<Membership> history_;  // Behind it.

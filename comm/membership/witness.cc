@@ -41,7 +41,9 @@ void Witness::Handle(Process& process, std::string_view frame) {
   const std::string name(reader.Text());
   const std::string_view text = reader.Text();
   const auto member = process.members.find(name);
-  if (topic == WitnessTopic::kEnlist) {
+  if (topic == WitnessTopic::kGiveUp) {
+    has_job_given_up_ = true;
+  } else if (topic == WitnessTopic::kEnlist) {
     std::optional<Enlistment> enlistment = Enlistment::Decode(text);
     if (!enlistment) return;
     NoteHosts(*enlistment);

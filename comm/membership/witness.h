@@ -25,6 +25,8 @@ class Witness {
   // Whether some rank has yet to be told of an end.
   bool is_reporting() const { return !reports_.empty(); }
 
+  bool has_job_given_up() const { return has_job_given_up_; }
+
   // Of the other hosts that its ranks have worked with, the latest first.
   const std::vector<std::string>& other_hosts() const { return other_hosts_; }
 
@@ -52,6 +54,7 @@ class Witness {
   std::string address_;
   PrivateSocket listener_;
   bool can_accept_ = true;
+  bool has_job_given_up_ = false;
   std::list<Process> processes_;
   std::list<Report> reports_;
   std::vector<std::string> other_hosts_;

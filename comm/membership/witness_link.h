@@ -38,6 +38,7 @@ enum class WitnessTopic : uint64_t {
   kVote,     // The text is the vote.
   kDismiss,  // Nobody needs to hear of its end.
   kEnd,      // It will never vote again. The end of the connection says so for all of them.
+  kGiveUp,   // The job has failed for good, so no rank is to be replaced. It has no name.
 };
 
 class WitnessLink {

@@ -28,7 +28,7 @@ absl::Status Monitor::CheckHealth(Time now, std::span<const Pending* const> all,
 
 void Monitor::Left(const absl::Status& reason) const {
   board_->NoteLeft(reason);
-  if (!reason.ok())
+  if (!reason.ok() && !(expects_abort && absl::IsAborted(reason)))
     log(LogLevel::kError, reason.message(), ". The last calls here:\n", recorder_->Dump());
 }
 

@@ -21,6 +21,7 @@ class Monitor {
         watchdog_(log.rank, size, timeout, counters_, log) {}
 
   const Logger log;
+  std::atomic<bool> expects_abort = false;  // It is then no news for the log.
 
   // Before the first operation.
   void Connect(std::unique_ptr<StatusBoard> board) {

@@ -112,7 +112,7 @@ class Comm:
 
     def split(self, colour: int, key: int, gpu: int | None = None, sharp: Sharp = Sharp.DEFAULT) -> Comm | None: ...
 
-    def create_group(self, ranks: Sequence[int]) -> Comm: ...
+    def create_group(self, ranks: Sequence[int], timeout: float = 0.0, gpu: int | None = None, sharp: Sharp = Sharp.DEFAULT, reproducible: bool = False) -> Comm: ...
 
     def create_grid(self, tp: int, pp: int, order: str) -> tuple[Comm, Comm, Comm]:
         """The tp, dp and pp groups."""
@@ -120,7 +120,11 @@ class Comm:
     @staticmethod
     def join(plan: str, timeout: float, log: int, gpu: int | None) -> Comm: ...
 
-    def shrink(self, wait_seconds: float) -> Comm: ...
+    def abort_with_groups(self, reason: str) -> None: ...
+
+    def original_ranks(self) -> list[int]: ...
+
+    def shrink(self, wait_seconds: float, timeout: float = 0.0) -> Comm: ...
 
     def agree(self, vote: bool, wait_seconds: float) -> tuple[bool, Comm | None]:
         """Whether all said yes, and its successor if it has shrunk."""
@@ -183,8 +187,34 @@ class Sharp(enum.IntEnum):
 
     DATA_PARALLEL = 4
 
+class Snapshots:
+    def __init__(self) -> None: ...
+
+    def add(self, index: int, data: int, size: int) -> None: ...
+
+    def commit(self, comm: Comm) -> None: ...
+
+    def recover(self, comm: Comm) -> None: ...
+
+    def info(self, comm: Comm) -> tuple[int, int, int]:
+        """
+        The last commit's ranks, the caller's rank then, and the bytes that it holds.
+        """
+
+    def block_count(self, rank: int) -> int: ...
+
+    def block(self, rank: int, index: int) -> tuple[int, int]:
+        """Its size and its fingerprint."""
+
+    def read(self, comm: Comm, wishes: Sequence[tuple[int, int, int]]) -> None:
+        """Each has a rank, an index and an address."""
+
+def give_up() -> None: ...
+
 class Listener:
     def __init__(self, plan: str) -> None: ...
+
+    def has_joiner(self) -> bool: ...
 
 def offer_profiler() -> None: ...
 

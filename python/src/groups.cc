@@ -1,10 +1,9 @@
-// Making and ending communicators: comm.h, grid.h and recovery.h.
+// Making and ending communicators: comm.h and grid.h.
 #include "python/src/handles.h"
 
 namespace fusecomm::python {
 namespace {
 
-using Ordinal = std::optional<int>;
 enum class Sharp : fusecomm_sharp {};
 
 // Over an object like torch.distributed.Store. Exceptions wait here, since none may cross the C
@@ -44,14 +43,6 @@ struct StoreBridge {
   nb::handle store;
   std::exception_ptr failure;
 };
-
-fusecomm_comm_options OptionsOf(double timeout, Address log, Ordinal gpu) {
-  return {.struct_size = sizeof(fusecomm_comm_options),
-          .timeout_seconds = timeout,
-          .log = fusecomm_log_to_descriptor,
-          .log_context = PointerOf(log),
-          .gpu = GpuOption(gpu)};
-}
 
 Comm Create(double timeout, Address log, nb::handle store, int rank, int size, Ordinal gpu,
             Sharp sharp, bool reproducible) {
@@ -100,56 +91,6 @@ std::tuple<Comm, Comm, Comm> CreateGrid(const Comm& world, const Integer& tp, co
   return {along(FUSECOMM_AXIS_TP), along(FUSECOMM_AXIS_DP), along(FUSECOMM_AXIS_PP)};
 }
 
-struct Listener {
-  Handle<fusecomm_listener, fusecomm_listener_destroy> handle;
-};
-
-fusecomm_join_options TermsOf(const char* plan) {
-  return {.struct_size = sizeof(fusecomm_join_options), .plan = plan};
-}
-
-void BindRecovery(nb::module_& module, nb::class_<Comm>& comm) {
-  nb::class_<Listener>(module, "Listener")
-      .def(
-          "__init__",
-          [](Listener* self, const char* plan) {
-            const fusecomm_join_options terms = TermsOf(plan);
-            new (self) Listener{
-                decltype(self->handle)(Get<fusecomm_listener*>(fusecomm_listener_create, &terms))};
-          },
-          "plan"_a);
-  comm.def_static(
-          "join",
-          [](const char* plan, double timeout, Address log, Ordinal gpu) {
-            const fusecomm_join_options terms = TermsOf(plan);
-            const fusecomm_comm_options options = OptionsOf(timeout, log, gpu);
-            return Comm(Get<fusecomm_comm*>(fusecomm_comm_join, &terms, &options));
-          },
-          "plan"_a, "timeout"_a, "log"_a, "gpu"_a.none())
-      .def(
-          "shrink",
-          [](const Comm& self, double wait) {
-            return Comm(Get<fusecomm_comm*>(fusecomm_comm_shrink, self.get(), wait, nullptr));
-          },
-          "wait_seconds"_a)
-      .def(
-          "agree",
-          [](const Comm& self, bool vote, double wait) {
-            int yes = vote ? 1 : 0;
-            auto* const shrunk = Get<fusecomm_comm*>(fusecomm_comm_agree, self.get(), &yes, wait);
-            return std::pair(yes != 0, Comm::IfAny(shrunk));
-          },
-          "vote"_a, "wait_seconds"_a, "Whether all said yes, and its successor if it has shrunk.")
-      .def(
-          "grow",
-          [](const Comm& self, const Listener* listener, double wait) {
-            return Comm::IfAny(
-                Get<fusecomm_comm*>(fusecomm_comm_grow, self.get(),
-                                    listener != nullptr ? listener->handle.get() : nullptr, wait));
-          },
-          "listener"_a.none(), "wait_seconds"_a);
-}
-
 }  // namespace
 
 void BindGroups(nb::module_& module, nb::class_<Comm>& comm) {
@@ -187,13 +128,19 @@ void BindGroups(nb::module_& module, nb::class_<Comm>& comm) {
       .def("split", Split, "colour"_a, "key"_a, "gpu"_a = nb::none(), "sharp"_a = Sharp{})
       .def(
           "create_group",
-          [](const Comm& self, const std::vector<int>& ranks) {
+          [](const Comm& self, const std::vector<int>& ranks, double timeout, Ordinal gpu,
+             Sharp sharp, bool reproducible) {
+            const fusecomm_comm_options options{.struct_size = sizeof(options),
+                                                .timeout_seconds = timeout,
+                                                .gpu = GpuOption(gpu),
+                                                .sharp = static_cast<fusecomm_sharp>(sharp),
+                                                .reproducible = reproducible ? 1 : 0};
             return Comm(Get<fusecomm_comm*>(fusecomm_comm_create_group, self.get(), ranks.data(),
-                                            ranks.size(), nullptr));
+                                            ranks.size(), &options));
           },
-          "ranks"_a)
+          "ranks"_a, "timeout"_a = 0.0, "gpu"_a = nb::none(), "sharp"_a = Sharp{},
+          "reproducible"_a = false)
       .def("create_grid", CreateGrid, "tp"_a, "pp"_a, "order"_a, "The tp, dp and pp groups.");
-  BindRecovery(module, comm);
 }
 
 }  // namespace fusecomm::python

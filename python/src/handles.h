@@ -46,6 +46,16 @@ struct Sync {
   Handle<fusecomm_sync, fusecomm_sync_destroy> handle;
 };
 
+using Ordinal = std::optional<int>;
+
+inline fusecomm_comm_options OptionsOf(double timeout, Address log, Ordinal gpu) {
+  return {.struct_size = sizeof(fusecomm_comm_options),
+          .timeout_seconds = timeout,
+          .log = fusecomm_log_to_descriptor,
+          .log_context = PointerOf(log),
+          .gpu = GpuOption(gpu)};
+}
+
 // The names of the capsules in which PyTorch's backend and this module pass handles.
 inline constexpr const char* kCommCapsule = "fusecomm_comm";
 inline constexpr const char* kRequestCapsule = "fusecomm_request";
@@ -56,6 +66,7 @@ void BindGroups(nb::module_& module, nb::class_<Comm>& comm);
 void BindInspection(nb::module_& module, nb::class_<Comm>& comm);
 void BindMemory(nb::module_& module);
 void BindPipeline(nb::module_& module);
+void BindRecovery(nb::module_& module, nb::class_<Comm>& comm);
 void BindSync(nb::module_& module);
 
 }  // namespace fusecomm::python

@@ -9,6 +9,7 @@ NB_MODULE(_C, module) {
   nb::class_<Comm> comm(module, "Comm");
   BindCollectives(module, comm);
   BindGroups(module, comm);
+  BindRecovery(module, comm);
   BindInspection(module, comm);
   BindMemory(module);
   BindSync(module);

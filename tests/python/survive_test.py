@@ -3,61 +3,29 @@
 import contextlib
 import os
 import random
-import re
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from benchmarks.hosts import Hosts, why_not
 from torch import nn, optim
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler
 
+import dying_job
 import fusecomm
-from fusecomm.torch import DataParallel, Pipeline, ShardedOptimizer
-from survivors import Job
+from dying_job import on_hosts
+from fusecomm.torch import Batches, DataParallel, Pipeline, ShardedOptimizer
+from survivors import History, Job
 from torch_ranks import on_ranks
-
-
-@contextlib.contextmanager
-def job_on(host_count, size=4, **options):
-    if host_count == 1:
-        with Job(size, **options) as job:
-            yield job, None
-        return
-    if reason := why_not():
-        pytest.skip(reason)
-    with Hosts(2) as hosts:
-        # Each host's launcher vouches for its ranks' deaths, also when all of them die.
-        launcher = ["fusecomm", "run", "-n", "1", "--", "sh", "-c"]
-        launcher.append("echo $FUSECOMM_WITNESS; exec sleep 3600")
-        witnesses = [hosts.start(host, launcher).stdout.readline().decode() for host in range(2)]
-        places = [
-            (hosts.namespace(host), hosts.address(host), witnesses[host].strip())
-            for host in range(2)
-            for _ in range(size // 2)
-        ]
-        with Job(size, places=places, **options) as job:
-            yield job, hosts
-
-
-def dropped_in(history):
-    return list(history.values()).count(None)
 
 
 @pytest.mark.parametrize("sharding", [None, 2])
 @pytest.mark.parametrize("host_count", [1, 2])
-def test_kills_at_random_moments_cost_a_step_at_most(host_count, sharding):
+def test_kills_at_random_moments_lose_no_step(host_count, sharding):
     kills, choose = int(os.environ.get("KILLS", 6)), random.Random(host_count)
-    with job_on(host_count, sharding=sharding) as (job, _):
-
-        def kill(slot):
-            job.ranks[slot].kill()
-            job.ranks[slot].join()
-            job.ranks[slot] = job.start(slot)
-
+    with on_hosts(host_count) as (places, _), Job(4, places=places, sharding=sharding) as job:
         done = 0
         while done < kills:
             job.await_steps(3, members=4)
@@ -67,19 +35,20 @@ def test_kills_at_random_moments_cost_a_step_at_most(host_count, sharding):
             victims = [first, *[each for each in others if each != (first + 1) % 4][:2]]
             for slot in victims[: choose.randint(1, 3)]:
                 time.sleep(choose.choice([0.01, 0.1, 0.4]) * choose.random())
-                kill(slot)
+                job.replace(slot)
                 done += 1
             job.members.value = 0
             job.await_steps(3)
         job.await_steps(3, members=4)
-        history = job.finish()
-        print(f"{done} kills, {dropped_in(history)} of {len(history)} steps dropped")
-        assert dropped_in(history) <= done and min(filter(None, history.values())) < 4
+        assert min(job.history().values()) < 4
 
 
 @pytest.mark.parametrize("fault", ["stop", "partition"])
 def test_only_one_side_goes_on_without_the_other(fault):
-    with job_on(2, timeout=3, keywords={"wait_seconds": 1}) as (job, hosts):
+    with (
+        on_hosts(2) as (places, hosts),
+        Job(4, places=places, timeout=3, keywords={"wait_seconds": 1}) as job,
+    ):
         job.await_steps(3)
         left_out = job.ranks[3:] if fault == "stop" else job.ranks[2:]
         job.ranks = job.ranks[: -len(left_out)]
@@ -91,7 +60,7 @@ def test_only_one_side_goes_on_without_the_other(fault):
         if fault == "stop":
             os.kill(left_out[0].pid, signal.SIGCONT)
         assert all("shrink: " in job.result_of(each, 30) for each in left_out)
-        assert dropped_in(job.finish()) <= 1
+        assert min(job.history().values()) == len(job.ranks)
 
 
 def test_a_joiner_with_other_terms_is_refused_and_costs_nothing():
@@ -103,7 +72,7 @@ def test_a_joiner_with_other_terms_is_refused_and_costs_nothing():
         for change in ({"width": 100}, {"sharding": 1}):
             assert "another model" in job.result_of(job.start(0, **change), 30)
         assert "back end" in job.result_of(job.start(0, variables={"FUSECOMM_BACKEND": "shm"}), 30)
-        assert set(job.finish().values()) == {2}
+        assert set(job.history().values()) == {2}
 
 
 def test_too_few_ranks_wait_for_a_new_one():
@@ -113,38 +82,112 @@ def test_too_few_ranks_wait_for_a_new_one():
         time.sleep(0.5)
         job.ranks[0] = job.start(0)
         job.await_steps()
-        assert set(job.finish().values()) - {None} == {2}
+        assert set(job.history().values()) == {2}
 
 
-def test_a_shard_that_nobody_else_has_needs_a_checkpoint():
+def test_a_shard_that_no_other_replica_has_comes_from_its_copy():
     with Job(2, sharding=2) as job:
         job.await_steps()
-        job.ranks[1].kill()
-        assert "restart from a checkpoint" in job.result_of(job.ranks[0], 30)
+        job.kill(1)
+        job.await_steps(members=1)
+        assert min(job.history().values()) == 1
 
 
-def test_a_step_is_dropped_under_accumulation_and_a_grad_scaler():
+def script(job, sharded=False, deaths=()):
+    """It has epochs, two updates in a step, accumulation, metrics, a subgroup and a loader."""
+    job.init_process_group()
+    dist.barrier()
+    first_rank, ends = dist.get_rank(), dist.new_group([0, 2])
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+    module[3].bias.data += first_rank
+    module._ddp_params_and_buffers_to_ignore = ["3.bias"]
+    model = DataParallel(module, survive=True)
+    optimizers = [
+        ShardedOptimizer(model, optim.Adam, each.parameters())
+        if sharded
+        else optim.Adam(each.parameters())
+        for each in (module[:2], module[2:])
+    ]
+    scheduler, scaler = (
+        optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5),
+        torch.amp.GradScaler("cpu"),
+    )
+    data, metrics = torch.randn(48, 4), History()
+    batches = Batches(DataLoader(data, 4, sampler=DistributedSampler(data)))
+    torch.manual_seed(first_rank)
+    for epoch in range(3):
+        objects = *optimizers, scheduler, scaler, batches, metrics
+        for step, rank, size in model.steps(4 * (epoch + 1), *objects, min_ranks=3, commit_every=3):
+            assert (rank, size) == (first_rank, 3) == (dist.get_rank(), dist.get_world_size())
+            x = next(batches)
+            for number, optimizer in enumerate(optimizers):
+                if (step, number, rank) in deaths:
+                    job.die_once(step)
+                with model.no_sync() if step % 2 == 0 else contextlib.nullcontext():
+                    scaler.scale(loss := model(x).square().mean()).backward()
+                if step % 2 == 1:
+                    scaler.step(optimizer)
+                    scaler.update()
+                    model.zero_grad()
+            dist.all_reduce(total := loss.detach())
+            if rank != 1:
+                dist.all_reduce(total, group=ends)
+            assert total.isfinite() or model.is_step_dropped
+            metrics[step] = total.item()
+        scheduler.step()
+        if (f"after {epoch}", first_rank) in deaths:
+            job.die_once(f"after {epoch}")
+    return {
+        "metrics": dict(metrics),
+        "state": {name: each.clone() for name, each in module.state_dict().items()},
+    }
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_replaced_rank_leaves_the_bits_of_a_run_with_no_death(sharded):
+    expected = dying_job.run(3, script, sharded=sharded)
+    for deaths in ([(1, 1, 0), (6, 0, 2), (11, 1, 1)], [("after 0", 0), ("after 1", 2)]):
+        assert_close(
+            dying_job.run(3, script, sharded=sharded, deaths=deaths), expected, rtol=0, atol=0
+        )
+
+
+def test_accumulated_gradients_outlast_shrinking_and_the_groups_follow():
     @on_ranks(3, may_die=0)
     def _(first_rank, size):
-        model = DataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), survive=True)
-        optimizer, scaler = optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
-        seen = []
-        for step, rank, size in model.steps(4, optimizer, scaler):
-            seen.append(
-                ({name: each.clone() for name, each in model.state_dict().items()}, rank, size)
-            )
-            optimizer.zero_grad()
-            with model.no_sync():
-                scaler.scale(model(torch.randn(5, 4)).pow(3).sum()).backward()
-            if (step, first_rank) == (1, 0):
+        model, last = (
+            DataParallel(nn.Linear(1, 1, bias=False), survive=True),
+            dist.new_group([2, 0]),
+        )
+        optimizer, before, turns = (
+            optim.SGD(model.parameters(), lr=1),
+            model.module.weight.item(),
+            [],
+        )
+        for step, rank, size in model.steps(3, optimizer, commit_every=1):
+            if (step, first_rank) == (2, 0):
                 os.kill(os.getpid(), signal.SIGKILL)
-            scaler.scale(model(torch.randn(5, 4)).pow(3).sum()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            assert model.is_step_dropped == (step == 1)
-        torch.testing.assert_close(seen[2][0], seen[1][0], rtol=0, atol=0)
-        assert not torch.equal(seen[3][0]["module.1.bias"], seen[2][0]["module.1.bias"])
-        assert seen[3][1:] == (first_rank - 1, 2)
+            with model.no_sync() if step < 2 else contextlib.nullcontext():
+                model(torch.full((1,), first_rank * 1.0)).backward()
+            if step == 2:
+                optimizer.step()
+            turns.append((step, model.is_step_dropped))
+        assert [step for step, is_dropped in turns if not is_dropped][-1] == 2
+        assert before - model.module.weight.item() == pytest.approx(1 + 1 + 1.5)
+        assert (dist.get_rank(), dist.get_world_size()) == (rank, size) == (first_rank - 1, 2)
+        dist.all_gather_object(both := [None] * 2, first_rank, group=dist.new_group([0, 1]))
+        assert both == [1, 2] and (first_rank == 1 or dist.get_process_group_ranks(last) == [1])
+
+
+def test_before_it_joins_a_new_rank_does_not_answer_for_the_job():
+    def early(job):
+        job.init_process_group()
+        if "FUSECOMM_JOIN" in os.environ:
+            dist.all_reduce(torch.ones(1))
+
+    with dying_job.Job(2, early) as job:
+        assert "yet to join" in job.result_of(job.start(1), 30)
 
 
 def test_what_could_not_survive_is_refused_by_name():
@@ -179,43 +222,6 @@ def test_shrink_group_leaves_out_the_living_and_the_dead(dies):
         dist.all_reduce(value, group=group)
         dist.all_reduce(value)
         assert (value.item(), dist.get_rank(), dist.get_world_size()) == (8, rank // 2, 2)
-
-
-def launch(ranks, respawns, *arguments):
-    command = [
-        "fusecomm",
-        "run",
-        "-n",
-        str(ranks),
-        "--respawn",
-        str(respawns),
-        "--",
-        sys.executable,
-    ]
-    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=280)
-
-
-def test_the_example_outlives_its_first_ranks():
-    options = "--steps 30 --crash-at 5 20 --min-ranks 3"
-    done = launch(3, 2, "examples/survive.py", *options.split())
-    assert done.returncode == 0 and "28 of 30 steps counted" in done.stdout, done
-    checksums = re.findall(r"checksum (\w+)", done.stdout)
-    assert len(checksums) == 3 and len(set(checksums)) == 1
-    assert done.stderr.count("it is started again") == 2
-
-
-def test_a_script_that_cannot_join_does_not_train_alone():
-    script = """
-import os, time, torch, fusecomm.torch
-torch.distributed.init_process_group("fusecomm")
-if "FUSECOMM_JOIN" in os.environ:
-    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
-else:
-    time.sleep(int(os.environ["RANK"]))
-    os._exit(3)
-"""
-    done = launch(2, 1, "-c", script)
-    assert done.returncode == 1 and "would train alone" in done.stderr, done
 
 
 def test_a_failure_that_no_shrinking_cures_ends_the_job():

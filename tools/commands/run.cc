@@ -48,6 +48,8 @@ class RunCommand final : public Command {
     app.add_flag("--no-bind", no_bind_, "Do not bind each rank to its share of the cores");
     AddInteger(app, "--respawn", respawns_, 0, std::numeric_limits<int>::max(),
                "Keep the others when a rank fails, and start ranks again up to this often in all");
+    AddInteger(app, "--spares", launch_.spares, 0, kMaxLaunchedRanks,
+               "Keep the others when a rank fails, and this many started processes to replace it");
     // Not a positional option, in which CLI11 would take a word such as "[a,b]" for a list.
     app.prefix_command(CLI::PrefixCommandMode::PositionalOnly);
     app.usage("fusecomm run [OPTIONS] -- PROGRAM ARGS");
@@ -115,8 +117,11 @@ class RunCommand final : public Command {
                                        {"LOCAL_RANK", "FUSECOMM_LOCAL_RANK"},
                                        {"WORLD_SIZE", "FUSECOMM_WORLD_SIZE"},
                                        {"ROLE_WORLD_SIZE", "FUSECOMM_WORLD_SIZE"},
-                                       {"LOCAL_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"}})
-      setenv(theirs, EnvironmentVariable(ours).value_or("").c_str(), 1);
+                                       {"LOCAL_WORLD_SIZE", "FUSECOMM_LOCAL_SIZE"}}) {
+      unsetenv(theirs);  // A spare has no rank yet.
+      if (const std::optional<std::string> value = EnvironmentVariable(ours))
+        setenv(theirs, value->c_str(), 1);
+    }
     setenv("GROUP_RANK", std::to_string(launch_.host).c_str(), 1);
     setenv("GROUP_WORLD_SIZE", std::to_string(launch_.hosts).c_str(), 1);
     setenv("MASTER_ADDR", launch_.first_host.c_str(), 1);

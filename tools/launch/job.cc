@@ -24,6 +24,14 @@ constexpr milliseconds kTimeToVouch(10'000);
 
 // The ranks and all that they started. As a subreaper, we stay the ancestor even of their orphans.
 std::vector<pid_t> Descendants() {
+  std::vector<pid_t> tree = ProcessTree(getpid());
+  tree.erase(tree.begin());
+  return tree;
+}
+
+}  // namespace
+
+std::vector<pid_t> ProcessTree(pid_t root) {
   std::multimap<pid_t, pid_t> children;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
@@ -36,22 +44,22 @@ std::vector<pid_t> Descendants() {
     if (std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent)
       children.emplace(parent, pid);
   }
-  std::vector<pid_t> found = {getpid()};
+  std::vector<pid_t> found = {root};
   for (size_t i = 0; i < found.size(); ++i) {
     const auto [first, last] = children.equal_range(found[i]);
     for (auto child = first; child != last; ++child) found.push_back(child->second);
   }
-  found.erase(found.begin());
   return found;
 }
-
-}  // namespace
 
 Job::Job(Descriptor signals, Witness& witness)
     : signals_(std::move(signals)), witness_(witness), earlier_(Descendants()) {}
 
 JobEnd Job::Supervise() {
-  while (!running_.empty() && end_.ok()) HandleNextEvent(Time::max());
+  while (!running_.empty() && end_.ok()) {
+    if (replacements_ != nullptr && !any_finished_) replacements_->KeepSpares();
+    HandleNextEvent(Time::max());
+  }
   if (end_.ok() && !any_finished_) end_ = first_loss_.value_or(end_);
   if (!end_.ok()) {
     if (end_.interrupt == 0) WaitForRanks(kTimeToReport);
@@ -108,20 +116,24 @@ bool Job::Reap(pid_t wanted) {
   int status = 0;
   const pid_t pid = waitpid(wanted, &status, WNOHANG);
   const auto rank = running_.extract(pid);
+  const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  if (rank.empty() && replacements_ != nullptr) replacements_->NoteEnd(pid, signal);
   if (rank.empty() || !end_.ok()) return pid > 0;
   const JobEnd failure{.failed_rank = rank.mapped(),
                        .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                       .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
-  const bool was_too_late = on_loss_ && failure.exit_code == kExitTooLate && first_loss_;
+                       .signal = signal};
+  const bool was_too_late = failure.exit_code == kExitTooLate && first_loss_;
+  const bool others_go_on = replacements_ != nullptr && (has_other_hosts_ || !running_.empty());
   if (status == 0) {
     any_finished_ = true;
-  } else if (any_finished_) {
+  } else if (any_finished_ || witness_.has_job_given_up()) {
     if (!was_too_late) end_ = failure;
-  } else if (const bool goes_on = on_loss_ && (has_other_hosts_ || !running_.empty()); !goes_on) {
+  } else if (!others_go_on) {
     end_ = first_loss_.value_or(failure);
   } else if (!was_too_late) {
     first_loss_ = first_loss_.value_or(failure);
-    on_loss_(failure);
+    if (const std::optional<pid_t> next = replacements_->Replace(failure))
+      Add(*next, failure.failed_rank);
   }
   return true;
 }

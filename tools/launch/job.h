@@ -6,9 +6,12 @@
 #include <vector>
 
 #include "comm/membership/witness.h"
-#include "tools/launch/launch.h"
+#include "tools/launch/replacements.h"
 
 namespace fusecomm::tools {
+
+// `root` and all that it has started.
+std::vector<pid_t> ProcessTree(pid_t root);
 
 class Job {
  public:
@@ -16,10 +19,10 @@ class Job {
   Job(Descriptor signals, Witness& witness);
 
   void Add(pid_t pid, int rank) { running_[pid] = rank; }
-  // From now on, it is told of each rank that fails while others go on, here or on other hosts.
-  void Tolerate(bool has_other_hosts, std::function<void(const JobEnd&)> on_loss) {
+  // From now on, a rank may fail while others go on, here or on other hosts.
+  void Tolerate(bool has_other_hosts, Replacements& replacements) {
     has_other_hosts_ = has_other_hosts;
-    on_loss_ = std::move(on_loss);
+    replacements_ = &replacements;
   }
 
   JobEnd Supervise();
@@ -38,7 +41,7 @@ class Job {
   std::map<pid_t, int> running_;
   JobEnd end_;
   bool has_other_hosts_ = false;
-  std::function<void(const JobEnd&)> on_loss_;
+  Replacements* replacements_ = nullptr;
   std::optional<JobEnd> first_loss_;
   bool any_finished_ = false;
 };

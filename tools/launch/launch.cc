@@ -1,6 +1,6 @@
 #include "tools/launch/launch.h"
 
-#include <sched.h>
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 
@@ -8,42 +8,18 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "comm/bootstrap/launcher.h"
 #include "comm/membership/secret.h"
 #include "comm/os/machine.h"
 #include "comm/os/socket.h"
+#include "tools/launch/cores.h"
 #include "tools/launch/job.h"
 
 namespace fusecomm::tools {
 namespace {
-
-// Hardware threads of one core come together, so that a share holds whole cores.
-std::vector<int> CoresByPosition() {
-  std::vector<std::pair<int, int>> by_first_sibling;
-  for (const int core : AllowedCores()) {
-    int first = core;
-    std::ifstream(
-        absl::StrCat("/sys/devices/system/cpu/cpu", core, "/topology/thread_siblings_list")) >>
-        first;
-    by_first_sibling.emplace_back(first, core);
-  }
-  std::ranges::sort(by_first_sibling);
-  std::vector<int> cores(by_first_sibling.size());
-  std::ranges::transform(by_first_sibling, cores.begin(), &std::pair<int, int>::second);
-  return cores;
-}
-
-void BindToShare(const std::vector<int>& cores, size_t rank, size_t ranks) {
-  if (ranks > cores.size()) return;
-  cpu_set_t share;
-  CPU_ZERO(&share);
-  for (size_t i = rank * cores.size() / ranks; i < (rank + 1) * cores.size() / ranks; ++i)
-    CPU_SET(cores[i], &share);
-  sched_setaffinity(0, sizeof(share), &share);
-}
 
 void SetVariable(const char* name, const absl::AlphaNum& value) {
   setenv(name, absl::StrCat(value).c_str(), 1);
@@ -73,7 +49,7 @@ absl::StatusOr<JobEnd> LaunchRanks(const LaunchOptions& options, const std::func
   FUSECOMM_RETURN_IF_ERROR(WithContext("FUSECOMM_SECRET is not set", ProvideSecret(options.hosts)));
   FUSECOMM_ASSIGN_OR_RETURN(ReservedPort rendezvous, ReserveLoopbackPort());
   FUSECOMM_ASSIGN_OR_RETURN(Witness witness, Witness::Open());
-  const std::vector<int> cores = CoresByPosition();
+  const CoreShares cores(options.ranks);
   sigset_t signals;
   sigset_t original;
   sigemptyset(&signals);
@@ -97,46 +73,52 @@ absl::StatusOr<JobEnd> LaunchRanks(const LaunchOptions& options, const std::func
   const std::string address = options.hosts > 1 ? JoinHostPort(options.first_host, options.port)
                                                 : JoinHostPort("127.0.0.1", rendezvous.port);
   const int first_rank = options.host * options.ranks;
-  const auto start = [&](int rank, bool joins) {
+  const auto bind = [&](pid_t process, int rank) {
+    if (options.bind) cores.Bind(process, rank - first_rank);
+  };
+  const auto join_addresses = [&] {
+    // The first host may be this one, with no rank left.
+    std::string addresses = address;
+    for (const std::string& host :
+         options.hosts > 1 ? witness.other_hosts() : std::vector<std::string>())
+      absl::StrAppend(&addresses, ",", JoinHostPort(host, options.port));
+    return addresses;
+  };
+  const auto place_of = [&](int rank) {
+    return Variables{{"FUSECOMM_RANK", absl::StrCat(rank)},
+                     {"FUSECOMM_LOCAL_RANK", absl::StrCat(rank - first_rank)}};
+  };
+  const auto start = [&](int rank, const Variables& variables,
+                         int inherited) -> absl::StatusOr<pid_t> {
     const pid_t pid = fork();
     if (pid < 0) return ErrnoError("start another rank");
-    if (pid > 0) {
-      job.Add(pid, rank);
-      return absl::OkStatus();
-    }
+    if (pid > 0) return pid;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) _exit(1);
     sigprocmask(SIG_SETMASK, &original, nullptr);
     rendezvous.holder = {};
-    if (options.bind) BindToShare(cores, rank - first_rank, options.ranks);
-    SetVariable("FUSECOMM_RANK", rank);
+    bind(getpid(), rank);
+    if (inherited >= 0) fcntl(inherited, F_SETFD, 0);
+    for (const char* outer : {"FUSECOMM_RANK", "FUSECOMM_LOCAL_RANK", kSpareVariable})
+      unsetenv(outer);
     SetVariable("FUSECOMM_WORLD_SIZE", options.hosts * options.ranks);
-    SetVariable("FUSECOMM_LOCAL_RANK", rank - first_rank);
     SetVariable("FUSECOMM_LOCAL_SIZE", options.ranks);
     SetVariable("FUSECOMM_RENDEZVOUS", address);
+    SetVariable("FUSECOMM_SPARES", options.spares);
     SetVariable(kWitnessVariable, witness.address());
-    if (joins) {
-      // The first host may be this one, with no rank left.
-      std::string addresses = address;
-      for (const std::string& host :
-           options.hosts > 1 ? witness.other_hosts() : std::vector<std::string>())
-        absl::StrAppend(&addresses, ",", JoinHostPort(host, options.port));
-      SetVariable("FUSECOMM_JOIN", addresses);
-    }
+    for (const auto& [name, value] : variables) SetVariable(name.c_str(), value);
     std::exit(body());
   };
+  Replacements replacements(options, {start, bind, place_of, join_addresses});
   for (int rank = first_rank; rank < first_rank + options.ranks; ++rank) {
-    if (const absl::Status status = start(rank, /*joins=*/false); !status.ok()) {
+    const absl::StatusOr<pid_t> pid = replacements.StartFirst(rank);
+    if (!pid.ok()) {
       job.End();
-      return status;
+      return pid.status();
     }
+    job.Add(*pid, rank);
   }
-  if (!options.respawns) return job.Supervise();
-  job.Tolerate(options.hosts > 1, [&, left = *options.respawns](const JobEnd& loss) mutable {
-    const bool again = left-- > 0 && start(loss.failed_rank, /*joins=*/true).ok();
-    std::fprintf(stderr, "fusecomm: %s; %s\n", loss.Describe().c_str(),
-                 again ? "it is started again" : "the others go on without it");
-  });
+  if (options.respawns || options.spares > 0) job.Tolerate(options.hosts > 1, replacements);
   return job.Supervise();
 }
 

@@ -30,6 +30,9 @@ struct LaunchOptions {
   // With this, a rank that fails while others run does not fail the job. That many of them are
   // started again, with FUSECOMM_JOIN.
   std::optional<int> respawns;
+  // The same, with so many processes started ahead. Without `respawns`, replacements.h has the
+  // limit.
+  int spares = 0;
 
   // Every host has a launcher of its own, and as many ranks.
   int hosts = 1;

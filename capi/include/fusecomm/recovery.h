@@ -18,6 +18,14 @@ fusecomm_status fusecomm_comm_exclude(fusecomm_comm* comm, const int* ranks, siz
                                       double wait_seconds, const fusecomm_comm_options* options,
                                       fusecomm_comm** shrunk);
 
+/* Like fusecomm_comm_abort(), and also for every group that was made from `comm`, directly or not.
+ * Ranks that wait in such a group then come to shrink `comm` too, which ends the groups: they are
+ * only good for destroying. Not while another thread shrinks, grows or destroys one of them. */
+fusecomm_status fusecomm_comm_abort_with_groups(fusecomm_comm* comm, const char* reason);
+
+/* The number that `rank` had before any shrinking, or that it was given on joining; or -1. */
+int fusecomm_comm_original_rank(const fusecomm_comm* comm, int rank);
+
 /* Collective; for deciding whether a step counts. `*yes` is this rank's vote, and becomes 1 if all
  * voted so. Ranks that go on get the same answer, whoever dies meanwhile.
  *
@@ -36,6 +44,11 @@ fusecomm_status fusecomm_comm_agree(fusecomm_comm* comm, int* yes, double wait_s
  * the old one afterwards. */
 fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm, fusecomm_sync** moved);
 
+/* The same with another `sharding`, which must divide the ranks of `comm`. The optimizer's state
+ * for the new shards is the caller's to fetch, as with fusecomm_snapshots_read(). */
+fusecomm_status fusecomm_sync_reshard(fusecomm_sync* sync, fusecomm_comm* comm, int sharding,
+                                      fusecomm_sync** moved);
+
 typedef struct fusecomm_join_options {
   size_t struct_size;
   /* host:port of any of the job's hosts, with commas between. Ranks listen on the first one's port.
@@ -43,6 +56,11 @@ typedef struct fusecomm_join_options {
   const char* addresses;
   const char* secret; /* Needed. Default: FUSECOMM_SECRET. */
   const char* plan;   /* Any text. A joiner with another is refused. */
+  /* The joiner takes a lost rank's original number, and its place in the order: the number that its
+   * launcher gave it if that is vacant, or else the lowest. With none vacant it is the last rank.
+   */
+  int32_t replace;
+  int32_t reserved;
 } fusecomm_join_options;
 
 typedef struct fusecomm_listener fusecomm_listener;
@@ -52,9 +70,13 @@ fusecomm_status fusecomm_listener_create(const fusecomm_join_options* options,
                                          fusecomm_listener** listener);
 void fusecomm_listener_destroy(fusecomm_listener* listener);
 
+/* Local, and never waits. Whether fusecomm_comm_grow() would now admit a process through it. */
+int fusecomm_listener_has_joiner(fusecomm_listener* listener);
+
 /* Collective, with no request pending. Call it now and then: it takes a few calls to greet and
  * admit a joiner. Until then `*grown` is NULL, for one small all-reduce. Otherwise the
- * joiner is its last rank; or it has failed meanwhile, and is missing. `listener` may be NULL. */
+ * joiner is one of its ranks; or it has failed meanwhile, and is missing. `listener` may be NULL.
+ */
 fusecomm_status fusecomm_comm_grow(fusecomm_comm* comm, fusecomm_listener* listener,
                                    double wait_seconds, fusecomm_comm** grown);
 
@@ -63,6 +85,14 @@ fusecomm_status fusecomm_comm_grow(fusecomm_comm* comm, fusecomm_listener* liste
  * for 5 s, and FUSECOMM_MISMATCH that it was refused. */
 fusecomm_status fusecomm_comm_join(const fusecomm_join_options* job,
                                    const fusecomm_comm_options* options, fusecomm_comm** comm);
+
+/* In a spare of `fusecomm run`, it waits until a rank is lost, and then sets FUSECOMM_RANK,
+ * FUSECOMM_LOCAL_RANK and FUSECOMM_JOIN with setenv(). Any other process returns at once.
+ * fusecomm_comm_join() begins with it. */
+fusecomm_status fusecomm_await_rank(void);
+
+/* Tells `fusecomm run` that the job has failed for good, so that it replaces no more ranks. */
+fusecomm_status fusecomm_give_up(void);
 
 #ifdef __cplusplus
 }

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fusecomm.torch._training import *  # noqa: F403
 
 __all__ = [  # noqa: F405
+    "Batches",
     "DataParallel",
     "Grid",
     "Options",
@@ -41,7 +42,9 @@ __all__ = [  # noqa: F405
     "inspect",
     "parts_of",
     "relay_loss",
+    "restartable",
     "split_layers",
+    "steps",
 ]
 
 
@@ -54,4 +57,4 @@ def __getattr__(name: str) -> Any:
 backend.register()
 replace_gloo_if_asked()  # For TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 if os.environ.get("FUSECOMM_JOIN"):
-    importlib.import_module("fusecomm.torch.recovery.newcomer").isolate()
+    importlib.import_module("fusecomm.torch.recovery.newcomer").prepare()

@@ -147,6 +147,56 @@ def is_backend_options(options: object) -> bool:
     return isinstance(options, torch._C._distributed_c10d.Backend.Options)
 
 
+def global_ranks_of(group: dist.ProcessGroup) -> list[int] | None:
+    """None for a group that PyTorch has not registered."""
+    numbers = dist.distributed_c10d._world.pg_group_ranks.get(group)
+    return None if numbers is None else sorted(numbers, key=numbers.__getitem__)
+
+
+def set_global_ranks(group: dist.ProcessGroup, ranks: Sequence[int]) -> None:
+    dist.distributed_c10d._world.pg_group_ranks[group] = {each: i for i, each in enumerate(ranks)}
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """Those that this rank is a member of."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def forget_process_groups() -> None:
+    """Empties the caches that would hand out the meshes and ranks of groups that are destroyed."""
+    with _unless_renamed():
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+        _clear_sharding_prop_cache()
+    with _unless_renamed():
+        from torch.distributed.tensor import _redistribute
+
+        _redistribute._gen_transform_infos.cache_clear()
+        _redistribute.clear_redistribute_planner_cache()
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def holds_unreduced_gradients(module: torch.nn.Module) -> bool:
+    """Whether it is a module of FSDP2's that has accumulated gradients out of our sight."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(
+        group._partial_reduce_output is not None
+        or each.unsharded_accumulated_grad is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
+        for each in group.fsdp_params
+    )
+
+
 # ---- Patches. ----
 
 
@@ -272,6 +322,36 @@ def allow_monitored_barrier() -> None:
         group.monitored_barrier(timeout, wait_all_ranks)
 
     dist.monitored_barrier = monitored_barrier
+
+
+Place = tuple[dist.Store, int, int]  # With a rank and a size.
+
+
+def take_over_start_up(
+    known_place: Callable[[int, int], Place | None],
+    on_default_group: Callable[[Place, str, timedelta], Place],
+) -> Callable[[], None]:
+    """init_process_group() has no rendezvous if there is a `known_place`, which gets its rank and
+    size. It then makes its group where `on_default_group` says. Returns what undoes this."""
+    c10d: Any = dist.distributed_c10d
+    rendezvous, create = c10d.rendezvous, c10d._new_process_group_helper
+
+    def meeting(url: str, rank: int = -1, size: int = -1, **named: Any) -> Any:
+        place = known_place(rank, size)
+        return rendezvous(url, rank, size, **named) if place is None else iter([place])
+
+    def creating(
+        size: int, rank: int, ranks: Any, backend: str, store: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if not dist.is_initialized():
+            store, rank, size = on_default_group((store, rank, size), backend, named["timeout"])
+        return create(size, rank, ranks, backend, store, *rest, **named)
+
+    def undo() -> None:
+        c10d.rendezvous, c10d._new_process_group_helper = rendezvous, create
+
+    c10d.rendezvous, c10d._new_process_group_helper = meeting, creating
+    return undo
 
 
 def replace_gloo_class(create: Callable[..., Any], is_replacement: Callable[[Any], bool]) -> None:
@@ -477,3 +557,27 @@ def let_accelerate_take_our_name(state_type: Any) -> None:
             return "fusecomm" if backend == "fusecomm" and chosen == "gloo" else chosen, kind
 
         state_type._prepare_backend = keeping_our_name
+
+
+def let_trainer_resume_from_state_alone(trainer: Any, folder: str) -> None:
+    """The checkpoint in `folder` has no weights, optimizer or random generators."""
+
+    def unless_ours(load: Any, path: str | None, *rest: Any) -> Any:
+        return None if path == folder else load(path, *rest)
+
+    for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state"):
+        setattr(trainer, name, functools.partial(unless_ours, getattr(trainer, name)))
+
+
+def reset_lightning_trainer(trainer: Any) -> None:
+    """After an exception, so that it can fit again, with loaders for another number of ranks."""
+    trainer._teardown()
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):
+        loop.teardown()
+        loop._combined_loader = None
+    trainer.training, trainer.should_stop = True, False
+
+
+def lightning_checkpoint(trainer: Any) -> dict[str, Any]:
+    """Collective. What save_checkpoint() would write."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)  # type: ignore[no-any-return]

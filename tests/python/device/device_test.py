@@ -25,6 +25,8 @@ else:
 
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
+import dying_job  # noqa: E402
+import restarting  # noqa: E402
 import survivors  # noqa: E402
 import torch_ranks  # noqa: E402
 from fusecomm.torch import DataParallel, Grid, Options, Pipeline, ShardedOptimizer  # noqa: E402
@@ -310,11 +312,25 @@ def test_training_outlives_a_rank_and_takes_in_another(sharding):
     with survivors.Job(4, device=GPU, sharding=sharding, width=30) as job:
         for slot in (0, 2):
             job.await_steps(3, members=4)
-            job.ranks[slot].kill()
+            job.kill(slot)
             job.await_steps(3, members=3)
             job.ranks[slot] = job.start(slot)
         job.await_steps(3, members=4)
-        assert list(job.finish().values()).count(None) <= 2
+        assert min(job.history().values()) == 3
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "data parallel", "sharded", "pipeline"])
+def test_a_restart_leaves_the_bits_of_a_run_with_no_death(kind):
+    options = {
+        "kind": kind,
+        "stop": 9,
+        "device": GPU,
+        "width": 8,
+        "is_plain": not IS_REAL,
+        "variables": {"FUSECOMM_REPRODUCIBLE": "1"},
+    }
+    got = dying_job.run(4, restarting.train, deaths=[(4, 0), (7, 3)], commit_every=2, **options)
+    assert_close(got, dying_job.run(4, restarting.train, **options), rtol=0, atol=0)
 
 
 def test_in_gloos_place_tensors_go_through_the_host():

@@ -63,6 +63,17 @@ def set_device(device):
     assert torch.device("doublegpu", device) == torch.device("doublegpu:0")
 
 
+def get_rng_state(device=None):
+    """Its kernels draw from the CPU's generator, when they run."""
+    synchronize()
+    return torch.get_rng_state()
+
+
+def set_rng_state(state, device=None):
+    synchronize()
+    torch.set_rng_state(state)
+
+
 synchronize = torch.accelerator.synchronize
 torch.utils.rename_privateuse1_backend("doublegpu")
 torch._register_device_module("doublegpu", sys.modules[__name__])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fusecomm import _C, _closing, _log
 from fusecomm.torch import _compat
-from fusecomm.torch.backend import errors, extension, gpu, step_hooks  # noqa: F401
+from fusecomm.torch.backend import errors, extension, gpu, origin, step_hooks  # noqa: F401
 
 Sharp = Literal["off", "auto", "require"]
 _NativeOptions: Any = extension.load().Options
@@ -53,15 +53,24 @@ def create_comm(
     gpu: int | None,
     sharp: _C.Sharp,
     reproducible: bool = False,
+    global_ranks: list[int] | None = None,
 ) -> _C.Comm:
     """Collective."""
+    if origin.current is not None and global_ranks is not None:
+        return origin.current.create_group(global_ranks, timeout, gpu, sharp, reproducible)
     # PyTorch's new_subgroups() gives groups of one rank the same name, and so the same keys.
     store = dist.HashStore() if size == 1 else store
     return _C.Comm.create(timeout, _log.descriptor(), store, rank, size, gpu, sharp, reproducible)
 
 
 def create_backend(
-    name: str, store: dist.Store, rank: int, size: int, timeout: timedelta, options: Any = None
+    name: str,
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    options: Any = None,
+    global_ranks: list[int] | None = None,
 ) -> Any:
     """Collective. Under another name than its own, it stages CUDA tensors through the host."""
     _compat.allocate_from_our_groups()
@@ -78,9 +87,10 @@ def create_backend(
         gpu.runtime.current_device() if gpu.runtime.is_initialized() else None,
         _C.Sharp(options.sharp_mode),
         options.is_reproducible,
+        global_ranks,
     )
     return extension.load().Backend(
-        name, comm.release(), timeout, options.is_reproducible, uses_gpu
+        name, comm.release(), rank, size, timeout, options.is_reproducible, uses_gpu
     )
 
 
@@ -88,8 +98,9 @@ def _create(group: Any, options: Any) -> Any:
     if options is not None and not _compat.is_backend_options(options):
         raise TypeError(f"pg_options must be fusecomm.torch.Options, not {type(options).__name__}")
     _compat.allow_monitored_barrier()
+    ranks = list(group.global_ranks_in_group or range(group.group_size))
     return create_backend(
-        "fusecomm", group.store, group.group_rank, group.group_size, group.timeout, options
+        "fusecomm", group.store, group.group_rank, group.group_size, group.timeout, options, ranks
     )
 
 

@@ -95,7 +95,10 @@ class TensorCommunicator(Inspectable):
         options = getattr(_compat.backends_of(ranks)[0], "options", None)
         timeout = _compat.timeout_of(options).total_seconds() if options else 0
         store = dist.PrefixStore("fusecomm-python", ranks.get_group_store())
-        native = create_comm(store, ranks.rank(), ranks.size(), timeout, ordinal, sharp)
+        members = _compat.global_ranks_of(ranks)
+        native = create_comm(
+            store, ranks.rank(), ranks.size(), timeout, ordinal, sharp, False, members
+        )
         made = TensorCommunicator(native, device)
         made.process_group, made.timeout = ranks, timeout
         return made
@@ -112,10 +115,10 @@ class TensorCommunicator(Inspectable):
         self.sum(total, label)
         return total.item()
 
-    def maximum(self, values: Iterable[int], label: str) -> list[int]:
+    def maximum(self, values: Iterable[int], label: str, timeout: float = 0) -> list[int]:
         numbers = array("q", values)
         at, count = numbers.buffer_info()
-        options = _C.CallOptions(label)
+        options = _C.CallOptions(label, None, timeout)
         self.native.all_reduce(at, at, count, _C.DType.INT64, _C.Op.MAX, False, options)
         return numbers.tolist()
 

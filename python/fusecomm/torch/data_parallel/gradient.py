@@ -229,6 +229,20 @@ class Gradient:
         self._precise = None
         self.set_averaged()
 
+    def state(self) -> tuple[bool, torch.Tensor | None]:
+        if self.parameter.grad is None:
+            return False, None
+        return self.is_local, self._precise
+
+    def load_state(self, is_local: bool, precise: torch.Tensor | None) -> None:
+        self.forget()
+        self.is_local, self._given = is_local, None
+        self._precise = None if precise is None else precise.to(self.parameter.device)
+        self.sparsity.note_dense()
+        self.watch()
+        if not is_local and not (self._view and self._sync.is_sharded):
+            self.set_averaged()
+
     # ---- Accumulating in float32. ----
 
     def precise(self) -> torch.Tensor:

@@ -119,10 +119,21 @@ class Reducer:
 
     def restart(self) -> None:
         """Collective, on a new communicator."""
+        self._step, self.tokens, self.averages_next_backward = None, None, False
         self.buckets.refresh()
         self.buckets.move(self.comm)
         self.drift.reset()
-        self._buffers_due = self.replicated.has_buffers
+
+    def state_between_steps(self) -> dict[str, Any]:
+        """What the next step depends on, beside the module, its gradients and error feedback."""
+        gradients = {each.name: each.state() for each in self.buckets.gradients.values()}
+        return {"buffers_due": self._buffers_due, "tokens": self.tokens, "gradients": gradients}
+
+    def load_state_between_steps(self, state: dict[str, Any]) -> None:
+        """Once the parameters have their gradients back."""
+        self._buffers_due, self.tokens = state["buffers_due"], state["tokens"]
+        for each in self.buckets.gradients.values():
+            each.load_state(*state["gradients"].get(each.name, (False, None)))
 
     # ---- Before backward. ----
 

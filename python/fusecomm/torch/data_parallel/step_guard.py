@@ -117,8 +117,6 @@ def _before_closure(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 def _before_step(optimizer: torch.optim.Optimizer, loss: Any) -> Any:
     parameters = parameters_of(optimizer)
-    for reducer in reducers_of(parameters):
-        reducer.recovery.check_optimizer(optimizer)
     _reduce_for(optimizer, parameters)
     for parameter in parameters if isinstance(optimizer, torch.optim.SparseAdam) else ():
         for reducer in reducers_of([parameter])[-1:] if parameter.grad is not None else ():

@@ -39,6 +39,7 @@ class TensorSync:
         """Collective."""
         self.parameters, self._names = list(named.values()), list(named)
         self.device, self._comm, self._options = self.parameters[0].device, comm, options
+        self.is_sharded = "sharding" in options
         self._on_gpu = self.device.type != "cpu"
         tensors = [(name, abi_count(p), abi_dtype(p.dtype)) for name, p in named.items()]
         stream = gpu.stream_of(self.device)

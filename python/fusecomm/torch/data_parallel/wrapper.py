@@ -232,19 +232,32 @@ class DataParallel(DistributedDataParallel):
     # ---- With survive=True. ----
 
     def steps(
-        self, stop: int, *state: Any, start: int = 0, min_ranks: int = 1, wait_seconds: float = 0
+        self,
+        stop: int | Callable[[], bool],
+        *state: Any,
+        start: int = 0,
+        min_ranks: int = 1,
+        wait_seconds: float = 0,
+        commit_every: int | None = None,
     ) -> Iterator[tuple[int, int, int]]:
         """Collective. For each step up to `stop`: its number, this rank's, and how many there are.
 
-        `state` is what a new rank needs beside the model: the optimizers, and anything else with a
-        state_dict(). With fewer than `min_ranks`, it waits for new ones. A rank that is silent but
-        not known to be dead is left out `wait_seconds` after the timeout; by default as long again.
+        `state` is what is rolled back beside the model: the optimizers, and anything else with a
+        state_dict(). The other options are those of fusecomm.torch.restartable() and steps().
         """
-        return self.reducer.recovery.steps(start, stop, state, min_ranks, wait_seconds)
+        return self.reducer.recovery.steps(
+            stop,
+            self,
+            *state,
+            start=start,
+            min_ranks=min_ranks,
+            wait_seconds=wait_seconds,
+            commit_every=commit_every,
+        )
 
     @property
     def is_step_dropped(self) -> bool:
-        """After the optimizer's step: whether a rank was lost, so that no weight has changed."""
+        """Whether a rank was lost in this turn of the loop, which will then be undone."""
         return self.reducer.recovery.is_step_dropped
 
     def register_comm_hook(self, *_: Any, **__: Any) -> None:

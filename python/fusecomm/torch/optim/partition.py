@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusecomm.torch.backend import origin
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.backend.step_hooks import parameters_of
 from fusecomm.torch.data_parallel import DataParallel
@@ -65,7 +66,6 @@ class Partition:
         self.shards: dict[torch.Tensor, Shard] = {}
         self.groups: list[ShardGroup] = []
         self.inner: Any = None
-        self.is_gathered = True  # Otherwise only their owners have the new weights.
 
     def parameters(self) -> list[torch.Tensor]:
         return parameters_of(self._outer)
@@ -80,7 +80,7 @@ class Partition:
         """Collective if parameters have been added, unfrozen or converted."""
         self.synchronize()
         if any(shard.is_converted() for shard in self.shards.values()):
-            return self.shard_anew(self.whole_state())
+            return self.shard_anew([self.whole_state()])
         groups, parameters = self._outer.param_groups, self.parameters()
         in_models = {p: each for each in self.models for p in each.reducer.buckets.gradients}
         known = in_models | {p: None for p in local_parameters(self.models) if p.requires_grad}
@@ -137,7 +137,8 @@ class Partition:
     def _group_of(self, model: DataParallel, parameters: set[torch.Tensor]) -> ShardGroup:
         policy, reducer = self.policy, model.reducer
         sharding = policy.sharding or reducer.comm.size
-        while reducer.recovery.survives and reducer.comm.size % sharding:
+        is_elastic = reducer.recovery.survives or origin.current and origin.current.has_changed_size
+        while is_elastic and reducer.comm.size % sharding:
             sharding -= 1
         whole = policy.granularity is Granularity.TENSORS
         options = SyncOptions(sharding=sharding, whole_tensors=whole)
@@ -252,9 +253,7 @@ class Partition:
             for group in groups:
                 group.gather(self.policy.overlap)
 
-        self.is_gathered = False
-        recovery = self.models[0].reducer.recovery
-        self.is_gathered = recovery.gather(gather, [shard.elements for shard in shards])
+        self.models[0].reducer.recovery.run(gather)
         return result
 
     # ---- Its state. ----
@@ -304,12 +303,11 @@ class Partition:
             own["state"] = gathered | {k: v for k, v in own["state"].items() if k not in shared}
         return {key: each for key, each in own.items() if key not in ("version", "owned")}
 
-    def shard_anew(self, whole_state: dict[str, Any]) -> None:
+    def shard_anew(self, files: list[dict[str, Any]]) -> None:
         """Collective."""
         self.shards, self.groups, self.inner = {}, [], None
         self._outer.state.clear()
-        self.load([whole_state])
-        self.is_gathered = True
+        self.load(files)
 
     def load(self, files: list[dict[str, Any]]) -> None:
         self.refresh()

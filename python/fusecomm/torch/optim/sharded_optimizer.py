@@ -86,7 +86,10 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         if any(each.reducer.recovery.survives for each in self._models) and (
             overlap or reduce_scatter or len(self._models) > 1
         ):
-            raise refusal("survive=True takes one model, and neither overlap nor reduce_scatter")
+            raise refusal(
+                "survive=True takes one model, and neither overlap nor reduce_scatter; use "
+                "fusecomm.torch.restartable instead"
+            )
         if reduce_scatter:
             assign_shared([(each.module, each.reducer.buckets) for each in self._models])
         make: Factory = functools.partial(optimizer_class, **defaults)
@@ -165,7 +168,6 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     @_compat.not_compiled
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Collective."""
-        self.reducer.recovery.check_optimizer(self)
         policy = self.partition.policy
         if policy.granularity is Granularity.NONE:
             arguments = [closure] if closure else []

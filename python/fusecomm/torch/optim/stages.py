@@ -30,6 +30,7 @@ class Stages:
         # From a training step until an optimizer's: the stages that have anything to train.
         self._training: tuple[int, ...] = ()
         self._groups = {tuple(range(comm.size)): comm}
+        self.count = comm.size
         if comm.size > 1:
             _extend_pytorchs_clipping()
 

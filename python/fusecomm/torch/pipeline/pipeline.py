@@ -92,7 +92,9 @@ class Pipeline:
         if not chunks or len(self._replicated) not in (0, len(chunks)):
             raise ValueError("give at least one chunk, and wrap either all or none in DataParallel")
         if any(chunk.reducer.recovery.survives for chunk in self._replicated):
-            raise ValueError("a Pipeline cannot go on without a stage, so leave survive=True out")
+            raise ValueError(
+                "for a Pipeline, use fusecomm.torch.restartable instead of survive=True"
+            )
         if micro_batches is not None and micro_batches < 1:
             raise ValueError("there must be at least one micro-batch")
         if tied_parameter is not None and not tied:
@@ -145,6 +147,10 @@ class Pipeline:
         self._stages = Stages(comm, self._chunks, counted_elsewhere)
         self._stages.claim_chunks()
         self._training: list[int] = []  # The stages that have trainable parameters.
+
+    @property
+    def chunks(self) -> list[torch.nn.Module]:
+        return list(self._chunks)
 
     def _agree(self, **settings: object) -> None:
         for rank, theirs in enumerate(self._comm.all_gather(settings)):

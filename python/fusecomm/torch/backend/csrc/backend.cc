@@ -4,6 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "excuses.h"
+
 namespace fusecomm::pytorch {
 namespace {
 
@@ -64,6 +66,12 @@ double Patience() {
   }
 }
 
+// PyTorch has no way to renumber a group, and scripts hold on to theirs.
+struct GroupNumbers : c10d::ProcessGroup {
+  static constexpr auto kRank = &GroupNumbers::rank_;
+  static constexpr auto kSize = &GroupNumbers::size_;
+};
+
 // Splits are rows; none means equal ones.
 Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ranks) {
   const int64_t rows = tensor.size(0);
@@ -80,9 +88,9 @@ Counts SplitCounts(const at::Tensor& tensor, std::vector<int64_t> splits, int ra
 
 }  // namespace
 
-Backend::Backend(std::string name, fusecomm_comm* comm, std::chrono::milliseconds timeout,
-                 bool reproducible, bool has_gpu)
-    : c10d::Backend(fusecomm_comm_rank(comm), fusecomm_comm_size(comm)),
+Backend::Backend(std::string name, fusecomm_comm* comm, int rank, int size,
+                 std::chrono::milliseconds timeout, bool reproducible, bool has_gpu)
+    : c10d::Backend(rank, size),
       comm_(comm),
       // A split copies them, and must ask for SHARP itself.
       options_(
@@ -96,6 +104,15 @@ Backend::~Backend() { Close(); }
 fusecomm_comm* Backend::Comm() const {
   TORCH_CHECK(comm_ != nullptr, "fusecomm: the process group has been destroyed");
   return comm_;
+}
+
+void Backend::Reconnect(c10d::ProcessGroup& group, fusecomm_comm* comm) {
+  Close();
+  comm_ = comm;
+  pool_ = std::make_shared<Pool>();
+  const_cast<int&>(rank_) = const_cast<int&>(group.*GroupNumbers::kRank) = fusecomm_comm_rank(comm);
+  const_cast<int&>(size_) = const_cast<int&>(group.*GroupNumbers::kSize) = fusecomm_comm_size(comm);
+  if (eager_device_) eagerConnectSingleDevice(*eager_device_);
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
@@ -123,7 +140,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
       .reproducible = ours->reproducible ? 1 : 0};
   fusecomm_comm* group = nullptr;
   Check(fusecomm_comm_create_group(Comm(), ranks.data(), ranks.size(), &given, &group));
-  const auto made = c10::make_intrusive<Backend>(getBackendName(), group, options->timeout,
+  const auto made = c10::make_intrusive<Backend>(getBackendName(), group, fusecomm_comm_rank(group),
+                                                 fusecomm_comm_size(group), options->timeout,
                                                  ours->reproducible, has_gpu_);
   if (eager_device_) made->eagerConnectSingleDevice(*eager_device_);
   last_split_ = {store, c10::weak_intrusive_ptr<c10d::Backend>(made)};
@@ -143,8 +161,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   fusecomm_comm* shrunk = nullptr;
   Check(fusecomm_comm_exclude(Comm(), ranks.data(), ranks.size(), 0, &given, &shrunk));
   const auto made = c10::make_intrusive<Backend>(
-      getBackendName(), shrunk, timeout, static_cast<const GroupOptions&>(*options_).reproducible,
-      has_gpu_);
+      getBackendName(), shrunk, fusecomm_comm_rank(shrunk), fusecomm_comm_size(shrunk), timeout,
+      static_cast<const GroupOptions&>(*options_).reproducible, has_gpu_);
   TORCH_CHECK(made->getSize() == size_ - std::ssize(ranks), "fusecomm: only ", made->getSize(),
               " ranks are left, so more are lost than those that were to be excluded");
   if (eager_device_) made->eagerConnectSingleDevice(*eager_device_);
@@ -219,6 +237,14 @@ Handle Backend::Start(OpType type, std::chrono::milliseconds timeout, Body body)
   std::unique_lock lock(mutex_);
   const bool coalescing = coalesced_ != nullptr;
   auto work = coalescing ? coalesced_ : NewWork(type, timeout);
+  const bool is_excused = !coalescing && Excuses::Cover(type);
+  if (is_excused) work->state().ExcuseLoss();
+  TORCH_CHECK(
+      is_excused || !Excuses::is_outside,
+      "fusecomm: this process is yet to join its job in steps(), so until then no other rank "
+      "takes part in its calls. Use fusecomm.torch.restartable, or leave the call out where "
+      "FUSECOMM_JOIN is set");
+  if (Excuses::is_outside) fusecomm_comm_abort(Comm(), "this process is yet to join its job");
   Calls calls(Comm(), work->state(),
               timeout.count() > 0 && coalescing ? timeout : work->getTimeout());
   body(calls, work->state());

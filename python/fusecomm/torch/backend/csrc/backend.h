@@ -3,6 +3,7 @@
 
 #include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "calls.h"
 #include "gloo_layout.h"
@@ -29,11 +30,14 @@ class Backend final : public c10d::Backend {
   using TensorLists = std::vector<Tensors>;
 
   // Owns `comm`. Without `has_gpu`, CUDA tensors go through the host, as they do in Gloo.
-  Backend(std::string name, fusecomm_comm* comm, std::chrono::milliseconds timeout,
-          bool reproducible, bool has_gpu);
+  Backend(std::string name, fusecomm_comm* comm, int rank, int size,
+          std::chrono::milliseconds timeout, bool reproducible, bool has_gpu);
   ~Backend();
 
   fusecomm_comm* Comm() const;
+  // Owns `comm`, and gives its rank and size to itself and to `group`. No other thread may use
+  // them.
+  void Reconnect(c10d::ProcessGroup& group, fusecomm_comm* comm);
 
   const std::string getBackendName() const { return options_->backend; }
   c10::intrusive_ptr<Options> getBackendOptions() { return options_; }
@@ -124,7 +128,7 @@ class Backend final : public c10d::Backend {
       nullptr, c10::intrusive_ptr<c10d::Backend>()};
   c10::intrusive_ptr<Options> options_;
   const bool has_gpu_;
-  const std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
+  std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
   uint64_t calls_ = 0;
   std::chrono::milliseconds extra_timeout_{};  // For the next call.
   c10::intrusive_ptr<Work> coalesced_;

@@ -10,6 +10,8 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "excuses.h"
+
 namespace fusecomm::pytorch {
 namespace {
 
@@ -45,9 +47,15 @@ class FinishedWorks {
   std::vector<std::shared_ptr<WorkState>> works_;
 };
 
-std::exception_ptr FailureOf(const char* message) {
-  return std::make_exception_ptr(
-      c10::DistBackendError({"", __FILE__, __LINE__}, std::string("fusecomm: ") + message));
+bool IsLoss(fusecomm_status status) {
+  return status == FUSECOMM_PEER_LOST || status == FUSECOMM_TIMEOUT || status == FUSECOMM_ABORTED;
+}
+
+// PyTorch wraps the error in others, so only its text can tell the status.
+std::exception_ptr FailureOf(fusecomm_status status, const char* message) {
+  return std::make_exception_ptr(c10::DistBackendError(
+      {"", __FILE__, __LINE__},
+      c10::str("fusecomm: ", message, " [", fusecomm_status_name(status), "]")));
 }
 
 template <typename Stream>
@@ -73,7 +81,7 @@ void CheckAlike(const std::vector<at::Tensor>& tensors) {
 }  // namespace
 
 void Check(fusecomm_status status) {
-  if (status != FUSECOMM_OK) std::rethrow_exception(FailureOf(fusecomm_last_error()));
+  if (status != FUSECOMM_OK) std::rethrow_exception(FailureOf(status, fusecomm_last_error()));
 }
 
 void CheckSignals() {
@@ -217,7 +225,7 @@ void WorkState::OnCompletion(fusecomm_status status, const char* message, void* 
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(in_callback, true)] { in_callback = outer; });
   std::unique_lock lock(state.mutex_);
-  if (status != FUSECOMM_OK && !state.failure_) state.failure_ = FailureOf(message);
+  if (status != FUSECOMM_OK && !state.failure_) state.failure_ = FailureOf(status, message);
   state.has_timed_out_ |= status == FUSECOMM_TIMEOUT;
   const bool last = ++state.completions_ == state.requests_.size();
   try {
@@ -256,6 +264,17 @@ c10::intrusive_ptr<c10::ivalue::Future> WorkState::FutureResult() {
   return future_result_;
 }
 
+bool WorkState::Excuse(fusecomm_status status) {
+  if (!excuses_loss_ || !IsLoss(status)) return false;
+  Excuses::were_used = was_excused_ = true;
+  const c10::InferenceMode any_tensor_may_be_written;
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (const at::Tensor& result : results_) {
+    if (result.is_floating_point() && !result.is_sparse()) result.fill_(NAN);
+  }
+  return true;
+}
+
 void WorkState::WaitOnHost(std::chrono::milliseconds timeout) {
   const bool limited = timeout.count() > 0;
   const Clock::time_point deadline = limited ? Clock::now() + timeout : Clock::time_point();
@@ -269,11 +288,12 @@ void WorkState::WaitOnHost(std::chrono::milliseconds timeout) {
     while ((status = fusecomm_wait_for(request, slice())) == FUSECOMM_PENDING) {
       if (slice() == 0)
         std::rethrow_exception(FailureOf(
+            FUSECOMM_TIMEOUT,
             c10::str("the wait timed out after ", timeout.count(), " ms; the operation goes on")
                 .c_str()));
       CheckSignals();
     }
-    Check(status);
+    if (!Excuse(status)) Check(status);
   }
   waited_ = true;
 }
@@ -283,8 +303,10 @@ void WorkState::WaitOnHost(std::chrono::milliseconds timeout) {
 void WorkState::WaitOnStream() {
   const c10::impl::VirtualGuardImpl runtime(device_.type());
   const c10::Stream current = runtime.getStream(device_);
-  for (fusecomm_request* request : requests_)
-    Check(fusecomm_stream_wait(request, CurrentStream(device_)));
+  for (fusecomm_request* request : requests_) {
+    const fusecomm_status status = fusecomm_stream_wait(request, CurrentStream(device_));
+    if (!Excuse(status)) Check(status);
+  }
   if (copied_) copied_->block(current);
   std::vector<at::Tensor> held;
   {
@@ -302,7 +324,7 @@ void WorkState::WaitOnStream() {
 void WorkState::Wait(std::chrono::milliseconds timeout) {
   if (device_.is_cpu() || timeout.count() > 0) WaitOnHost(timeout);
   if (!device_.is_cpu()) WaitOnStream();
-  if (!subscribed_) return;
+  if (!subscribed_ || was_excused_) return;
   FinishedWorks::Clear();
   if (const std::exception_ptr failed = failure()) std::rethrow_exception(failed);
 }
@@ -310,9 +332,9 @@ void WorkState::Wait(std::chrono::milliseconds timeout) {
 bool WorkState::IsDone() {
   for (fusecomm_request* request : requests_) {
     int done = 0;
-    if (fusecomm_test(request, &done) != FUSECOMM_OK) {
+    if (const fusecomm_status status = fusecomm_test(request, &done); status != FUSECOMM_OK) {
       const std::scoped_lock lock(mutex_);
-      if (!failure_) failure_ = FailureOf(fusecomm_last_error());
+      if (!failure_) failure_ = FailureOf(status, fusecomm_last_error());
     }
     if (done == 0) return false;
   }

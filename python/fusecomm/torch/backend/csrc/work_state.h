@@ -55,6 +55,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   void Profile(std::string title) { title_ = std::move(title); }
   void BeginSpan(at::TensorList tensors);
 
+  void ExcuseLoss() { excuses_loss_ = true; }
+
   void Launch();
 
   // ---- After it. ----
@@ -78,6 +80,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   void CompleteFuture();
   void CompleteFutureResult();
   void RunEpilogue();
+  bool Excuse(fusecomm_status status);
   void WaitOnHost(std::chrono::milliseconds timeout);
   void WaitOnStream();
   void OnSideStream(const std::function<void(c10::Stream)>& work);
@@ -101,6 +104,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<c10::ivalue::Future> future_result_;
   bool has_timed_out_ = false;
+  bool excuses_loss_ = false;
+  bool was_excused_ = false;
 };
 
 }  // namespace fusecomm::pytorch

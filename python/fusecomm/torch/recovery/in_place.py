@@ -1,0 +1,228 @@
+"""DataParallel(survive=True): the same commits, but what the script has built is repaired in place.
+
+A loop cannot catch what its body raises. So after a loss the rest of that turn needs no other rank,
+and the job rolls back before the next.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fusecomm import _C
+from fusecomm.torch.backend import extension, gpu
+from fusecomm.torch.backend.communicator import TensorCommunicator
+from fusecomm.torch.backend.errors import Error, refusal
+from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.data_parallel.recovery import Recovery
+from fusecomm.torch.data_parallel.reducer import Reducer
+from fusecomm.torch.optim.sharded_optimizer import ShardedOptimizer
+from fusecomm.torch.recovery import newcomer, process_groups, restart
+from fusecomm.torch.recovery.between_calls import go_on_from_now
+from fusecomm.torch.recovery.commits import Reader
+from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
+from fusecomm.torch.recovery.loop import Call, Loop, NewRankError, Stop
+from fusecomm.torch.recovery.parts import Shards, flattened
+
+
+def _inner(optimizer: Any) -> Any:
+    return optimizer.partition.inner if isinstance(optimizer, ShardedOptimizer) else optimizer
+
+
+def _describe(each: Any) -> object:
+    policy = each.partition.policy if isinstance(each, ShardedOptimizer) else None
+    return type(_inner(each)).__name__, policy
+
+
+class _UnderRestarts(Recovery):
+    def steps(self, stop: Stop, *objects: Any, **options: Any) -> Iterator[tuple[int, int, int]]:
+        return restart.steps(
+            stop, *objects, start=options["start"], commit_every=options["commit_every"]
+        )
+
+
+def recovery_of(model: DataParallel) -> Recovery:
+    return InPlace(model) if restart.current is None else _UnderRestarts()
+
+
+class InPlace(Recovery):
+    survives = True
+
+    def __init__(self, model: DataParallel) -> None:
+        reducer = model.reducer
+        self._reducer: Reducer = weakref.proxy(reducer)
+        layout = [
+            (n, t.shape, t.dtype)
+            for n, t in reducer.module.state_dict().items()
+            if torch.is_tensor(t)
+        ]
+        buckets = reducer.buckets
+        self._plan = layout, buckets.options, buckets.tunes, reducer.replicated.has_buffers
+        is_world = model.process_group is dist.group.WORLD
+        self._groups = process_groups.ProcessGroups() if is_world else None
+        self._loop: Loop | None = None
+        self._is_in_loop = False
+        self._calls = self._latest_count = 0  # Of steps(): here, and on the rank that is furthest.
+        self._is_new = newcomer.is_outside()  # Until it has the job's state.
+        self._must_regroup = self._must_roll_back = self._is_new
+        self._awaited: Call | None = None  # The others are in that call, which is still ahead here.
+        self._compares_rates = False
+
+    @property
+    def is_step_dropped(self) -> bool:  # type: ignore[override]
+        is_excused = self._is_in_loop and extension.load().has_excused()
+        return self._loop is not None and self._must_roll_back or is_excused
+
+    # ---- During a step. ----
+
+    def run(self, work: Callable[[], object], *, decides_step: bool = False) -> None:
+        if not self._is_in_loop:
+            work()
+            return
+        try:
+            if not self.is_step_dropped:
+                work()
+                if decides_step:
+                    gpu.check(self._reducer.comm.device)
+        except Error as error:
+            self._note(error)
+        if decides_step and self.is_step_dropped:
+            self._fail("a call of a process group has failed")
+            self._reducer.drop_step()
+
+    def _note(self, error: Error) -> None:
+        if not is_loss(error):
+            raise error
+        self._fail(str(error), is_failure=not isinstance(error, NewRankError))
+
+    def _fail(self, cause: str, is_failure: bool = True) -> None:
+        assert self._loop is not None
+        if not self._must_regroup:
+            self._must_regroup = self._must_roll_back = True
+            self._loop.job.abort(cause, is_failure)
+            if self._groups is not None:
+                process_groups.abort_all()
+
+    # ---- Between steps. ----
+
+    def steps(self, stop: Stop, *objects: Any, **options: Any) -> Iterator[tuple[int, int, int]]:
+        given = list(flattened(objects))
+        if any(isinstance(_inner(each), torch.optim.LBFGS) for each in given):
+            raise refusal(
+                "survive=True cannot drop a step of LBFGS halfway; use fusecomm.torch.restartable"
+            )
+        loop = self._loop = self._loop or self._begin(given)
+        job = loop.job
+        job.min_ranks, job.wait_seconds = options["min_ranks"], options["wait_seconds"]
+        loop.enter(stop, options["start"], options["commit_every"])
+        loop.state.register(given)
+        self._calls += 1
+        if self._awaited not in (None, loop.call):
+            return
+        watch = loop.state.watch_optimizers()
+        try:
+            while self._meet(loop):
+                loop.step, self._is_in_loop = loop.step + 1, True
+                self._excuse(reductions=True)
+                yield loop.step - 1, job.comm.rank, job.comm.size
+                if self.is_step_dropped:
+                    self._fail("a call of a process group has failed")
+        finally:
+            watch.remove()
+            self._is_in_loop = False
+            self._excuse(reductions=self._awaited is not None)
+
+    def _excuse(self, reductions: bool) -> None:
+        if self._groups is not None:
+            extension.load().excuse(reductions, is_outside=self._is_new)
+
+    def _begin(self, objects: list[Any]) -> Loop:
+        comm, plan = self._reducer.comm, repr((self._plan, list(map(_describe, objects))))
+        timeout = comm.timeout or default_timeout()
+        if self._is_new:
+            ordinal = gpu.ordinal_of(self._reducer.buckets.device())
+            comm = TensorCommunicator(newcomer.join(plan, timeout, ordinal), comm.device)
+        job = Job(comm, timeout, self._is_new)
+        if self._groups is not None:
+            job.listen(plan)
+        return Loop(job)
+
+    def _meet(self, loop: Loop) -> bool:
+        """Whether there is another step to take in this call."""
+        self._is_in_loop = False
+        while True:
+            if self._must_regroup:
+                try:
+                    loop.job.regroup()
+                except Error as error:
+                    if not is_loss(error):
+                        _C.give_up()
+                    raise
+                self._must_regroup, self._awaited = False, None
+            try:
+                if self._must_roll_back and not self._roll_back(loop):
+                    return False
+                self._compare_rates(loop)
+                is_done = loop.is_done()
+                loop.check(must_commit=is_done)
+                return not is_done
+            except Error as error:
+                self._note(error)
+
+    def _compare_rates(self, loop: Loop) -> None:
+        if self._compares_rates:
+            rates = [
+                float(g.get("lr") or 0) for each in loop.state.optimizers for g in each.param_groups
+            ]
+            own = zlib.crc32(repr(rates).encode())
+            most, least = loop.job.comm.maximum([own, -own], "the learning rates")
+            if most != -least:
+                raise refusal("the ranks' learning rates differ; give steps() the scheduler too")
+
+    # ---- Rolling back. ----
+
+    def _catch_up(self, loop: Loop) -> bool:
+        """Collective. Whether this rank is in the latest call of steps() that any rank has come to."""
+        job = loop.job
+        calls = job.comm.all_gather((0, None) if self._is_new else (self._calls, loop.call))
+        count, latest = max(calls, key=lambda each: each[0])
+        if count == 0:
+            raise Error(
+                "every rank that had the model has died; restart from a checkpoint", "state lost"
+            )
+        self._compares_rates = self._compares_rates or (0, None) in calls
+        (self._compares_rates,) = map(bool, job.comm.maximum([self._compares_rates], "new ranks"))
+        self._awaited = None if latest == loop.call else latest
+        # Its script is about to go through the ends of past epochs, and may well save the model.
+        reader = Reader(job, is_alone=self._is_new and self._awaited is not None)
+        loop.state.restore(reader, lambda _: self._is_new and self._awaited is not None)
+        self._latest_count = count
+        return self._awaited is None
+
+    def _roll_back(self, loop: Loop) -> bool:
+        """Collective. False if this rank must first come to a later call of steps()."""
+        if self._awaited is None and not self._catch_up(loop):
+            return False
+        job, reducer = loop.job, self._reducer
+        self._awaited, self._calls = None, self._latest_count
+        if self._groups is not None:
+            self._groups.repair(job)
+        reducer.comm = job.comm
+        reducer.restart()
+        for part in loop.state.parts:
+            if isinstance(part, Shards):
+                part.has_new_communicator = True
+        reader = Reader(job)
+        if reader.ranks and reader.header[0] == loop.call:
+            loop.state.restore(reader)
+            loop.note_rolled_back(reader.header[1])
+        else:
+            go_on_from_now(loop, reader, self._is_new)
+        self._must_roll_back = self._is_new = False
+        self._excuse(reductions=False)
+        if job.comm.rank == 0:
+            logger.warning("step %d goes on with %d ranks", loop.step, job.comm.size)
+        return True

@@ -1,0 +1,292 @@
+"""restartable() and steps(): after a death, the user's function is called again, and rolled back."""
+
+import contextlib
+import functools
+import gc
+import math
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch.distributed as dist
+
+from fusecomm import _C
+from fusecomm.torch import _compat
+from fusecomm.torch.backend import create_comm, extension, origin
+from fusecomm.torch.backend.communicator import TensorCommunicator
+from fusecomm.torch.backend.errors import Error, refusal
+from fusecomm.torch.data_parallel import DataParallel
+from fusecomm.torch.recovery import newcomer, process_groups
+from fusecomm.torch.recovery.commits import Reader
+from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
+from fusecomm.torch.recovery.loop import Loop, NewRankError, Stop, comes_after
+from fusecomm.torch.recovery.store import LazyStore
+
+_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_calls: Counter[str] = Counter()
+# PyTorch's groups hold only the C++ half of a store, and may outlive the run.
+_stores: list[dist.Store] = []
+
+
+def _destroy_process_groups() -> None:
+    if dist.is_initialized():
+        process_groups.abort_all()
+        dist.destroy_process_group()
+    _compat.forget_process_groups()
+
+
+class Run:
+    """One call of a restartable function, with all its attempts."""
+
+    def __init__(self, name: str, min_ranks: int | None, wait_seconds: float) -> None:
+        if min_ranks is not None and min_ranks < 1:
+            raise ValueError(f"min_ranks is {min_ranks}; it must be at least 1")
+        _calls[name] += 1
+        self._plan = f"{name}, call {_calls[name]}"
+        self._min_ranks, self._wait_seconds = min_ranks, wait_seconds
+        self.job: Job | None = None  # From the first init_process_group() on.
+        self.has_restarted = False
+        self._loop: Loop | None = None
+        self.must_roll_back = False
+        self._outer_group: tuple[str, timedelta] | None = None  # If the caller has made one.
+
+    # ---- The default process group. ----
+
+    def _begin(self, comm: TensorCommunicator, timeout: float, is_new: bool) -> Job:
+        origin.current = self.job = job = Job(comm, timeout, is_new)
+        job.min_ranks, job.wait_seconds = self._min_ranks, self._wait_seconds
+        job.listen(self._plan)
+        return job
+
+    def _known_place(self, *_: int) -> _compat.Place | None:
+        if not self.has_restarted or self.job is None:
+            return None
+        return _stores[-1], self.job.comm.rank, self.job.comm.size
+
+    def _on_default_group(self, place: _compat.Place, _: str, timeout: timedelta) -> _compat.Place:
+        store, rank, size = place
+        seconds = timeout.total_seconds()
+        if self.job is None:
+            _stores.append(store)
+            own = create_comm(
+                dist.PrefixStore("fusecomm-job", store), rank, size, seconds, None, _C.Sharp.OFF
+            )
+            self._begin(TensorCommunicator(own), seconds, is_new=False)
+        else:
+            self.job.timeout = seconds
+        return self._known_place() or place
+
+    def _start(self) -> None:
+        if dist.is_initialized():
+            world = TensorCommunicator.of()
+            self._outer_group = (
+                dist.get_backend(),
+                timedelta(seconds=world.timeout or default_timeout()),
+            )
+        if newcomer.is_outside():
+            _destroy_process_groups()
+            extension.load().excuse(reductions=False, is_outside=False)
+            native = newcomer.join(self._plan, default_timeout())
+            self._begin(TensorCommunicator(native), default_timeout(), is_new=True)
+        elif self._outer_group is not None:
+            self._begin(world, self._outer_group[1].total_seconds(), is_new=False)
+
+    def _restart(self, job: Job) -> None:
+        self.has_restarted = True
+        self.must_roll_back = job.snapshots.info(job.comm.native)[0] > 0
+        os.environ.update(RANK=str(job.comm.rank), WORLD_SIZE=str(job.comm.size))
+        _stores[:] = [LazyStore(job)]
+        if self._outer_group is not None:
+            dist.init_process_group(self._outer_group[0], timeout=self._outer_group[1])
+
+    # ---- Attempts. ----
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        global current
+        if current is not None:
+            raise refusal("a restartable function cannot call another")
+        self._start()
+        undo = _compat.take_over_start_up(self._known_place, self._on_default_group)
+        current = self
+        gc.freeze()  # What the imports have made would slow every collection after a death.
+        try:
+            return self._attempts(function)
+        finally:
+            gc.unfreeze()
+            undo()
+            current = self._loop = None
+            if self.job is not None:
+                self.job.stop_listening()
+                self.job.snapshots = _C.Snapshots()
+            # Later groups of this world still cannot count on the first store.
+            origin.current = self.job if self.has_restarted and dist.is_initialized() else None
+
+    def _attempts(self, function: Callable[[], _Result]) -> _Result:
+        excepthook = sys.excepthook
+        must_regroup = self.job is not None and self.job.full_size == 0
+        own_error: BaseException | None = None
+        result: Any = None
+        while True:
+            if must_regroup and self._regroup(own_error):
+                break
+            own_error = None
+            try:
+                if must_regroup and self.job is not None:
+                    sys.excepthook = excepthook  # Each init_process_group() would add a prefix.
+                    self._restart(self.job)
+                try:
+                    result = function()
+                except SystemExit as leaving:
+                    if leaving.code:
+                        raise
+                    result = leaving
+                self._finish()
+                break
+            except (Exception, SystemExit) as error:
+                if self.job is None:
+                    raise
+                own_error = None if is_loss(error) else error
+                cause = f"{type(error).__name__}: {error}"
+                self.job.abort(cause, is_failure=not isinstance(error, NewRankError))
+                traceback.clear_frames(error.__traceback__)
+            must_regroup = True
+        if isinstance(result, SystemExit):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def _finish(self) -> None:
+        """A rank that left at once would be missing if another died before it had finished."""
+        if (job := self.job) is not None:
+            job.comm.maximum([0], "the end of a restartable function", math.inf)
+            job.has_finished = True
+            job.comm.maximum([0], "leaving", job.timeout)
+
+    def _regroup(self, own_error: BaseException | None) -> bool:
+        """Whether it turns out that all ranks had finished."""
+        job, self._loop = self.job, None
+        assert job is not None
+        _destroy_process_groups()
+        gc.collect()  # The old model's memory goes before the new one's comes.
+        try:
+            job.regroup(
+                None if own_error is None else "".join(traceback.format_exception(own_error))
+            )
+        except Error as error:
+            if job.has_finished:
+                return True
+            if not is_loss(error):  # A rank that was left out may well be replaced.
+                _C.give_up()
+            if own_error is not None:
+                raise own_error from own_error.__cause__
+            raise
+        return job.has_finished
+
+    # ---- Steps. ----
+
+    @property
+    def loop(self) -> Loop:
+        if self.job is None:
+            raise refusal("call init_process_group() before steps()")
+        self._loop = self._loop or Loop(self.job)
+        return self._loop
+
+    def read_commit(self) -> Reader | None:
+        """Collective. None unless this attempt is yet to roll back."""
+        return Reader(self.loop.job) if self.must_roll_back else None
+
+    def note_rolled_back(self, step: int) -> None:
+        self.must_roll_back = False
+        self.loop.note_rolled_back(step)
+        if self.loop.job.comm.rank == 0:
+            logger.warning("step %d goes on with %d ranks", step, self.loop.job.comm.size)
+
+    def roll_back(self) -> bool:
+        """Collective. False if the last commit was made in a later call of steps()."""
+        if (reader := self.read_commit()) is None:
+            return True
+        loop = self.loop
+        call, step = reader.header
+        # The script has then resumed by itself, from a checkpoint that is later.
+        is_outdated = comes_after(loop.call, call)
+        loop.state.restore(reader, lambda _: not is_outdated)
+        if is_outdated or call == loop.call:
+            self.note_rolled_back(loop.step if is_outdated else step)
+        return not self.must_roll_back
+
+    def steps(
+        self, stop: Stop, objects: tuple[Any, ...], start: int, commit_every: int | None
+    ) -> Iterator[tuple[int, int, int]]:
+        loop = self.loop
+        loop.enter(stop, start, commit_every)
+        loop.state.register(objects)
+        loop.state.check_schedulers()
+        if not self.roll_back():
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(loop.state.watch_optimizers().remove)
+            while not loop.is_done():
+                loop.check()
+                loop.step += 1
+                yield loop.step - 1, loop.job.comm.rank, loop.job.comm.size
+
+
+current: Run | None = None
+
+
+@overload
+def restartable(function: Callable[_Parameters, _Result], /) -> Callable[_Parameters, _Result]: ...
+
+
+@overload
+def restartable(
+    *, min_ranks: int | None = None, wait_seconds: float = 0
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]: ...
+
+
+def restartable(
+    function: Any = None, /, *, min_ranks: int | None = None, wait_seconds: float = 0
+) -> Any:
+    """Decorates a function that calls init_process_group() and trains, in a loop over steps().
+
+    When a rank dies or a new one comes, the function is called again, in the same process.
+
+    Args:
+        min_ranks: With at least so many, the job goes on without waiting for a replacement. By
+            default it waits for one, up to the timeout, unless it knows that none can come.
+        wait_seconds: A rank that is silent, but not known to be dead, is left out this long after
+            the timeout. By default, as long again.
+    """
+    if function is None:
+        return functools.partial(restartable, min_ranks=min_ranks, wait_seconds=wait_seconds)
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        name = getattr(function, "__qualname__", "a function")
+        return Run(name, min_ranks, wait_seconds).call(lambda: function(*arguments, **keywords))
+
+    return run
+
+
+def steps(
+    stop: Stop, *objects: Any, start: int = 0, commit_every: int | None = None
+) -> Iterator[tuple[int, int, int]]:
+    """Collective. For each step: its number, this rank's, and how many ranks there are.
+
+    After a restart it puts `objects` back as they were at the last commit, and goes on from there.
+
+    Args:
+        stop: The step to stop before, or a function that says whether to stop.
+        objects: Models, optimizers, a Pipeline, and anything else with a state_dict().
+        start: The first step. A later call goes on counting.
+        commit_every: In steps. By default, commits take about 2% of the time.
+    """
+    if current is not None:
+        return current.steps(stop, objects, start, commit_every)
+    for each in objects:
+        if isinstance(each, DataParallel) and each.reducer.recovery.survives:
+            return each.steps(stop, *objects, start=start, commit_every=commit_every)
+    raise refusal("steps() works only inside a function with @fusecomm.torch.restartable")

@@ -1,6 +1,10 @@
-"""The time from a rank's death to the next finished step, beside torchrun's restart on Gloo, and
-what survive=True costs a step without a fault. Run it with no arguments."""
+"""The time from a rank's death to the next new step, and what commits cost without a fault.
 
+Run it with "small" or "gpt2". The peers are torchrun's restart on Gloo, and torchft.
+"""
+
+import contextlib
+import functools
 import itertools
 import os
 import re
@@ -10,100 +14,218 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
+from typing import Any, NamedTuple
 
-RANKS, FATAL_STEP, RUNS = 4, 10, 3
+import torch
+import torch.distributed as dist
 
 
-def train(kind: str, folder: Path) -> None:
-    import torch
-    import torch.distributed as dist
+class Setting(NamedTuple):
+    ranks: int
+    runs: int
+    commit_every: int  # For the time to recover and for the cost alike.
+    first_fatal_step: int  # By then a spare has done its imports.
+    intervals: int  # Of `commit_every` steps, with and without commits.
 
+
+SETTINGS = {"small": Setting(4, 5, 10, 100, 60), "gpt2": Setting(2, 3, 12, 12, 3)}
+HEARTBEATS_MS = (100, 300)  # torchft's best is one of these timeouts; its default is 5,000.
+Step = Callable[[], None]
+
+
+def make(model_name: str, wrap: Callable[[Any], Any]) -> tuple[Any, Any, Callable[[], Any]]:
+    """A model, its optimizer, and what gives a loss."""
+    if model_name == "gpt2":
+        from torch.distributed.fsdp import fully_shard
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        with torch.device("meta"):
+            model = GPT2LMHeadModel(GPT2Config())
+        for each in (*model.transformer.h, model):
+            fully_shard(each)
+        model.to_empty(device="cpu").init_weights()
+        words = torch.randint(50257, (1, 128))
+        return model, torch.optim.AdamW(model.parameters(), fused=True), lambda: model(words, labels=words).loss
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     from gpt import Config, Part, loss_of
 
-    if kind != "gloo":
-        from fusecomm.torch import DataParallel
-
-    config = Config(layers=2, width=128, context=64)
-    tokens = torch.randint(256, (3, config.context + 1))
-
-    def take_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
-        loss_of(model(tokens[:, :-1]), tokens[:, 1:]).backward()
-        optimizer.step()
-
-    def perhaps_die(step: int, rank: int) -> None:
-        if (step, rank) == (FATAL_STEP, 1) and not (folder / "died").exists():
-            (folder / "died").touch()
-            print(f"died {time.monotonic()}", flush=True)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    if kind == "gloo":
-        # The agent's store outlives an attempt, and would hand Gloo the addresses of the last.
-        store, rank, size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        ddp = torch.nn.parallel.DistributedDataParallel(Part(config))
-        optimizer = torch.optim.Adam(ddp.parameters())
-        # At its best: it resumes at the very step, and is spared reading a checkpoint.
-        for step in range(FATAL_STEP if (folder / "died").exists() else 0, FATAL_STEP + 3):
-            perhaps_die(step, rank)
-            take_step(ddp, optimizer)
-            print(f"finished {step} {time.monotonic()}", flush=True)
-        return
-
-    dist.init_process_group("fusecomm")
-    model = DataParallel(Part(config), survive=True)
-    optimizer = torch.optim.Adam(model.parameters())
-    if kind == "survive":
-        for step, rank, _ in model.steps(FATAL_STEP + 3, optimizer):
-            perhaps_die(step, rank)
-            take_step(model, optimizer)
-            if not model.is_step_dropped:
-                print(f"finished {step} {time.monotonic()}", flush=True)
-        return
-
-    plain = DataParallel(Part(config))
-    plain_optimizer = torch.optim.Adam(plain.parameters())
-    on: list[float] = []
-    off: list[float] = []
-    for block in range(100):
-        for times in (on, off):
-            steps = model.steps(10 * (block + 1), optimizer) if times is on else range(10)
-            marks = []
-            for _ in steps:
-                marks.append(time.perf_counter())
-                take_step(*((model, optimizer) if times is on else (plain, plain_optimizer)))
-            times += [later - earlier for earlier, later in itertools.pairwise(marks)]
-    if dist.get_rank() == 0:
-        with_it, without = statistics.median(on), statistics.median(off)
-        print(f"a step of {without * 1e3:.2f} ms on 2 ranks: {with_it / without - 1:+.1%}")
+    model, tokens = wrap(Part(Config(layers=2, width=128, context=64))), torch.randint(256, (3, 65))
+    return model, torch.optim.Adam(model.parameters()), lambda: loss_of(model(tokens[:, :-1]), tokens[:, 1:])
 
 
-def seconds_to_recover(launcher: str, kind: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher.split(), __file__, kind, folder]
-        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    (died,) = re.findall(r"died ([\d.]+)", printed)
-    finished = re.findall(r"finished (\d+) ([\d.]+)", printed)
-    return min(float(at) for step, at in finished if int(step) >= FATAL_STEP) - float(died)
+def take_step(optimizer: Any, loss: Callable[[], Any]) -> None:
+    loss().backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
-def main() -> None:
-    python = sys.executable
-    torchrun = f"{python} -m torch.distributed.run --standalone --local-addr 127.0.0.1"
-    launchers = {
-        "gloo": f"{torchrun} --nproc-per-node {RANKS} --max-restarts 1 --monitor-interval 0.01",
-        "survive": f"fusecomm run -n {RANKS} --respawn 1 -- {python}",
-    }
-    runs = [[seconds_to_recover(launchers[kind], kind) for kind in launchers] for _ in range(RUNS)]
-    theirs, ours = map(statistics.median, zip(*runs, strict=True))
-    print(f"torchrun {theirs:.2f} s, fusecomm {ours:.3f} s: {theirs / ours:.0f}x", flush=True)
-    subprocess.run(
-        ["fusecomm", "run", "-n", "2", "--", python, __file__, "steady", "."], check=True
+def say(*words: object) -> None:
+    os.write(1, f"{' '.join(map(str, words))} {time.monotonic()}\n".encode())
+
+
+def perhaps_die(folder: Path, is_fatal: bool) -> None:
+    if is_fatal and not (folder / "died").exists():
+        (folder / "died").touch()
+        say("died")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+# ---- The ranks. ----
+
+
+def under_torchrun(name: str, fatal: int, folder: Path) -> None:
+    # The agent's store outlives an attempt, and would hand Gloo the addresses of the last.
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    _, optimizer, loss = make(name, torch.nn.parallel.DistributedDataParallel)
+    # At its best: it resumes at the very step, and is spared reading a checkpoint.
+    for step in range(fatal if (folder / "died").exists() else fatal - 2, fatal + 1):
+        perhaps_die(folder, (step, rank) == (fatal, 1))
+        take_step(optimizer, loss)
+        say("finished", step)
+    os._exit(0)
+
+
+def under_torchft(name: str, fatal: int, folder: Path) -> None:
+    import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
+
+    rank, patience = int(os.environ["RANK"]), timedelta(seconds=10)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = torchft.ProcessGroupGloo(patience)
+    manager = torchft.Manager(
+        group, lambda _: None, dict, min_replica_size=SETTINGS[name].ranks - 1, timeout=patience, rank=0, world_size=1,
+        store_addr="127.0.0.1", store_port=store.port, replica_id=str(rank), hostname="127.0.0.1",
+        heartbeat_interval=timedelta(milliseconds=20), checkpoint_transport=PGTransport(group, patience, torch.device("cpu")),
     )
+    _, inner, loss = make(name, functools.partial(torchft.DistributedDataParallel, manager))
+    optimizer = torchft.Optimizer(manager, inner)
+    while (step := manager.current_step()) <= fatal + 1:
+        perhaps_die(folder, step >= fatal and rank == 1)
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        if manager.current_step() > step:
+            say("finished", step)
+    os._exit(0)
+
+
+def under_fusecomm(name: str, fatal: int, folder: Path) -> None:
+    import fusecomm.torch
+
+    if name == "gpt2":  # Where a script has its imports, so that a spare has done them.
+        from torch.distributed.fsdp import fully_shard  # noqa: F401
+        from transformers import GPT2LMHeadModel  # noqa: F401
+
+    @fusecomm.torch.restartable
+    def train() -> None:
+        dist.init_process_group("fusecomm")
+        model, optimizer, loss = make(name, torch.nn.parallel.DistributedDataParallel)
+        every = SETTINGS[name].commit_every
+        for step, rank, _ in fusecomm.torch.steps(fatal + 1, model, optimizer, commit_every=every):
+            perhaps_die(folder, (step, rank) == (fatal, 1))
+            take_step(optimizer, loss)
+            say("finished", step)
+
+    train()
+
+
+def without_a_fault(name: str, *_: object) -> None:
+    """Intervals with and without steps(), in turns. Each of the former has one commit."""
+    import fusecomm.torch
+    from fusecomm.torch.recovery import restart
+
+    @fusecomm.torch.restartable
+    def train() -> None:
+        dist.init_process_group("fusecomm")
+        model, optimizer, loss = make(name, torch.nn.parallel.DistributedDataParallel)
+        every, warm_up = SETTINGS[name].commit_every, 3
+        steps = fusecomm.torch.steps(1 << 60, model, optimizer, commit_every=every)
+        inside: list[float] = []
+        times: dict[bool, list[float]] = {True: [], False: []}
+        for interval in range(warm_up + SETTINGS[name].intervals):
+            for survives in (True, False) if interval >= warm_up else (True,):
+                began, in_steps = time.perf_counter(), 0.0
+                for _ in range(every):
+                    before = time.perf_counter()
+                    if survives:
+                        next(steps)
+                    in_steps += time.perf_counter() - before
+                    if interval >= warm_up or _ == 0:
+                        take_step(optimizer, loss)
+                if interval >= warm_up:
+                    times[survives].append(time.perf_counter() - began)
+                    inside += [in_steps] * survives
+        assert restart.current is not None and restart.current.job is not None
+        held = restart.current.job.snapshots.info(restart.current.job.comm.native)[2]
+        tensors = [*model.parameters(), *itertools.chain(*(each.values() for each in optimizer.state.values()))]
+        own = sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
+        with_it, without = (statistics.median(times[each]) for each in (True, False))
+        if dist.get_rank() == 0:
+            print(
+                f"a step of {without / every * 1e3:.1f} ms on 2 ranks, with a commit every {every}: "
+                f"{with_it / without - 1:+.1%}, and {statistics.median(inside) / without:.1%} is spent in steps(); "
+                f"the copies take {held / 2**20:.0f} MiB a rank, {held / own:.1f} times its own state"
+            )
+
+    train()
+
+
+# ---- The comparison. ----
+
+
+@contextlib.contextmanager
+def lighthouse(ranks: int, heartbeat_ms: int) -> Iterator[dict[str, str]]:
+    from torchft.coordination import LighthouseServer
+
+    server = LighthouseServer("127.0.0.1:0", ranks - 1, 10, 10, heartbeat_ms)
+    try:
+        yield {"TORCHFT_LIGHTHOUSE": f"http://127.0.0.1:{server.address().rpartition(':')[2]}"}
+    finally:
+        server.shutdown()
+
+
+def seconds_to_recover(launcher: str, role: str, name: str, fatal: int, variables: dict[str, str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*launcher.split(), __file__, name, role, str(fatal), folder]
+        printed = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    (died,) = map(float, re.findall(r"died ([\d.]+)", printed.stdout))
+    finished = [(int(step), float(at)) for step, at in re.findall(r"finished (\d+) ([\d.]+)", printed.stdout)]
+    latest = max(step for step, at in finished if at < died)
+    return min(at for step, at in finished if step > max(latest, fatal - 1)) - died
+
+
+def main(name: str) -> None:
+    setting, python = SETTINGS[name], sys.executable
+    ours = f"fusecomm run -n {setting.ranks}"
+    torchrun = f"{python} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --max-restarts 1"
+    times: dict[str, list[float]] = {}
+    for run in range(setting.runs):
+        # Deaths are spread evenly between two commits, and the steps that are done again count.
+        fatal = setting.first_fatal_step + setting.commit_every * (2 * run + 1) // (2 * setting.runs)
+
+        def measure(title: str, launcher: str, role: str, fatal: int = fatal, **variables: str) -> None:
+            times.setdefault(title, []).append(seconds_to_recover(launcher, role, name, fatal, variables))
+
+        measure("fusecomm with a spare", f"{ours} --spares 1 -- {python}", "under_fusecomm")
+        measure("torchrun", f"{torchrun} --nproc-per-node {setting.ranks} --monitor-interval 0.01", "under_torchrun")
+        if name == "gpt2":  # Its two ranks are one replica, which torchft could only restart.
+            continue
+        measure("fusecomm without a spare", f"{ours} --respawn 1 -- {python}", "under_fusecomm")
+        for heartbeat in HEARTBEATS_MS:
+            with lighthouse(setting.ranks, heartbeat) as variables:
+                measure(f"torchft, heartbeats of {heartbeat} ms", f"{ours} --respawn 0 -- {python}", "under_torchft", **variables)
+    for title, each in times.items():
+        print(f"{title}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})", flush=True)
+    subprocess.run(["fusecomm", "run", "-n", "2", "--", python, __file__, name, "without_a_fault", "0", "."], check=True)
 
 
 if __name__ == "__main__":
-    train(sys.argv[1], Path(sys.argv[2])) if sys.argv[1:] else main()
+    if len(sys.argv) > 2:
+        globals()[sys.argv[2]](sys.argv[1], int(sys.argv[3]), Path(sys.argv[4]))
+    else:
+        main(sys.argv[1] if sys.argv[1:] else "small")

@@ -1,103 +1,84 @@
-"""Trains a small GPT while ranks die and come back.
+"""Trains a small GPT through epochs while ranks die, and ends with the same bits all the same.
 
-    fusecomm run -n 4 --respawn 9 -- python examples/survive.py --crash-at 30 200
+    fusecomm run -n 4 --spares 1 -- python examples/survive.py --crash-at 30 200
 
-Kill any rank yourself, or let the one that is rank 0 do so at the given steps. In the end each
-rank prints a checksum, and rank 0 compares its weights with a replay of all steps in one process.
+Kill any rank yourself, or let ranks 0, 1 and so on die at the given steps. The checksum at the end is
+that of a run in which nothing dies.
 """
 
 import argparse
 import os
 import signal
 import zlib
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 from gpt import Config, Part, loss_of
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from fusecomm.torch import DataParallel, ShardedOptimizer
+import fusecomm.torch
 
 CONFIG = Config(layers=2, width=64, context=32)
-BATCH = 12  # It divides among 1 to 4 ranks.
-TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
-ADAM = {"lr": 1e-3, "eps": 1e-4}
+TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8).long()
+WINDOWS = TEXT.unfold(0, CONFIG.context + 1, CONFIG.context)
 
 
-class History:
-    """How many ranks took part in each step that counted. New ranks get it with the model."""
-
-    def __init__(self) -> None:
-        self.sizes: dict[int, int] = {}
-
-    def state_dict(self) -> dict[int, int]:
-        return self.sizes
-
-    def load_state_dict(self, state: dict[int, int]) -> None:
-        self.sizes = state
+def loss_on(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
+    return loss_of(model(windows[:, :-1]), windows[:, 1:])
 
 
-def loss_at(model: torch.nn.Module, step: int, rank: int, size: int) -> torch.Tensor:
-    random = torch.Generator().manual_seed(step)
-    starts = torch.randint(len(TEXT) - CONFIG.context, (BATCH, 1), generator=random)
-    samples = TEXT[starts[rank::size] + torch.arange(CONFIG.context + 1)].long()
-    return loss_of(model(samples[:, :-1]), samples[:, 1:])
+@torch.no_grad()
+def validate(model: torch.nn.Module, rank: int, size: int) -> float:
+    own = WINDOWS[-240:][rank::size]
+    dist.all_reduce(total := loss_on(model, own) * len(own))
+    return total.item() / 240
 
 
-def weights_of(model: torch.nn.Module) -> torch.Tensor:
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+@fusecomm.torch.restartable
+def train(options: argparse.Namespace) -> None:
+    dist.init_process_group("fusecomm")
+    model = fusecomm.torch.DataParallel(Part(CONFIG))
+    optimizer = fusecomm.torch.ShardedOptimizer(model, torch.optim.AdamW, lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=20)
+    data = TensorDataset(WINDOWS[: options.samples])
+    batches = fusecomm.torch.Batches(DataLoader(data, 8, sampler=DistributedSampler(data)))
 
-
-def replay(history: History) -> torch.Tensor:
-    model = Part(CONFIG).double()
-    optimizer = torch.optim.Adam(model.parameters(), **ADAM)  # type: ignore[arg-type]
-    for step, size in history.sizes.items():
+    state = model, optimizer, scheduler, batches
+    for step, rank, size in fusecomm.torch.steps(lambda: batches.epoch == options.epochs, *state):
+        if step in options.crash_at:
+            os.kill(os.getpid(), signal.SIGKILL)
         optimizer.zero_grad()
-        for rank in range(size):
-            (loss_at(model, step, rank, size) / size).backward()
+        loss_on(model, *next(batches)).backward()
         optimizer.step()
-    return weights_of(model)
+        scheduler.step()
+        if batches.ends_epoch:
+            loss, saved = validate(model, rank, size), [each.state_dict() for each in state]
+            if rank == 0:
+                print(f"epoch {batches.epoch}: {size} ranks, validation loss {loss:.3f}")
+            if rank == 0 and options.checkpoint:
+                torch.save(saved, unfinished := options.checkpoint.with_suffix(".part"))
+                unfinished.replace(options.checkpoint)
+
+    if dist.get_rank() == 0:
+        weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        print(f"checksum {zlib.crc32(weights.numpy().tobytes()):08x}")
+    dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--samples", type=int, default=4000)
+    parser.add_argument("--checkpoint", type=Path, help="a file to save to after each epoch")
     parser.add_argument("--crash-at", type=int, nargs="*", default=[], metavar="STEP")
-    parser.add_argument("--sharding", type=int, help="shard the optimizer among this many ranks")
-    parser.add_argument("--min-ranks", type=int, default=1, help="with fewer, wait for new ones")
     options = parser.parse_args()
-
-    dist.init_process_group("fusecomm")
-    model = DataParallel(Part(CONFIG).double(), survive=True)
-    optimizer = (
-        ShardedOptimizer(model, torch.optim.Adam, sharding=options.sharding, **ADAM)  # type: ignore[arg-type]
-        if options.sharding
-        else torch.optim.Adam(model.parameters(), **ADAM)  # type: ignore[arg-type]
-    )
-    history, rank = History(), -1
-    for step, rank, size in model.steps(
-        options.steps, optimizer, history, min_ranks=options.min_ranks
-    ):
-        optimizer.zero_grad()
-        loss = loss_at(model, step, rank, size)
-        if rank == 0 and step in options.crash_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-        loss.backward()
-        optimizer.step()
-        if not model.is_step_dropped:
-            history.sizes[step] = size
-        if rank == 0 and step % 50 == 0:
-            print(f"step {step}: {size} ranks, loss {loss.item():.3f}", flush=True)
-
-    weights = weights_of(model)
-    print(f"pid {os.getpid()}: checksum {zlib.crc32(weights.numpy().tobytes()):08x}", flush=True)
-    if rank == 0:
-        error = float((weights - replay(history)).abs().max())
-        print(
-            f"{len(history.sizes)} of {options.steps} steps counted; off the replay by {error:.0e}"
-        )
-        if error > 1e-8:
-            raise SystemExit("FAILED: the weights are not those of one process")
+    if "FUSECOMM_JOIN" in os.environ:  # This process replaces one that has died.
+        options.crash_at = []
+    else:
+        options.crash_at = options.crash_at[int(os.environ["RANK"]) :][:1]
+    train(options)
 
 
 if __name__ == "__main__":

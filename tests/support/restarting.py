@@ -41,7 +41,7 @@ def wrapped(kind, module, device):
         shape, names = (
             ((2, 2), ("replica", "shard")) if kind == "hsdp" else ((dist.get_world_size(),), None)
         )
-        mesh = init_device_mesh(device, shape, mesh_dim_names=names)
+        mesh = init_device_mesh(torch.device(device).type, shape, mesh_dim_names=names)
         for each in (*module, module):
             fully_shard(each, mesh=mesh)
         return module

@@ -28,7 +28,8 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def _gate_on_gpu(optimizer: Any) -> None:
     """An aborted collective lets its stream go on, with garbage. A fused optimizer skips its step
     on a flag, as it does for GradScaler; any other has to wait for the stream."""
-    device = next((p.device for p in parameters_of(optimizer) if p.device.type == gpu.TYPE), None)
+    stepping = (p.device for p in parameters_of(optimizer) if p.grad is not None)
+    device = next((each for each in stepping if each.type == gpu.TYPE), None)
     if device is None or not (flag := _C.gpu_check(device.index)):
         return
     if all(group.get("fused") for group in optimizer.param_groups):

@@ -91,6 +91,8 @@ def _reduce_for(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]
         if any(not gradients[p].is_zeroed() for p in unreduced):
             work = functools.partial(_reduce_unannounced, reducer, unreduced)
             reducer.communicate(work, decides_step=True)
+        if reducer.recovery.survives:  # Work on a GPU may have failed since.
+            reducer.communicate(lambda: None, decides_step=True)
         if reducer.recovery.is_step_dropped:
             for parameter in gradients.keys() & parameters:
                 parameter.grad = None

@@ -116,6 +116,8 @@ class SurvivingLauncher(_Launcher):
         generators = RandomGenerators(lambda: None)
         seeded = generators.save()
         modes = {module: module.training for module in arguments[0].modules()}
+        # What they note of their last file is in no checkpoint, and decides their collectives.
+        savers = [(vars(each), dict(vars(each))) for each in trainer.checkpoint_callbacks]
         has_begun = False
 
         def attempt() -> Any:
@@ -124,6 +126,8 @@ class SurvivingLauncher(_Launcher):
                 _compat.reset_lightning_trainer(trainer)
                 generators.load(seeded)
                 arguments[0].zero_grad()
+                for attributes, at_first in savers:
+                    attributes.update(at_first)
                 for module, is_training in modes.items():
                     module.training = is_training
                     if any(

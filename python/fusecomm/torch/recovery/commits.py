@@ -197,7 +197,7 @@ class Reader:
             pickled, [None if each.sharding else block(each.block)[1] for each in stored]
         )
 
-    def state(self, number: int, rank: int | None = None) -> Any:
+    def state(self, number: int, rank: int | None = None, on_cpu: bool = False) -> Any:
         """That of an object, by default this rank's. DTensors are sharded for the ranks of now."""
         rank = self.own if rank is None else rank
         stored, pickled = self._entry(number, rank)
@@ -208,6 +208,8 @@ class Reader:
         }
         if whole:
             self._read([(rank, stored[i].block, each) for i, each in whole.items()])
+        if on_cpu:
+            return _unpickled(pickled, list(whole.values()))
         tensors = [
             self._placed(whole.pop(i), each) if i in whole else self._resharded(number, i, each)
             for i, each in enumerate(stored)

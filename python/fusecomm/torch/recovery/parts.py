@@ -239,9 +239,9 @@ class Shards(Part):
         return partition.own_state(), len(partition.groups) > len(partition.models)
 
     def fetch(self, reader: Reader, number: int) -> Any:
-        own, is_cut_otherwise = reader.state(number)
+        own, is_cut_otherwise = reader.state(number, on_cpu=True)
         others = range(reader.ranks if reader.is_resized or is_cut_otherwise else 0)
-        return [own, *(reader.state(number, rank)[0] for rank in others if rank != reader.own)]
+        return [own, *(reader.state(number, rank, on_cpu=True)[0] for rank in others if rank != reader.own)]
 
     def load(self, state: Any) -> None:
         partition = self.subject.partition

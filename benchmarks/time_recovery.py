@@ -24,16 +24,16 @@ import torch.distributed as dist
 
 
 class Setting(NamedTuple):
-    ranks: int
     runs: int
     commit_every: int  # For the time to recover and for the cost alike.
     first_fatal_step: int  # By then a spare has done its imports.
     intervals: int  # Of `commit_every` steps, with and without commits.
 
 
-SETTINGS = {"small": Setting(4, 5, 10, 100, 60), "gpt2": Setting(2, 3, 12, 12, 3)}
-HEARTBEATS_MS = (100, 300)  # torchft's best is one of these timeouts; its default is 5,000.
-Step = Callable[[], None]
+RANKS = 2
+SETTINGS = {"small": Setting(5, 15, 300, 60), "gpt2": Setting(3, 6, 6, 5)}
+# Milliseconds for its join timeout, quorum tick and heartbeat timeout.
+TORCHFT = {"torchft": (None, None, None), "torchft, with its timers cut short": (10, 10, 100)}
 
 
 def make(model_name: str, wrap: Callable[[Any], Any]) -> tuple[Any, Any, Callable[[], Any]]:
@@ -48,12 +48,20 @@ def make(model_name: str, wrap: Callable[[Any], Any]) -> tuple[Any, Any, Callabl
             fully_shard(each)
         model.to_empty(device="cpu").init_weights()
         words = torch.randint(50257, (1, 128))
-        return model, torch.optim.AdamW(model.parameters(), fused=True), lambda: model(words, labels=words).loss
+        return (
+            model,
+            torch.optim.AdamW(model.parameters(), fused=True),
+            lambda: model(words, labels=words).loss,
+        )
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     from gpt import Config, Part, loss_of
 
     model, tokens = wrap(Part(Config(layers=2, width=128, context=64))), torch.randint(256, (3, 65))
-    return model, torch.optim.Adam(model.parameters()), lambda: loss_of(model(tokens[:, :-1]), tokens[:, 1:])
+    return (
+        model,
+        torch.optim.Adam(model.parameters()),
+        lambda: loss_of(model(tokens[:, :-1]), tokens[:, 1:]),
+    )
 
 
 def take_step(optimizer: Any, loss: Callable[[], Any]) -> None:
@@ -98,19 +106,32 @@ def under_torchft(name: str, fatal: int, folder: Path) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     group = torchft.ProcessGroupGloo(patience)
     manager = torchft.Manager(
-        group, lambda _: None, dict, min_replica_size=SETTINGS[name].ranks - 1, timeout=patience, rank=0, world_size=1,
-        store_addr="127.0.0.1", store_port=store.port, replica_id=str(rank), hostname="127.0.0.1",
-        heartbeat_interval=timedelta(milliseconds=20), checkpoint_transport=PGTransport(group, patience, torch.device("cpu")),
+        group,
+        lambda _: None,
+        dict,
+        min_replica_size=RANKS - 1,
+        timeout=patience,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        replica_id=str(rank),
+        hostname="127.0.0.1",
+        heartbeat_interval=timedelta(milliseconds=20),
+        checkpoint_transport=PGTransport(group, patience, torch.device("cpu")),
     )
     _, inner, loss = make(name, functools.partial(torchft.DistributedDataParallel, manager))
     optimizer = torchft.Optimizer(manager, inner)
-    while (step := manager.current_step()) <= fatal + 1:
-        perhaps_die(folder, step >= fatal and rank == 1)
+    steps_alone = 0
+    while steps_alone < 2:
+        step = manager.current_step()
+        perhaps_die(folder, step >= fatal and rank == 1 and manager.num_participants() == RANKS)
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
         if manager.current_step() > step:
             say("finished", step)
+            steps_alone += (folder / "died").exists()
     os._exit(0)
 
 
@@ -162,12 +183,15 @@ def without_a_fault(name: str, *_: object) -> None:
                     inside += [in_steps] * survives
         assert restart.current is not None and restart.current.job is not None
         held = restart.current.job.snapshots.info(restart.current.job.comm.native)[2]
-        tensors = [*model.parameters(), *itertools.chain(*(each.values() for each in optimizer.state.values()))]
+        tensors = [
+            *model.parameters(),
+            *itertools.chain(*(each.values() for each in optimizer.state.values())),
+        ]
         own = sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
         with_it, without = (statistics.median(times[each]) for each in (True, False))
         if dist.get_rank() == 0:
             print(
-                f"a step of {without / every * 1e3:.1f} ms on 2 ranks, with a commit every {every}: "
+                f"a step of {without / every * 1e3:.1f} ms, with a commit every {every}: "
                 f"{with_it / without - 1:+.1%}, and {statistics.median(inside) / without:.1%} is spent in steps(); "
                 f"the copies take {held / 2**20:.0f} MiB a rank, {held / own:.1f} times its own state"
             )
@@ -179,49 +203,86 @@ def without_a_fault(name: str, *_: object) -> None:
 
 
 @contextlib.contextmanager
-def lighthouse(ranks: int, heartbeat_ms: int) -> Iterator[dict[str, str]]:
+def lighthouse(timers: tuple[int | None, ...]) -> Iterator[dict[str, str]]:
     from torchft.coordination import LighthouseServer
 
-    server = LighthouseServer("127.0.0.1:0", ranks - 1, 10, 10, heartbeat_ms)
+    server = LighthouseServer("127.0.0.1:0", RANKS - 1, *timers)
     try:
         yield {"TORCHFT_LIGHTHOUSE": f"http://127.0.0.1:{server.address().rpartition(':')[2]}"}
     finally:
         server.shutdown()
 
 
-def seconds_to_recover(launcher: str, role: str, name: str, fatal: int, variables: dict[str, str]) -> float:
+def seconds_to_recover(
+    launcher: str, role: str, name: str, fatal: int, variables: dict[str, str]
+) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [*launcher.split(), __file__, name, role, str(fatal), folder]
-        printed = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        printed = subprocess.run(
+            command, env=os.environ | variables, capture_output=True, text=True
+        )
     (died,) = map(float, re.findall(r"died ([\d.]+)", printed.stdout))
-    finished = [(int(step), float(at)) for step, at in re.findall(r"finished (\d+) ([\d.]+)", printed.stdout)]
+    finished = [
+        (int(step), float(at))
+        for step, at in re.findall(r"finished (\d+) ([\d.]+)", printed.stdout)
+    ]
     latest = max(step for step, at in finished if at < died)
     return min(at for step, at in finished if step > max(latest, fatal - 1)) - died
 
 
 def main(name: str) -> None:
     setting, python = SETTINGS[name], sys.executable
-    ours = f"fusecomm run -n {setting.ranks}"
-    torchrun = f"{python} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --max-restarts 1"
+    ours = f"fusecomm run -n {RANKS}"
+    torchrun = (
+        f"{python} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --max-restarts 1"
+    )
     times: dict[str, list[float]] = {}
     for run in range(setting.runs):
         # Deaths are spread evenly between two commits, and the steps that are done again count.
-        fatal = setting.first_fatal_step + setting.commit_every * (2 * run + 1) // (2 * setting.runs)
+        fatal = setting.first_fatal_step + setting.commit_every * (2 * run + 1) // (
+            2 * setting.runs
+        )
 
-        def measure(title: str, launcher: str, role: str, fatal: int = fatal, **variables: str) -> None:
-            times.setdefault(title, []).append(seconds_to_recover(launcher, role, name, fatal, variables))
+        def measure(
+            title: str, launcher: str, role: str, fatal: int = fatal, **variables: str
+        ) -> None:
+            times.setdefault(title, []).append(
+                seconds_to_recover(launcher, role, name, fatal, variables)
+            )
 
         measure("fusecomm with a spare", f"{ours} --spares 1 -- {python}", "under_fusecomm")
-        measure("torchrun", f"{torchrun} --nproc-per-node {setting.ranks} --monitor-interval 0.01", "under_torchrun")
+        measure(
+            "torchrun",
+            f"{torchrun} --nproc-per-node {RANKS} --monitor-interval 0.01",
+            "under_torchrun",
+        )
         if name == "gpt2":  # Its two ranks are one replica, which torchft could only restart.
             continue
         measure("fusecomm without a spare", f"{ours} --respawn 1 -- {python}", "under_fusecomm")
-        for heartbeat in HEARTBEATS_MS:
-            with lighthouse(setting.ranks, heartbeat) as variables:
-                measure(f"torchft, heartbeats of {heartbeat} ms", f"{ours} --respawn 0 -- {python}", "under_torchft", **variables)
+        for title, timers in TORCHFT.items():
+            with lighthouse(timers) as variables:
+                measure(title, f"{ours} --respawn 0 -- {python}", "under_torchft", **variables)
     for title, each in times.items():
-        print(f"{title}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})", flush=True)
-    subprocess.run(["fusecomm", "run", "-n", "2", "--", python, __file__, name, "without_a_fault", "0", "."], check=True)
+        print(
+            f"{title}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})",
+            flush=True,
+        )
+    subprocess.run(
+        [
+            "fusecomm",
+            "run",
+            "-n",
+            str(RANKS),
+            "--",
+            python,
+            __file__,
+            name,
+            "without_a_fault",
+            "0",
+            ".",
+        ],
+        check=True,
+    )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include "comm/backend/control_collectives.h"
 #include "comm/core/text.h"
 #include "comm/core/wire.h"
+#include "comm/memory/host/copy.h"
 
 namespace fusecomm {
 namespace {
@@ -86,7 +87,8 @@ absl::Status Snapshots::Add(size_t index, std::span<const std::byte> data) {
     next_.held.insert(*unchanged);
   } else if (!next_.held.contains(block)) {
     std::shared_ptr<std::byte[]> copy = Allocate(data.size());
-    std::ranges::copy(data, copy.get());
+    // Around the cache, which the next step needs and this copy does not.
+    kernels::CopyBy(kernels::CopyMethod::kStreaming, copy.get(), data.data(), data.size());
     next_.held.emplace(block, std::move(copy));
   }
   added_.push_back(block);

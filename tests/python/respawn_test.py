@@ -16,7 +16,9 @@ EXAMPLE = [sys.executable, "examples/survive.py", "--samples", "200"]
 
 
 def finish(command, **variables):
-    return subprocess.run(command, capture_output=True, text=True, timeout=280, env=os.environ | variables)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=280, env=os.environ | variables
+    )
 
 
 def launch(options, *program):
@@ -37,9 +39,14 @@ def undisturbed():
     return checksum_of(launch("-n 2", *EXAMPLE))
 
 
-@pytest.mark.parametrize(("options", "words"), [("--respawn 2", "it is started again"), ("--spares 1", "a spare takes its place")])
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [("--respawn 2", "it is started again"), ("--spares 1", "a spare takes its place")],
+)
 def test_the_example_ends_with_the_same_bits(undisturbed, options, words, tmp_path):
-    done = launch(f"-n 2 {options}", *EXAMPLE, "--crash-at", 5, 25, "--checkpoint", tmp_path / "saved")
+    done = launch(
+        f"-n 2 {options}", *EXAMPLE, "--crash-at", 5, 25, "--checkpoint", tmp_path / "saved"
+    )
     assert checksum_of(done) == undisturbed
     assert done.stderr.count("killed by signal") == 2 and words in done.stderr
     assert torch.load(tmp_path / "saved")[-1]["epoch"] == 3
@@ -68,7 +75,9 @@ def test_the_recipe_for_torchrun(undisturbed):
 
 
 def test_an_error_of_the_script_ends_the_job_with_its_traceback():
-    done = launch("-n 2 --spares 1", *python("""
+    done = launch(
+        "-n 2 --spares 1",
+        *python("""
         import torch, fusecomm.torch
         @fusecomm.torch.restartable
         def train():
@@ -77,14 +86,17 @@ def test_an_error_of_the_script_ends_the_job_with_its_traceback():
             for step, rank, _ in fusecomm.torch.steps(9):
                 1 / (4 - step * rank)
         train()
-    """))
+    """),
+    )
     assert done.returncode == 1 and done.stdout.count("began") == 2, done
     assert "in train" in done.stderr and "ZeroDivisionError" in done.stderr
     assert "takes its place" not in done.stderr and "started again" not in done.stderr
 
 
 def test_a_spare_has_its_rank_and_its_cores_wherever_it_reads_them():
-    done = launch("-n 2 --spares 1", *python("""
+    done = launch(
+        "-n 2 --spares 1",
+        *python("""
         import os, torch, fusecomm.torch
         local_rank, is_new = int(os.environ.get("LOCAL_RANK", 0)), "FUSECOMM_JOIN" in os.environ
         torch.distributed.init_process_group("fusecomm")
@@ -94,18 +106,23 @@ def test_a_spare_has_its_rank_and_its_cores_wherever_it_reads_them():
                 os.write(1, f"{local_rank} {os.sched_getaffinity(0)}\\n".encode())
                 is_new or os.kill(os.getpid(), 9)
             model(torch.ones(1)).backward()
-    """))
+    """),
+    )
     first, second = done.stdout.splitlines()
     assert done.returncode == 0 and first == second and first.startswith("1 "), done
 
 
 def test_a_program_that_always_fails_is_not_started_for_ever():
-    done = launch("-n 2 --spares 2", "sh", "-c", 'test -z "$FUSECOMM_SPARE" || cat "$FUSECOMM_SPARE"; exit 3')
+    done = launch(
+        "-n 2 --spares 2", "sh", "-c", 'test -z "$FUSECOMM_SPARE" || cat "$FUSECOMM_SPARE"; exit 3'
+    )
     assert done.returncode == 1 and done.stdout.count("FUSECOMM_RANK=") <= 2, done
 
 
 def test_a_script_that_cannot_join_does_not_train_alone():
-    done = launch("-n 2 --respawn 1", *python("""
+    done = launch(
+        "-n 2 --respawn 1",
+        *python("""
         import os, time, torch, fusecomm.torch
         torch.distributed.init_process_group("fusecomm")
         if "FUSECOMM_JOIN" in os.environ:
@@ -113,5 +130,6 @@ def test_a_script_that_cannot_join_does_not_train_alone():
         else:
             time.sleep(int(os.environ["RANK"]))
             os._exit(3)
-    """))
+    """),
+    )
     assert done.returncode == 1 and "would train alone" in done.stderr, done

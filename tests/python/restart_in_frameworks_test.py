@@ -31,11 +31,19 @@ class Model(nn.Sequential):
 
 def samples():
     random = torch.Generator().manual_seed(1)
-    return [{"x": torch.randn(8, generator=random), "labels": torch.randn(3, generator=random)} for _ in range(48)]
+    return [
+        {"x": torch.randn(8, generator=random), "labels": torch.randn(3, generator=random)}
+        for _ in range(48)
+    ]
 
 
 def as_under_torchrun(job, port):
-    os.environ.update(LOCAL_WORLD_SIZE=str(job.size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="none")
+    os.environ.update(
+        LOCAL_WORLD_SIZE=str(job.size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        TORCHELASTIC_RUN_ID="none",
+    )
 
 
 @pytest.fixture
@@ -47,7 +55,10 @@ def port():
 
 
 def state_of(model):
-    return {"size": dist.get_world_size(), "state": {name: each.clone() for name, each in model.state_dict().items()}}
+    return {
+        "size": dist.get_world_size(),
+        "state": {name: each.clone() for name, each in model.state_dict().items()},
+    }
 
 
 class Task(lightning.LightningModule):
@@ -74,10 +85,18 @@ class Task(lightning.LightningModule):
 
 def fit(job, port, folder, death=None, checkpoint=None, is_decorated=False, **options):
     def function():
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            folder, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
         trainer = lightning.Trainer(
-            strategy=FusecommStrategy(commit_every=1, **options), accelerator="cpu", devices=job.size, max_epochs=3,
-            accumulate_grad_batches=2, logger=False, enable_progress_bar=False, callbacks=saver,
+            strategy=FusecommStrategy(commit_every=1, **options),
+            accelerator="cpu",
+            devices=job.size,
+            max_epochs=3,
+            accumulate_grad_batches=2,
+            logger=False,
+            enable_progress_bar=False,
+            callbacks=saver,
         )
         loaders = [torch.utils.data.DataLoader(samples(), 2) for _ in range(2)]
         trainer.fit(task := Task(job, death), *loaders, ckpt_path=checkpoint)
@@ -89,7 +108,13 @@ def fit(job, port, folder, death=None, checkpoint=None, is_decorated=False, **op
 
 def resumed_at(step, size, port, folder):
     run(3, fit, port=port, folder=folder / "undisturbed")
-    return run(size, fit, port=port, folder=folder / "resumed", checkpoint=folder / f"undisturbed/step={step}.ckpt")
+    return run(
+        size,
+        fit,
+        port=port,
+        folder=folder / "resumed",
+        checkpoint=folder / f"undisturbed/step={step}.ckpt",
+    )
 
 
 @pytest.mark.parametrize("death", [("training", 6, 0), ("validation", 8, 2)])
@@ -114,10 +139,24 @@ def train(job, port, folder, death=None, checkpoint=None, is_ours=False):
 
     def function():
         arguments = transformers.TrainingArguments(
-            folder, ddp_backend="fusecomm", use_cpu=True, num_train_epochs=3, per_device_train_batch_size=2,
-            gradient_accumulation_steps=2, learning_rate=0.01, save_steps=1, eval_strategy="epoch", disable_tqdm=True,
+            folder,
+            ddp_backend="fusecomm",
+            use_cpu=True,
+            num_train_epochs=3,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=0.01,
+            save_steps=1,
+            eval_strategy="epoch",
+            disable_tqdm=True,
         )
-        trainer = transformers.Trainer(Model(), arguments, train_dataset=samples(), eval_dataset=samples(), callbacks=[Killer()])
+        trainer = transformers.Trainer(
+            Model(),
+            arguments,
+            train_dataset=samples(),
+            eval_dataset=samples(),
+            callbacks=[Killer()],
+        )
         if is_ours:
             use_data_parallel(trainer.accelerator)
         if checkpoint is None:

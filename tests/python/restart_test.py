@@ -379,3 +379,8 @@ def test_what_would_not_be_rolled_back_is_refused_by_name():
             assert words in job.results()[0]
     with pytest.raises(RuntimeError, match="restartable"):
         steps(1)
+
+
+def test_without_a_process_group_it_only_counts():
+    function = restartable(lambda: [list(steps(3, start=1)), list(steps(4))])
+    assert function() == [[(1, 0, 1), (2, 0, 1)], [(3, 0, 1)]]

@@ -69,6 +69,7 @@ def test_the_pytorch_tests_pass_on_each_end_of_the_supported_releases(release, t
     shell(f"{python} -m pip install --no-deps --target {site} {ROOT}", tmp_path)
     tests = "tests/python --ignore tests/python/device --ignore tests/python/train_gpt_test.py"
     tests += " --ignore tests/python/resume_in_frameworks_test.py"
+    tests += " --ignore tests/python/restart_in_frameworks_test.py"
     variables = f"PYTHONPATH=.:{site}:tests/support PATH={site}/fusecomm/native/bin:$PATH"
     variables += " UCX_NET_DEVICES=lo GLOO_SOCKET_IFNAME=lo"
     variables += " PYTHONUNBUFFERED="  # Unbuffered, the lines of ranks run into each other.

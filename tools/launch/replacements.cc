@@ -24,13 +24,19 @@ Replacements::Replacements(const LaunchOptions& options, Starter starter)
     : starter_(std::move(starter)),
       first_rank_(options.host * options.ranks),
       left_(options.respawns.value_or(options.spares > 0 ? std::numeric_limits<int>::max() : 0)),
-      failures_left_(options.respawns.value_or(options.spares)),
+      has_limit_(options.respawns.has_value()),
       wanted_spares_(options.spares) {}
 
 Replacements::~Replacements() {
   for (const Spare& spare : spares_) {
     for (const pid_t pid : ProcessTree(spare.pid)) kill(pid, SIGKILL);
   }
+}
+
+bool Replacements::IsWorthReplacing(const JobEnd& loss) {
+  if (has_limit_ || ComesFromOutside(loss.signal)) return true;
+  const auto [last, is_first] = own_failures_.emplace(loss.failed_rank, Now());
+  return is_first || Now() - std::exchange(last->second, Now()) > std::chrono::minutes(10);
 }
 
 Variables Replacements::VariablesOf(int rank) const {
@@ -47,7 +53,7 @@ std::optional<pid_t> Replacements::Replace(const JobEnd& loss) {
   const auto say = [&](const char* consequence) {
     std::fprintf(stderr, "fusecomm: %s; %s\n", loss.Describe().c_str(), consequence);
   };
-  if (left_ > 0 && (ComesFromOutside(loss.signal) || failures_left_-- > 0)) {
+  if (left_ > 0 && IsWorthReplacing(loss)) {
     --left_;
     next_spare_at_ = Now() + kTimeForRecovery;
     Variables variables = VariablesOf(loss.failed_rank);

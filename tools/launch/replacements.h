@@ -27,8 +27,8 @@ class Replacements {
   ~Replacements();
 
   absl::StatusOr<pid_t> StartFirst(int rank) const;
-  // Without a limit of the user's, ranks that were killed from outside are always replaced. Those
-  // that failed by themselves may do so every time, and get only as many as there are spares.
+  // Without a limit of the user's, every rank is replaced but one that fails by itself twice in a
+  // short time, as it might for ever.
   std::optional<pid_t> Replace(const JobEnd& loss);
 
   // Call it at least once a second.
@@ -43,13 +43,15 @@ class Replacements {
     Descriptor writer;
   };
 
+  bool IsWorthReplacing(const JobEnd& loss);
   Variables VariablesOf(int rank) const;
   absl::Status StartSpare();
 
   const Starter starter_;
   const int first_rank_;
   int left_;
-  int failures_left_;
+  const bool has_limit_;
+  std::map<int, Time> own_failures_;  // The last of each rank.
   size_t wanted_spares_;
   std::list<Spare> spares_;  // The oldest first.
   Time next_spare_at_;

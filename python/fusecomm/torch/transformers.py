@@ -71,6 +71,8 @@ class SurvivalCallback(TrainerCallback):
             return train(folder, *rest, **named)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._run.job is None:  # There are no other ranks.
+            return
         trainer, loop = self._trainer, self._run.loop
         loop.enter(_never, 0, self._commit_every)
         scaler = trainer.accelerator.scaler
@@ -89,6 +91,8 @@ class SurvivalCallback(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         """By now the step before has been evaluated and saved, and this one's batches are drawn."""
+        if self._run.job is None:
+            return
         loop = self._run.loop
         if self._generators is not None:
             loop.state.generators.load(self._generators)

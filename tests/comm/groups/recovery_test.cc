@@ -8,6 +8,7 @@
 #include "comm/bootstrap/rendezvous_address.h"
 #include "comm/core/numbers.h"
 #include "comm/core/wire.h"
+#include "comm/membership/numbering.h"
 #include "tests/support/gpus.h"
 #include "tests/support/values.h"
 
@@ -139,6 +140,69 @@ TEST_CASE("a joiner of another version, or one that leaves halfway, harms nobody
              (version == kProtocolVersion));
     }
     ExpectWorking(cpp::Create(fusecomm_comm_join, &kTerms, nullptr).get());
+  });
+}
+
+TEST_CASE("a joiner takes the number that it asks for, the lowest vacant one, or the last") {
+  Numbering numbering = Numbering::Fresh(6).Keeping(std::array{1, 4});
+  CHECK(numbering.Admit(3) == 1);
+  CHECK(numbering.Admit(3) == 0);
+  CHECK(numbering.Admit(std::nullopt) == 4);
+  CHECK(numbering.Admit(99) == 2);
+  CHECK(Numbering::Decode(numbering.Encode()).originals == std::vector{0, 1, 2, 3, 4, 6});
+}
+
+TEST_CASE("a rank that waits in a group of a group comes to shrink with the others") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    const cpp::Comm all = cpp::Create(fusecomm_comm_split, self.comm(), 0, 0, nullptr);
+    const cpp::Comm pair = cpp::Create(fusecomm_comm_split, all.get(), self.rank / 2, 0, nullptr);
+    self.Meet();
+    if (self.rank == 0)
+      EXPECT_ERROR(fusecomm_barrier(pair.get(), nullptr, nullptr), FUSECOMM_ABORTED, "enough");
+    EXPECT_OK(fusecomm_comm_abort_with_groups(self.comm(), "enough"));
+    const cpp::Comm shrunk = cpp::Create(fusecomm_comm_shrink, self.comm(), 0, nullptr);
+    EXPECT(fusecomm_comm_size(shrunk.get()) == 3);
+    EXPECT_ERROR(fusecomm_barrier(all.get(), nullptr, nullptr), FUSECOMM_ABORTED, "enough");
+  });
+}
+
+TEST_CASE("a sync moves to another sharding with its parameters") {
+  RunRanks(GENERATE(from_range(EveryPlace(4))), [](Rank& self) {
+    const fusecomm_tensor tensor{.count = 1000};
+    auto options = cpp::Sized<fusecomm_sync_options>();
+    options.memory = self.world.memory;
+    options.sharding = 2;
+    if (self.world.memory == FUSECOMM_DEVICE) tools::OpenGpu(self.comm());
+    const cpp::Sync first = cpp::Create(fusecomm_sync_create, self.comm(), &tensor, 1, &options);
+    Put(self, cpp::Get(fusecomm_sync_parameter_view, first.get(), 0), Floats(tensor.count, 7));
+    const cpp::Comm three =
+        cpp::Create(fusecomm_comm_split, self.comm(), self.rank < 3 ? 0 : -1, 0, nullptr);
+    if (three == nullptr) return;
+    fusecomm_sync* refused = nullptr;
+    EXPECT_ERROR(fusecomm_sync_move(first.get(), three.get(), &refused), FUSECOMM_INVALID_ARGUMENT,
+                 "does not divide");
+    const cpp::Sync moved = cpp::Create(fusecomm_sync_reshard, first.get(), three.get(), 3);
+    auto shard = cpp::Sized<fusecomm_shard>();
+    EXPECT_OK(fusecomm_sync_shard(moved.get(), 0, &shard));
+    EXPECT(Fetch(self, shard.parameter, shard.count) == Floats(shard.count, 7));
+    auto count = static_cast<int64_t>(shard.count);
+    EXPECT_OK(fusecomm_all_reduce(three.get(), &count, &count, 1, FUSECOMM_INT64, FUSECOMM_SUM,
+                                  nullptr, nullptr));
+    EXPECT(count == 1000);
+  });
+}
+
+TEST_CASE("a spare waits for its rank, and cannot start a job of its own") {
+  RunRanks(World("a"), [](Rank& /*self*/) {
+    std::array<int, 2> ends{};
+    EXPECT(pipe(ends.data()) == 0);
+    setenv("FUSECOMM_SPARE", absl::StrCat("/dev/fd/", ends[0]).c_str(), 1);
+    fusecomm_comm* refused = nullptr;
+    EXPECT_ERROR(fusecomm_comm_create(nullptr, &refused), FUSECOMM_INVALID_ARGUMENT, "a spare");
+    dprintf(ends[1], "FUSECOMM_RANK=5\nFUSECOMM_JOIN=a:1,b:1\n");
+    close(ends[1]);
+    EXPECT_OK(fusecomm_await_rank());
+    EXPECT(absl::StrCat(getenv("FUSECOMM_RANK"), getenv("FUSECOMM_JOIN")) == "5a:1,b:1");
   });
 }
 

@@ -34,6 +34,13 @@ TEST_CASE("of two sides, exactly one has the quorum, whoever has died with or wi
   }
 }
 
+// Or a side that is still in the old rounds, and one that has the new communicator, could both win.
+TEST_CASE("a tie goes to the first rank of the new communicator, even if that is a joiner") {
+  const std::vector<Membership> history = {{7, {3, 0, 1, 2}}};
+  CHECK_FALSE(HasQuorum(std::array{0, 1}, {}, history));
+  CHECK(HasQuorum(std::array{2, 3}, {}, history));
+}
+
 struct Killed {};
 
 // Each step of a rank is a moment at which it may die, or at which the network may part.
@@ -108,7 +115,7 @@ class Channel final : public OutOfBandChannel {
 // As Regroup(), with one exchange for a new communicator's start-up. Nothing if it does not go on.
 std::vector<int> Regroup(Network& network, int rank, Duration patience) try {
   Channel channel(network, rank);
-  Survivors survivors(channel, rank, network.size, {});
+  Survivors survivors(channel, rank, Numbering::Fresh(network.size), {});
   for (int rounds = 0; rounds < 2 * network.size + 2; ++rounds) {
     const absl::StatusOr<Roster> roster = survivors.Meet({}, patience);
     if (!roster.ok()) break;

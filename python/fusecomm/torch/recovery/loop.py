@@ -59,15 +59,18 @@ class Loop:
         return self._stop() if callable(self._stop) else self.step >= self._stop
 
     def note_rolled_back(self, step: int) -> None:
+        """To a commit of this call, which need not be made again."""
         self.step = self._committed_step = step
+        self._is_due = False
 
     def check(self, must_commit: bool = False) -> None:
         """Collective. A commit's header is its call and its step."""
         job = self.job
+        steps = self.step - self._committed_step
         if self.commit_every is None:
-            self._is_due |= must_commit or time.monotonic() >= self._next_commit_at
+            self._is_due |= must_commit or steps > 0 and time.monotonic() >= self._next_commit_at
         else:
-            self._is_due |= must_commit or self.step >= self._committed_step + self.commit_every
+            self._is_due |= must_commit or steps >= self.commit_every
         is_due, has_joiner = job.comm.maximum(
             [self._is_due, job.has_joiner()], "steps()", job.timeout
         )

@@ -241,7 +241,10 @@ class Shards(Part):
     def fetch(self, reader: Reader, number: int) -> Any:
         own, is_cut_otherwise = reader.state(number, on_cpu=True)
         others = range(reader.ranks if reader.is_resized or is_cut_otherwise else 0)
-        return [own, *(reader.state(number, rank, on_cpu=True)[0] for rank in others if rank != reader.own)]
+        return [
+            own,
+            *(reader.state(number, rank, on_cpu=True)[0] for rank in others if rank != reader.own),
+        ]
 
     def load(self, state: Any) -> None:
         partition = self.subject.partition

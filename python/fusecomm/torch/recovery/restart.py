@@ -51,6 +51,7 @@ class Run:
         self.job: Job | None = None  # From the first init_process_group() on.
         self.has_restarted = False
         self._loop: Loop | None = None
+        self._next_step_alone: int | None = None
         self.must_roll_back = False
         self._outer_group: tuple[str, timedelta] | None = None  # If the caller has made one.
 
@@ -189,8 +190,7 @@ class Run:
 
     @property
     def loop(self) -> Loop:
-        if self.job is None:
-            raise refusal("call init_process_group() before steps()")
+        assert self.job is not None
         self._loop = self._loop or Loop(self.job)
         return self._loop
 
@@ -200,7 +200,6 @@ class Run:
 
     def note_rolled_back(self, step: int) -> None:
         self.must_roll_back = False
-        self.loop.note_rolled_back(step)
         if self.loop.job.comm.rank == 0:
             logger.warning("step %d goes on with %d ranks", step, self.loop.job.comm.size)
 
@@ -213,8 +212,10 @@ class Run:
         # The script has then resumed by itself, from a checkpoint that is later.
         is_outdated = comes_after(loop.call, call)
         loop.state.restore(reader, lambda _: not is_outdated)
+        if call == loop.call:
+            loop.note_rolled_back(step)
         if is_outdated or call == loop.call:
-            self.note_rolled_back(loop.step if is_outdated else step)
+            self.note_rolled_back(loop.step)
         return not self.must_roll_back
 
     def steps(
@@ -225,6 +226,11 @@ class Run:
         loop.state.register(objects)
         loop.state.check_schedulers()
         if not self.roll_back():
+            if loop.job.comm.rank == 0:
+                logger.warning(
+                    "steps(%s) was done before the restart; what follows it runs again, on the last commit",
+                    stop,
+                )
             return
         with contextlib.ExitStack() as stack:
             stack.callback(loop.state.watch_optimizers().remove)
@@ -232,6 +238,14 @@ class Run:
                 loop.check()
                 loop.step += 1
                 yield loop.step - 1, loop.job.comm.rank, loop.job.comm.size
+
+    def steps_alone(self, stop: Stop, start: int) -> Iterator[tuple[int, int, int]]:
+        """For a script that makes no process group unless a launcher has started it."""
+        step = start if self._next_step_alone is None else self._next_step_alone
+        while not (stop() if callable(stop) else step >= stop):
+            self._next_step_alone = step + 1
+            yield step, 0, 1
+            step += 1
 
 
 current: Run | None = None
@@ -284,6 +298,8 @@ def steps(
         start: The first step. A later call goes on counting.
         commit_every: In steps. By default, commits take about 2% of the time.
     """
+    if current is not None and current.job is None:
+        return current.steps_alone(stop, start)
     if current is not None:
         return current.steps(stop, objects, start, commit_every)
     for each in objects:

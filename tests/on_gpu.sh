@@ -67,7 +67,7 @@ export PYTHONPATH=$bundle/site:$PWD/tests/support:$PWD/tests/python/device:$PWD/
 export LD_LIBRARY_PATH=$bundle:$bundle/site/fusecomm/native/lib/fusecomm${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 short=('[short]')
-short_pytorch='(current_stream or a_graph or disagree or test_ddp or aborted_bucket or pipeline_of) and not (False or 1f1b)'
+short_pytorch='(current_stream or a_graph or disagree or test_ddp or aborted_bucket or pipeline_of or (a_restart and ddp)) and not (False or 1f1b)'
 if [[ -v FULL ]]; then
   short=('~[long]')
   short_pytorch='test'

@@ -11,6 +11,7 @@ import textwrap
 
 import pytest
 import torch
+from benchmarks.hosts import Hosts, why_not
 
 EXAMPLE = [sys.executable, "examples/survive.py", "--samples", "200"]
 
@@ -55,6 +56,27 @@ def test_the_example_ends_with_the_same_bits(undisturbed, options, words, tmp_pa
 def test_once_the_replacements_are_used_up_the_job_goes_on_with_fewer():
     done = launch("-n 3 --respawn 1", *EXAMPLE, "--crash-at", 5, 12)
     assert checksum_of(done) and "epoch 3: 2 ranks" in done.stdout
+
+
+def test_two_hosts_with_one_rank_each_lose_one_after_the_other(undisturbed):
+    if reason := why_not():
+        pytest.skip(reason)
+    with Hosts(2) as hosts:
+        command = (
+            f"fusecomm run -n 1 --spares 1 --nnodes 2 --master-addr {hosts.address(0)} --node-rank"
+        )
+        program, secret = (
+            [*EXAMPLE, "--crash-at", "5", "25"],
+            {"FUSECOMM_SECRET": secrets.token_hex(32)},
+        )
+        launchers = [
+            hosts.start(host, [*command.split(), str(host), "--", *program], secret)
+            for host in range(2)
+        ]
+        printed = [each.communicate(timeout=200) for each in launchers]
+    assert [each.returncode for each in launchers] == [0, 0], printed
+    assert f"checksum {undisturbed}" in printed[0][0].decode()
+    assert all(b"a spare takes its place" in errors for _, errors in printed)
 
 
 def two_free_ports():

@@ -14,7 +14,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -312,6 +315,73 @@ def test_a_parameter_that_is_unfrozen_later_stays_so():
         return {name: each.clone() for name, each in module.state_dict().items()}
 
     assert_same_bits(run(3, function, death=(5, 1)), run(3, function))
+
+
+def unusual(job, kind, deaths=(), **options):
+    @restartable(**options)
+    def function():
+        job.init_process_group()
+        torch.manual_seed(0)
+        model, inputs = (
+            nn.Sequential(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 8)),
+            torch.ones(4, 8),
+        )
+        make = optim.Adam
+        if kind == "tensor parallel":
+            mesh = init_device_mesh(
+                "cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp")
+            )
+            parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+            fully_shard(model, mesh=mesh["dp"])
+        elif kind == "stateful":
+            fully_shard(model)
+        elif kind == "sparse":
+            model, make = DataParallel(nn.Embedding(9, 8, sparse=True)), optim.SparseAdam
+            inputs = torch.tensor([dist.get_rank(), 8])
+        elif kind == "zero":
+            model, make = (
+                DistributedDataParallel(model),
+                lambda each: ZeroRedundancyOptimizer(each, optim.Adam),
+            )
+        elif kind == "by hand":  # Each rank has a part of the model that is its own.
+            model[0].bias.data += dist.get_rank()
+        optimizer = make(list(model.parameters()))
+
+        class Stateful:
+            def state_dict(self):
+                return get_state_dict(model, optimizer)
+
+            def load_state_dict(self, state):
+                set_state_dict(
+                    model, optimizer, model_state_dict=state[0], optim_state_dict=state[1]
+                )
+
+        for step, rank, _ in steps(
+            6, Stateful() if kind == "stateful" else [model, optimizer], commit_every=2
+        ):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            if (step, rank) in deaths:
+                job.die_once(step)
+        return [getattr(each, "full_tensor", each.clone)().detach() for each in model.parameters()]
+
+    return function()
+
+
+@pytest.mark.parametrize("kind", ["tensor parallel", "stateful", "sparse", "zero", "by hand"])
+def test_other_kinds_of_state(kind):
+    assert_same_bits(
+        run(4, unusual, kind=kind, deaths=[(1, 0), (5, 2)]), run(4, unusual, kind=kind)
+    )
+    if kind == "tensor parallel":
+        return
+    with Job(3, unusual, kind=kind, deaths=[(3, 0)], min_ranks=1) as job:
+        first, second = job.results(replaces=False)
+    if kind in ("zero", "by hand"):
+        assert "cannot be divided among another number of ranks" in first
+    else:
+        assert_same_bits(first, second)
 
 
 # ---- What is not survived. ----

@@ -189,13 +189,12 @@ class Reader:
             entries[rank] = [_Stored(*each) for each in stored], pickled
         return entries[rank]
 
-    def fingerprints(self, number: int, rank: int) -> Any:
-        """That rank's state of an object, with a number for each tensor, and None for a DTensor."""
-        stored, pickled = self._entry(number, rank)
+    def fingerprints(self, number: int, rank: int) -> list[int | None]:
+        """Of the tensors in that rank's state of an object, in their order; None for a DTensor."""
         block = functools.partial(self._job.snapshots.block, rank)
-        return _unpickled(
-            pickled, [None if each.sharding else block(each.block)[1] for each in stored]
-        )
+        return [
+            None if each.sharding else block(each.block)[1] for each in self._entry(number, rank)[0]
+        ]
 
     def state(self, number: int, rank: int | None = None, on_cpu: bool = False) -> Any:
         """That of an object, by default this rank's. DTensors are sharded for the ranks of now."""

@@ -83,10 +83,26 @@ class Generator(Part):
 class Module(Part):
     """With what its state_dict() lacks: some buffers, the modes, and what is frozen."""
 
-    def save(self) -> Any:
-        module = self.subject
+    def _replicated(self, state_dict: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """The weights that data parallelism keeps alike on all ranks."""
+        module, parameters = self.subject, dict(self.subject.named_parameters())
+        reducers = reducers_of(list(parameters.values()))
+        local = {p for each in reducers for p in each.replicated.local_parameters()}
+        ignored = {f"module.{name}" for name in getattr(module, "parameters_to_ignore", ())}
         return {
-            "state_dict": module.state_dict(),
+            name: state_dict[name]
+            for name, each in parameters.items()
+            if each.requires_grad
+            and type(state_dict.get(name)) is torch.Tensor
+            and each not in local
+            and name not in ignored
+        }
+
+    def save(self) -> Any:
+        module, state_dict = self.subject, self.subject.state_dict()
+        return {
+            "replicated": self._replicated(state_dict),  # First, for their fingerprints.
+            "state_dict": state_dict,
             "buffers": dict(module.named_buffers()),
             "training": {name: each.training for name, each in module.named_modules()},
             "trainable": [name for name, each in module.named_parameters() if each.requires_grad],
@@ -94,23 +110,13 @@ class Module(Part):
         }
 
     def fetch(self, reader: Reader, number: int) -> Any:
-        if reader.is_resized:
-            local = {
-                id(p)
-                for each in reducers_of(list(self.subject.parameters()))
-                for p in each.replicated.local_parameters()
-            }
-            ignored = {name for name, each in self.subject.named_parameters() if id(each) in local}
-            ignored |= {
-                f"module.{name}" for name in getattr(self.subject, "parameters_to_ignore", ())
-            }
-            own = reader.fingerprints(number, reader.own)
-            for rank in range(reader.ranks):
-                theirs = reader.fingerprints(number, rank)["state_dict"]
-                for name in set(own["trainable"]) & own["state_dict"].keys() - ignored:
-                    if theirs.get(name, 0) != own["state_dict"][name]:
-                        raise indivisible(f"'{name}' differs between ranks {reader.own} and {rank}")
-        return reader.state(number)
+        state = reader.state(number)
+        for rank in range(reader.ranks if reader.is_resized else 0):
+            both = reader.fingerprints(number, reader.own), reader.fingerprints(number, rank)
+            for name, own, theirs in zip(state["replicated"], *both, strict=False):
+                if own != theirs:
+                    raise indivisible(f"'{name}' differs between ranks {reader.own} and {rank}")
+        return state
 
     @torch.no_grad()
     def load(self, state: Any) -> None:
@@ -150,7 +156,7 @@ class Gradients(Part):
         """Other ranks than before all get the mean of what was yet to be averaged."""
         gradients, of_reducers = reader.state(number)
         ranks = range(reader.ranks if reader.is_resized else 0)
-        marks = [repr(reader.fingerprints(number, rank)[0]) for rank in ranks]
+        marks = [tuple(reader.fingerprints(number, rank)) for rank in ranks]
         if len(set(marks)) < 2:
             return gradients, of_reducers
         means: dict[str, torch.Tensor] = {}
@@ -251,20 +257,32 @@ class Shards(Part):
         partition.shard_anew(state) if self.has_new_communicator else partition.load(state)
 
 
+class ZeroRedundancy(Part):
+    """PyTorch's ZeroRedundancyOptimizer, whose own state_dict() needs all ranks' state at once."""
+
+    def save(self) -> Any:
+        groups = [group | {"params": None} for group in self.subject.param_groups]
+        return self.subject.optim.state_dict(), groups
+
+    def fetch(self, reader: Reader, number: int) -> Any:
+        if reader.is_resized:
+            raise indivisible("it has a ZeroRedundancyOptimizer")
+        return reader.state(number)
+
+    def load(self, state: Any) -> None:
+        self.subject.optim.load_state_dict(state[0])
+        for group, saved in zip(self.subject.param_groups, state[1], strict=True):
+            group.update(saved | {"params": group["params"]})
+
+
 def flattened(objects: Iterable[Any]) -> Iterator[Any]:
     for each in objects:
         if isinstance(each, Pipeline):
             yield from each.chunks
         elif type(each) in (list, tuple):
             yield from flattened(each)
-        elif (
-            isinstance(
-                inner := getattr(each, "__dict__", {}).get("optimizer"), torch.optim.Optimizer
-            )
-            and isinstance(each, torch.optim.Optimizer)
-            and type(each).__module__.startswith("accelerate.")
-        ):
-            yield inner
+        elif type(each).__name__ == "AcceleratedOptimizer":
+            yield each.optimizer
         elif each is not None:
             yield each
 
@@ -278,6 +296,8 @@ def parts_of(subject: Any, modules: list[torch.nn.Module]) -> list[Part]:
         return [Module(subject), Gradients(subject), *feedback]
     if isinstance(subject, ShardedOptimizer):
         return [Shards(subject)]
+    if type(subject).__name__ == "ZeroRedundancyOptimizer":  # Importing it takes a second.
+        return [ZeroRedundancy(subject)]
     if isinstance(subject, torch.optim.Optimizer):
         return [Optimizer(subject, modules)]
     if isinstance(subject, torch.Generator):

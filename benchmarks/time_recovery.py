@@ -192,8 +192,9 @@ def without_a_fault(name: str, *_: object) -> None:
         if dist.get_rank() == 0:
             print(
                 f"a step of {without / every * 1e3:.1f} ms, with a commit every {every}: "
-                f"{with_it / without - 1:+.1%}, and {statistics.median(inside) / without:.1%} is spent in steps(); "
-                f"the copies take {held / 2**20:.0f} MiB a rank, {held / own:.1f} times its own state"
+                f"{with_it / without - 1:+.1%}, and {statistics.median(inside) / without:.1%} is "
+                f"spent in steps(); the copies take {held / 2**20:.0f} MiB a rank, "
+                f"{held / own:.1f} times its own state"
             )
 
     train()
@@ -237,31 +238,26 @@ def main(name: str) -> None:
         f"{python} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --max-restarts 1"
     )
     times: dict[str, list[float]] = {}
-    for run in range(setting.runs):
-        # Deaths are spread evenly between two commits, and the steps that are done again count.
-        fatal = setting.first_fatal_step + setting.commit_every * (2 * run + 1) // (
-            2 * setting.runs
-        )
-
-        def measure(
-            title: str, launcher: str, role: str, fatal: int = fatal, **variables: str
-        ) -> None:
-            times.setdefault(title, []).append(
-                seconds_to_recover(launcher, role, name, fatal, variables)
-            )
-
-        measure("fusecomm with a spare", f"{ours} --spares 1 -- {python}", "under_fusecomm")
-        measure(
-            "torchrun",
+    contestants: dict[str, tuple[str, str]] = {
+        "fusecomm with a spare": (f"{ours} --spares 1 -- {python}", "under_fusecomm"),
+        "torchrun": (
             f"{torchrun} --nproc-per-node {RANKS} --monitor-interval 0.01",
             "under_torchrun",
-        )
-        if name == "gpt2":  # Its two ranks are one replica, which torchft could only restart.
-            continue
-        measure("fusecomm without a spare", f"{ours} --respawn 1 -- {python}", "under_fusecomm")
-        for title, timers in TORCHFT.items():
-            with lighthouse(timers) as variables:
-                measure(title, f"{ours} --respawn 0 -- {python}", "under_torchft", **variables)
+        ),
+    }
+    if name == "small":  # Under FSDP2 the ranks are one replica, which torchft could only restart.
+        contestants["fusecomm without"] = f"{ours} --respawn 1 -- {python}", "under_fusecomm"
+        contestants |= dict.fromkeys(TORCHFT, (f"{ours} --respawn 0 -- {python}", "under_torchft"))
+    for run, (title, how) in itertools.product(range(setting.runs), contestants.items()):
+        # Deaths are spread evenly between two commits, and the steps that are done again count.
+        offset = setting.commit_every * (2 * run + 1) // (2 * setting.runs)
+        with (
+            lighthouse(TORCHFT[title])
+            if title in TORCHFT
+            else contextlib.nullcontext({}) as variables
+        ):
+            seconds = seconds_to_recover(*how, name, setting.first_fatal_step + offset, variables)
+        times.setdefault(title, []).append(seconds)
     for title, each in times.items():
         print(
             f"{title}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})",

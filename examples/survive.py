@@ -2,8 +2,8 @@
 
     fusecomm run -n 4 --spares 1 -- python examples/survive.py --crash-at 30 200
 
-Kill any rank yourself, or let ranks 0, 1 and so on die at the given steps. The checksum at the end is
-that of a run in which nothing dies.
+Kill any rank yourself, or let ranks 0, 1 and so on die at the given steps. The checksum at the
+end is that of a run in which nothing dies.
 """
 
 import argparse

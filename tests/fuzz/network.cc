@@ -104,7 +104,8 @@ void FuzzFrames(std::string_view bytes) {
     Require(!tcp::HostsToTry(tcp::Address::Decode(frame), {}, {}).empty());
     const Roster roster = Roster::Decode(frame);
     HasQuorum(roster.members, {}, roster.history);
-    Require(Roster::Of({{0, Presence::Decode(frame)}, {1, Presence()}}).members.size() <= 2);
+    const std::map<int, Presence> present = {{0, Presence::Decode(frame)}, {1, Presence()}};
+    Require(Roster::Of(present, Numbering::Fresh(2)).members.size() <= 2);
   }
 }
 

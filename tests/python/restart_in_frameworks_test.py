@@ -172,7 +172,7 @@ def train(job, port, folder, death=None, checkpoint=None, is_ours=False):
 def test_the_trainer_ends_as_its_own_resume_does(death, is_ours, port, tmp_path):
     options = {"port": port, "folder": tmp_path, "is_ours": is_ours}
     got = run(3, train, death=death, **options)
-    # At an epoch's end its own checkpoint is older than the evaluation, which draws a random number.
+    # At an epoch's end its checkpoint is older than the evaluation, which draws a random number.
     if death[0] % 4:
         resumed = run(3, train, checkpoint=str(tmp_path / f"checkpoint-{death[0]}"), **options)
         assert_close(got, resumed, rtol=0, atol=0)

@@ -46,15 +46,15 @@ def test_kills_at_random_moments_change_no_bit(host_count, kind):
     kills, choose = int(os.environ.get("KILLS", 4)), random.Random(f"{host_count} {kind}")
     with on_hosts(host_count) as (places, _):
         with Job(4, train, places=places, kind=kind) as job:
-            done = 0
+            done = furthest = 0
             while done < kills:
-                job.await_steps(max(furthest - job.step.value, 0) + 3 if done else 3)
+                job.await_steps(max(furthest - job.step.value, 0) + 3)
                 # More fall during the recovery, among them those that have only just come.
                 first = choose.randrange(4) if done else 0
                 others = [each for each in range(4) if each != (first + 1) % 4]
                 for slot in [first, *choose.choices(others, k=choose.randrange(3))]:
                     time.sleep(choose.choice([0.01, 0.1, 0.4]) * choose.random())
-                    furthest = max(job.step.value, furthest if done else 0)
+                    furthest = max(job.step.value, furthest)
                     job.replace(slot)
                     done += 1
             job.await_steps(max(furthest - job.step.value, 0) + 3)
@@ -295,6 +295,26 @@ def test_a_rank_that_waits_in_a_group_without_the_dead_one_restarts_too():
     assert run(3, function, timeout=1000) == [3, 3, 2]
 
 
+def test_the_function_draws_the_same_numbers_each_time():
+    def script(job):
+        for seed in (torch.manual_seed, random.seed):
+            seed(5)
+
+        @restartable
+        def function():
+            job.init_process_group()
+            drawn = torch.rand(1).item(), random.random()
+            if dist.get_rank() == 1:
+                job.die_once("")
+            dist.barrier()
+            return drawn
+
+        return function()
+
+    survivor, replacement = run(2, script)
+    assert survivor == replacement
+
+
 def test_a_parameter_that_is_unfrozen_later_stays_so():
     @restartable
     def function(job, death=None):
@@ -405,6 +425,19 @@ def test_an_error_of_the_script_ends_the_job_at_once(fault):
     assert not any("tried again" in each for each in errors)
     assert all(("ValueError: a typo" if fault == "own" else "disagree") in each for each in errors)
     assert fault != "own" or "rank 1 has failed" in errors[0] and "has failed" not in errors[1]
+
+
+def test_a_deadlock_is_tried_once_more():
+    @restartable
+    def function(job):
+        job.init_process_group()
+        with (job.folder / "attempts").open("a") as attempts:
+            attempts.write(str(dist.get_rank()))
+        dist.recv(torch.ones(1), 1 - dist.get_rank())
+
+    with Job(2, function, timeout=1) as job:
+        assert all("again and again" in each for each in job.results())
+        assert sorted((job.folder / "attempts").read_text()) == list("0011")
 
 
 def test_a_step_that_kills_its_rank_every_time_ends_the_job():

@@ -165,17 +165,17 @@ def test_accumulated_gradients_outlast_shrinking_and_the_groups_follow():
             model.module.weight.item(),
             [],
         )
-        for step, rank, size in model.steps(3, optimizer, commit_every=1):
+        for step, *place in model.steps(3, optimizer, commit_every=1):
             if (step, first_rank) == (2, 0):
                 os.kill(os.getpid(), signal.SIGKILL)
             with model.no_sync() if step < 2 else contextlib.nullcontext():
                 model(torch.full((1,), first_rank * 1.0)).backward()
             if step == 2:
                 optimizer.step()
-            turns.append((step, model.is_step_dropped))
-        assert [step for step, is_dropped in turns if not is_dropped][-1] == 2
+            turns.append((step, *place, model.is_step_dropped))
+        assert turns[-1] == (2, first_rank - 1, 2, False)
         assert before - model.module.weight.item() == pytest.approx(1 + 1 + 1.5)
-        assert (dist.get_rank(), dist.get_world_size()) == (rank, size) == (first_rank - 1, 2)
+        assert (dist.get_rank(), dist.get_world_size()) == (first_rank - 1, 2)
         dist.all_gather_object(both := [None] * 2, first_rank, group=dist.new_group([0, 1]))
         assert both == [1, 2] and (first_rank == 1 or dist.get_process_group_ranks(last) == [1])
 

@@ -135,7 +135,7 @@ class Job:
             return torch.load(self.folder / str(process.pid), weights_only=False)
 
     def results(self, replaces=True):
-        """Of the ranks that come to their end. Those that kill themselves meanwhile are replaced."""
+        """Of the ranks that come to their end. Those that kill themselves are replaced."""
         deadline = time.monotonic() + 100
         while any(each.is_alive() for each in self.ranks):
             assert time.monotonic() < deadline, f"it hangs: {list(map(self.result_of, self.ranks))}"

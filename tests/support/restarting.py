@@ -68,7 +68,7 @@ def train(
     commit_every=None,
     **options,
 ):
-    """`deaths` has pairs of a step and a rank. A run that `is_plain` does the same on any number of ranks."""
+    """`deaths` has steps with ranks. A run that `is_plain` is the same on any number of ranks."""
 
     @fusecomm.torch.restartable(**options)
     def function():

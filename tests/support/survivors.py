@@ -67,7 +67,7 @@ class Job(dying_job.Job):
         super().__init__(size, train, **options)
 
     def history(self):
-        """How many took each step, if all ranks have the same bits and one process has them nearly."""
+        """How many took each step. All must have the same bits, and one process nearly those."""
         self.stop.value = self.step.value + 50
         results = self.finish(replaces=False)
         history, weights = results[0]

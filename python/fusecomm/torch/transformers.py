@@ -44,7 +44,7 @@ class _Progress:
 
 
 class SurvivalCallback(TrainerCallback):
-    """Inside a restartable function, it makes the Trainer resume from memory after a rank's death."""
+    """Inside a restartable function, it makes the Trainer resume from memory after a death."""
 
     def __init__(self, trainer: Trainer, *, commit_every: int | None = None) -> None:
         if restart.current is None:

@@ -1,4 +1,4 @@
-"""Where new communicators come from: PyTorch's store, unless a layer above offers another origin."""
+"""Where new communicators come from: PyTorch's store, unless a layer above offers another way."""
 
 from typing import Protocol
 
@@ -6,7 +6,8 @@ from fusecomm import _C
 
 
 class Origin(Protocol):
-    has_changed_size: bool
+    @property
+    def has_changed_size(self) -> bool: ...
 
     def create_group(
         self, ranks: list[int], timeout: float, gpu: int | None, sharp: _C.Sharp, reproducible: bool

@@ -9,7 +9,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from fusecomm.torch import _compat
 from fusecomm.torch.recovery import restart
-from fusecomm.torch.recovery.parts import RandomGenerators
 
 IN_MEMORY = "fusecomm's last commit"
 _PATH_ARGUMENT = 4  # Of the function that fit() launches.
@@ -111,10 +110,8 @@ class SurvivingLauncher(_Launcher):
     def _fit_until_done(
         self, trainer: Any, function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Any:
-        """The Trainer and the model are used again, so what a new process would have is put back."""
+        """The Trainer and the model are used again, so they are put back as they were."""
         run = restart.Run("Trainer.fit", self._min_ranks, self._wait_seconds)
-        generators = RandomGenerators(lambda: None)
-        seeded = generators.save()
         modes = {module: module.training for module in arguments[0].modules()}
         # What they note of their last file is in no checkpoint, and decides their collectives.
         savers = [(vars(each), dict(vars(each))) for each in trainer.checkpoint_callbacks]
@@ -124,7 +121,6 @@ class SurvivingLauncher(_Launcher):
             nonlocal has_begun
             if has_begun:
                 _compat.reset_lightning_trainer(trainer)
-                generators.load(seeded)
                 arguments[0].zero_grad()
                 for attributes, at_first in savers:
                     attributes.update(at_first)

@@ -4,8 +4,8 @@ import copy
 import random
 import sys
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -50,8 +50,8 @@ class _Cutter:
     def __init__(
         self, loader: DataLoader[Any], place: tuple[int, int], start: _Position, seed: int
     ) -> None:
-        self._sampler: Any = copy.copy(loader.sampler)
-        self._count = len(self._sampler.dataset)
+        sampler = self._sampler = cast(DistributedSampler[Any], copy.copy(loader.sampler))
+        self._count = len(cast(Sized, sampler.dataset))
         vars(self._sampler).update(
             rank=0, num_replicas=1, num_samples=self._count, total_size=self._count
         )
@@ -98,7 +98,7 @@ class Batches:
     """An iterator over the batches of `loader`, epoch after epoch. Give it to steps() too.
 
     Each sample comes once in an epoch, also if the number of ranks changes. All ranks get as many
-    batches, so instead of repeating samples at an epoch's end, their sizes may differ by one.
+    batches, so instead of repeating samples at an epoch's end, the last two have other sizes.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:

@@ -67,7 +67,8 @@ def go_on_from_now(loop: Loop, reader: Reader, is_new: bool) -> None:
     is_whole = reader.ranks and reader.header[1] == loop.step and len(reader.kinds) == len(parts)
     if not is_whole and any(isinstance(part, Shards) for part in parts):
         raise Error(
-            "a rank was lost outside steps(), with a shard of the optimizer that has no copy; restart from a checkpoint",
+            "a rank was lost outside steps(), with a shard of the optimizer that has no copy; "
+            "restart from a checkpoint",
             "state lost",
         )
 

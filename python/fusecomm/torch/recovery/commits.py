@@ -223,7 +223,7 @@ class Reader:
         alike = [mesh for other, mesh in self._meshes.items() if other[:2] == key[:2]]
         if key not in self._meshes and len(alike) != 1:
             raise refusal(
-                f"{len(alike)} meshes of the objects of steps() fit one of the last commit, with the "
+                f"{len(alike)} meshes of the given objects fit one of the last commit, with the "
                 f"dimensions {key[0]}; give steps() the model, and name the dimensions"
             )
         return self._meshes[key] if key in self._meshes else alike[0]

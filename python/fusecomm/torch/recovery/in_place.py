@@ -146,6 +146,7 @@ class InPlace(Recovery):
             ordinal = gpu.ordinal_of(self._reducer.buckets.device())
             comm = TensorCommunicator(newcomer.join(plan, timeout, ordinal), comm.device)
         job = Job(comm, timeout, self._is_new)
+        job.most_stalls = 5
         if self._groups is not None:
             job.listen(plan)
         return Loop(job)
@@ -185,7 +186,7 @@ class InPlace(Recovery):
     # ---- Rolling back. ----
 
     def _catch_up(self, loop: Loop) -> bool:
-        """Collective. Whether this rank is in the latest call of steps() that any rank has come to."""
+        """Collective. Whether no rank has come to a later call of steps() than this one has."""
         job = loop.job
         calls = job.comm.all_gather((0, None) if self._is_new else (self._calls, loop.call))
         count, latest = max(calls, key=lambda each: each[0])

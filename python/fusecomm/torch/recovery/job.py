@@ -51,6 +51,8 @@ class _Report(NamedTuple):
     own_error: str | None
     cause: str
     failures: int
+    stalls: int
+    is_growing: bool
     furthest_step: int
     full_size: int
     needs_all: bool
@@ -62,6 +64,7 @@ class Job:
         self.comm, self.timeout, self.snapshots = comm, timeout, _C.Snapshots()
         self.min_ranks: int | None = None
         self.wait_seconds = 0.0
+        self.most_stalls = 1  # Failures in a row with no rank lost. A deadlock would come again.
         self.needs_all = False  # Its model is cut in a way that fewer ranks cannot take over.
         self.has_finished = False  # Some rank knows that all have done their work.
         self.full_size = 0 if is_new else comm.size
@@ -69,6 +72,7 @@ class Job:
         self._has_state, self._is_new = not is_new, is_new
         self._members = [] if is_new else comm.native.original_ranks()  # When they last went on.
         self._failures, self._furthest_step, self._cause = 0, -1, ""
+        self._stalls, self._is_growing, self._is_whole = 0, False, True
 
     def listen(self, plan: str) -> None:
         try:
@@ -97,11 +101,12 @@ class Job:
 
     def note_progress(self, step: int) -> None:
         if step > self._furthest_step:
-            self._furthest_step, self._failures = step, 0
+            self._furthest_step, self._failures, self._stalls = step, 0, 0
 
     def abort(self, cause: str, is_failure: bool = True) -> None:
         """So that every rank comes to regroup, whatever group it waits in."""
         self._cause, self._failures = cause, self._failures + is_failure
+        self._is_growing = not is_failure
         self.comm.native.abort_with_groups(cause)
 
     def regroup(self, own_error: str | None = None) -> None:
@@ -110,6 +115,7 @@ class Job:
         An `own_error` ends the job, unless a rank is lost too and may have caused it.
         """
         began, must_shrink = time.monotonic(), not self._is_new
+        self._is_whole = True  # Until a rank turns out to be lost, or one joins.
         while True:
             if must_shrink:
                 self._adopt(
@@ -117,7 +123,7 @@ class Job:
                 )
             try:
                 while not self._meet(own_error, began):
-                    own_error = None
+                    self._is_whole = False
                 self._members, self._is_new = self.comm.native.original_ranks(), False
                 return
             except Error as error:
@@ -136,6 +142,8 @@ class Job:
             own_error,
             self._cause,
             self._failures,
+            self._stalls,
+            self._is_growing,
             self._furthest_step,
             self.full_size,
             self.needs_all,
@@ -147,6 +155,7 @@ class Job:
         self.full_size = max(each.full_size for each in reports)
         self._furthest_step = max(each.furthest_step for each in reports)
         self._failures = max(each.failures for each in reports)
+        self._stalls = max(each.stalls for each in reports)
         return reports
 
     def _check_worth_going_on(self, reports: list[_Report]) -> None:
@@ -155,16 +164,17 @@ class Job:
                 "every rank that had the job's state has died; restart from a checkpoint",
                 "state lost",
             )
-        is_whole = self.comm.native.original_ranks() == self._members
-        for rank, each in enumerate(reports if is_whole else ()):
+        self._is_whole &= self.comm.native.original_ranks() == self._members
+        for rank, each in enumerate(reports if self._is_whole else ()):
             if each.own_error is not None:
                 raise Error(f"rank {rank} has failed:\n{each.own_error}", "rank failed")
-        if self._failures > _MOST_FAILURES:
+        self._stalls += self._is_whole and not any(each.is_growing for each in reports)
+        if self._failures > _MOST_FAILURES or self._stalls > self.most_stalls:
             cause = next((each.cause for each in reports if each.cause), "see the log")
             raise Error(f"the job fails again and again, with no new step: {cause}", "futile")
 
     def _expects_replacement(self, reports: list[_Report]) -> bool:
-        """For a rank that was lost since they last went on. Only `fusecomm run` says that none comes."""
+        """For a rank that was just lost. Only `fusecomm run` says when none will come."""
         originals = self.comm.native.original_ranks()
         per_host = _number_in("FUSECOMM_LOCAL_SIZE") or 1
         return any(

@@ -1,4 +1,4 @@
-"""What happens between two steps: a look at the job, and a commit as often as the overhead allows."""
+"""Between two steps: a look at the job, and a commit as often as the overhead allows."""
 
 import statistics
 import time

@@ -304,6 +304,6 @@ def parts_of(subject: Any, modules: list[torch.nn.Module]) -> list[Part]:
         return [Generator(subject)]
     if not hasattr(subject, "state_dict") or not hasattr(subject, "load_state_dict"):
         raise TypeError(
-            f"{type(subject).__name__} needs state_dict() and load_state_dict() to be given to steps()"
+            f"{type(subject).__name__} needs state_dict() and load_state_dict() for steps()"
         )
     return [Part(subject)]

@@ -1,6 +1,5 @@
-"""restartable() and steps(): after a death, the user's function is called again, and rolled back."""
+"""restartable() and steps(): after a death, the user's function is called again."""
 
-import contextlib
 import functools
 import gc
 import math
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, overload
 
+import torch
 import torch.distributed as dist
 
 from fusecomm import _C
@@ -24,9 +24,11 @@ from fusecomm.torch.recovery import newcomer, process_groups
 from fusecomm.torch.recovery.commits import Reader
 from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
 from fusecomm.torch.recovery.loop import Loop, NewRankError, Stop, comes_after
+from fusecomm.torch.recovery.parts import RandomGenerators
 from fusecomm.torch.recovery.store import LazyStore
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 _calls: Counter[str] = Counter()
 # PyTorch's groups hold only the C++ half of a store, and may outlive the run.
 _stores: list[dist.Store] = []
@@ -127,7 +129,8 @@ class Run:
             origin.current = self.job if self.has_restarted and dist.is_initialized() else None
 
     def _attempts(self, function: Callable[[], _Result]) -> _Result:
-        excepthook = sys.excepthook
+        excepthook, generators = sys.excepthook, RandomGenerators(lambda: None)
+        seed, at_first = torch.initial_seed(), generators.save()
         must_regroup = self.job is not None and self.job.full_size == 0
         own_error: BaseException | None = None
         result: Any = None
@@ -138,6 +141,9 @@ class Run:
             try:
                 if must_regroup and self.job is not None:
                     sys.excepthook = excepthook  # Each init_process_group() would add a prefix.
+                    # So that it draws the same split of its data, as a new process does.
+                    torch.manual_seed(seed)
+                    generators.load(at_first)
                     self._restart(self.job)
                 try:
                     result = function()
@@ -176,15 +182,15 @@ class Run:
             job.regroup(
                 None if own_error is None else "".join(traceback.format_exception(own_error))
             )
+            return job.has_finished
         except Error as error:
             if job.has_finished:
                 return True
             if not is_loss(error):  # A rank that was left out may well be replaced.
                 _C.give_up()
-            if own_error is not None:
-                raise own_error from own_error.__cause__
-            raise
-        return job.has_finished
+            if own_error is None:
+                raise
+        raise own_error
 
     # ---- Steps. ----
 
@@ -228,12 +234,11 @@ class Run:
         if not self.roll_back():
             if loop.job.comm.rank == 0:
                 logger.warning(
-                    "steps(%s) was done before the restart; what follows it runs again, on the last commit",
+                    "steps(%s) was done before; what follows it runs again, on the last commit",
                     stop,
                 )
             return
-        with contextlib.ExitStack() as stack:
-            stack.callback(loop.state.watch_optimizers().remove)
+        with loop.state.watch_optimizers():
             while not loop.is_done():
                 loop.check()
                 loop.step += 1

@@ -97,7 +97,8 @@ class State:
         kinds = [part.kind for part in self.parts]
         if any(ours != theirs for ours, theirs in zip(kinds, reader.kinds, strict=False)):
             raise refusal(
-                f"steps() was given {', '.join(kinds[1:])}, but the last commit has {', '.join(reader.kinds[1:])}"
+                f"steps() was given {', '.join(kinds[1:])}, but the last commit has "
+                f"{', '.join(reader.kinds[1:])}"
             )
         reader.device, reader.live_states = self.gpu(), lambda: (part.save() for part in self.parts)
         parts = list(enumerate(self.parts[: len(reader.kinds)]))

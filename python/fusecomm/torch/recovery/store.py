@@ -37,11 +37,11 @@ class LazyStore(dist.Store):
                 wait_for_workers=False,
                 master_listen_fd=listener.detach(),
             )
-        self._address = comm.all_gather(address)[0]
+        self._host, self._port = comm.all_gather(address)[0]
 
     @functools.cached_property
     def connection(self) -> dist.Store:
-        return dist.TCPStore(*self._address, timeout=self._timeout)
+        return dist.TCPStore(self._host, self._port, timeout=self._timeout)
 
     def clone(self) -> dist.Store:
         return self

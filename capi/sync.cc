@@ -75,7 +75,7 @@ fusecomm_status MoveSync(fusecomm_sync* sync, fusecomm_comm* comm, std::optional
     FUSECOMM_RETURN_IF_ERROR(comm->comm->CheckProcess());
     if (sharding && !self.options().with_parameters)
       return Invalid("the sync was created without `sharding`");
-    return HandOut(Move(self, comm->comm, sharding.value_or(self.options().plan.shards)), moved);
+    return HandOut(Move(self, comm->comm, sharding), moved);
   });
 }
 

@@ -149,10 +149,12 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
 }
 
 absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
-                                                   std::shared_ptr<Communicator> comm, int shards) {
+                                                   std::shared_ptr<Communicator> comm, std::optional<int> shards) {
   SyncOptions options = sync.options();
   options.plan = options.first_plan.value_or(options.plan);
-  options.plan.shards = shards;
+  options.plan.shards = shards.value_or(options.plan.shards);
+  options.first_plan = options.plan;
+  while (!shards && comm->size() % options.plan.shards != 0) --options.plan.shards;
   options.shard_group = options.replica_group = nullptr;
   FUSECOMM_ASSIGN_OR_RETURN(std::unique_ptr<GradientSync> moved,
                             GradientSync::Create(std::move(comm), sync.plan().tensors(), options));

@@ -41,21 +41,20 @@ void Dispatcher::AdmitBlocking(Request& request, int polls) {
   Admit(request);
 }
 
-bool Dispatcher::Progress() {
+// No exception may reach the engine, whose lock is held and whose requests are pending.
+bool Dispatcher::Progress() try {
   if (!health().ok() || closing_) [[unlikely]]
     return ProgressLeaving();
   if (pending() == 0) return false;
-  try {
-    bool worked = false;
-    for (const auto& queue : queues_) {
-      if (queue == queues_.front() || !queue->pending().in_order.empty())
-        worked |= queue->Progress(IsHeldBack(*queue));
-    }
-    return worked || !health().ok();
-  } catch (const std::bad_alloc&) {
-    health().Fail(Exhausted("rank ", rank_, " is out of memory"));
-    return true;
+  bool worked = false;
+  for (const auto& queue : queues_) {
+    if (queue == queues_.front() || !queue->pending().in_order.empty())
+      worked |= queue->Progress(IsHeldBack(*queue));
   }
+  return worked || !health().ok();
+} catch (const std::bad_alloc&) {
+  health().Fail(out_of_memory_);
+  return true;
 }
 
 // A barrier follows all earlier collectives, whatever their memory.
@@ -119,7 +118,7 @@ bool Dispatcher::ProgressLeaving() {
   return true;
 }
 
-void Dispatcher::CheckHealth(Time now) {
+void Dispatcher::CheckHealth(Time now) try {
   constexpr int kMostTurns = 256;
   if (state_ != State::kOpen) return;
   detector_->CheckHealth(started_);
@@ -131,6 +130,8 @@ void Dispatcher::CheckHealth(Time now) {
   std::ranges::transform(queues_, all.begin(), [](const auto& queue) { return &queue->pending(); });
   health().Fail(shared_.monitor.CheckHealth(now, all, *detector_));
   health().Fail(control().matcher().CheckClosing(control().pending(), size_));
+} catch (const std::bad_alloc&) {
+  health().Fail(out_of_memory_);
 }
 
 Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {

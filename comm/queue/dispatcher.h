@@ -62,6 +62,8 @@ class Dispatcher final : public Engine::Client {
 
   const int rank_;
   const int size_;
+  const absl::Status out_of_memory_ =
+      Exhausted("rank ", rank_, " is out of memory");  // While it can.
   OperationQueue::Shared shared_;
   std::array<std::unique_ptr<OperationQueue>, kMemoryKinds.size()> queues_;
   FailureDetector* detector_ = nullptr;

@@ -62,6 +62,16 @@ bundle_rdma() {
   rm "$symbols"
 }
 
+# The loader puts what the library needs in the host program's global scope, where Abseil and
+# Highway would stand in for the host's own, or the host's for them.
+rename_bundled_symbols() {
+  local file symbols=$private/symbols libraries=("$private"/libfusecomm_{absl_,hwy}*)
+  nm -Dj --without-symbol-versions "${libraries[@]}" |
+    awk '/absl|Absl|hwy/ && !/:$/ { print $1, "fusecomm_" $1 }' | sort -u >"$symbols"
+  for file in "${libraries[@]}" "$@"; do patchelf --rename-dynamic-symbols "$symbols" "$file"; done
+  rm "$symbols"
+}
+
 install_binary() {
   install -D -m 755 "$binaries/$1" "$target/$2"
   patchelf --set-rpath "\$ORIGIN/../lib/fusecomm" "$target/$2"
@@ -77,6 +87,7 @@ mkdir -p "$private" "$target/include"
 rm -rf "$private"/libfusecomm_* "$private"/_C.* "$private/ucx"
 install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
+rename_bundled_symbols "$target/bin/fusecomm" "$target/lib/libfusecomm.so.$version"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
 install -m 755 "$binaries/python/$python_module" "$private"
 patchelf --add-needed libfusecomm.so.0 "$private/$python_module"

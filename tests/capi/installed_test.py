@@ -90,6 +90,16 @@ def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tre
         assert "not found" not in needed and os.environ["BUILD_PREFIX"] + "/lib/" not in needed
 
 
+def test_bundled_libraries_neither_offer_their_symbols_nor_take_the_hosts(tree):
+    library = tree / "lib/libfusecomm.so"
+    bundled = re.findall(r"=> (\S*/libfusecomm_\S+)", output("ldd", library))
+    names = [
+        line.split()[-1] for line in output("nm", "-Dj", library, *bundled).splitlines() if line
+    ]
+    theirs = [name for name in names if re.search("absl|Absl|hwy", name) and not name.endswith(":")]
+    assert theirs and [name for name in theirs if not name.startswith("fusecomm_")] == []
+
+
 @pytest.mark.skipif(not shutil.which("pkg-config"), reason="there is no pkg-config")
 def test_the_c_example_builds_with_pkg_config(tree, tmp_path):
     flags = output("pkg-config", "--cflags", "--libs", tree / "lib/pkgconfig/fusecomm.pc").split()

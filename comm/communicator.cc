@@ -130,6 +130,8 @@ absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation>
 
 absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(call));
+  if (Reduces(call.collective) && BackendFor(options.location.memory).on_stream())
+    FUSECOMM_RETURN_IF_ERROR(RequireArithmetic(call.dtype, "on a GPU"));
   return Launch(std::make_shared<OwningOperation>(call, options),
                 call.bytes() >= kUrgentBytes || !call.counts.empty());
 }

@@ -66,6 +66,7 @@ absl::StatusOr<std::shared_ptr<FusionQueue>> FusionQueue::Create(std::shared_ptr
 
 absl::StatusOr<RequestPtr> FusionQueue::Submit(const Call& all_reduce) {
   FUSECOMM_RETURN_IF_ERROR(comm_->Check(all_reduce));
+  FUSECOMM_RETURN_IF_ERROR(RequireArithmetic(all_reduce.dtype, "through a queue"));
   const MutexLock lock(mutex_);
   while (open_ != nullptr && !open_->Accepts(all_reduce, bucket_bytes_))
     FUSECOMM_RETURN_IF_ERROR(Flush());

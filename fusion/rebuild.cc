@@ -149,7 +149,8 @@ absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool t
 }
 
 absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
-                                                   std::shared_ptr<Communicator> comm, std::optional<int> shards) {
+                                                   std::shared_ptr<Communicator> comm,
+                                                   std::optional<int> shards) {
   SyncOptions options = sync.options();
   options.plan = options.first_plan.value_or(options.plan);
   options.plan.shards = shards.value_or(options.plan.shards);

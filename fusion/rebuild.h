@@ -13,8 +13,10 @@ namespace fusecomm {
 absl::StatusOr<std::unique_ptr<GradientSync>> Rebuild(GradientSync& sync, bool tune);
 
 // Collective on `comm`. It has the plan that `sync` was created with, which is all that a new rank
-// can know, and groups of its own. Parameters are copied over as they are. Without `shards`, it has the most up to the first number that divide the ranks.
+// can know, and groups of its own. Parameters are copied over as they are. Without `shards`, it has
+// the most up to the first number that divide the ranks.
 absl::StatusOr<std::unique_ptr<GradientSync>> Move(GradientSync& sync,
-                                                   std::shared_ptr<Communicator> comm, std::optional<int> shards);
+                                                   std::shared_ptr<Communicator> comm,
+                                                   std::optional<int> shards);
 
 }  // namespace fusecomm

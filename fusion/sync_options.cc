@@ -35,7 +35,8 @@ absl::Status Validate(const SyncOptions& options, const Plan& plan, int ranks) {
         "accumulating in float32 needs the gradients in the buckets, not in bound memory");
   }
   for (const Tensor& tensor : plan.tensors()) {
-    absl::Status status = ValidateReduction(tensor.dtype, Op::kSum, options.scale);
+    absl::Status status = RequireArithmetic(tensor.dtype, "in a sync");
+    status.Update(ValidateReduction(tensor.dtype, Op::kSum, options.scale));
     if (options.average && !IsFloat(tensor.dtype) && (shards > 1 || options.micro_batches > 1)) {
       status.Update(Invalid("integers cannot be averaged over shards or micro-batches"));
     }

@@ -89,17 +89,26 @@ absl::Status ValidateReduction(DType dtype, Op op, double scale) {
   if (!IsValid(op)) {
     return Invalid("op ", static_cast<int>(op), " is not one of 0 to ", kOpNames.size() - 1);
   }
-  if (!IsReducible(dtype)) return Invalid(Name(dtype), " can be moved but not reduced");
+  if (dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2)
+    return Invalid(Name(dtype), " can be moved but not reduced");
+  const bool is_linear = op == Op::kSum || op == Op::kAvg;
+  if (IsComplex(dtype) ? !is_linear && op != Op::kProd : !IsArithmetic(dtype) && op == Op::kAvg)
+    return Invalid("there is no ", Name(op), " of ", Name(dtype));
   if (IsBitwise(op) && IsFloat(dtype)) {
     return Invalid("the bitwise op '", Name(op), "' needs integers, not ", Name(dtype));
   }
   if (scale == 1) return absl::OkStatus();
   if (!std::isfinite(scale)) return Invalid("scale is ", scale, "; it must be finite");
-  if (!IsFloat(dtype) || (op != Op::kSum && op != Op::kAvg)) {
+  if (!(IsFloat(dtype) || IsComplex(dtype)) || !is_linear) {
     return Invalid("a scale applies to the sum or avg of floats, not to the ", Name(op), " of ",
                    Name(dtype));
   }
   return absl::OkStatus();
+}
+
+absl::Status RequireArithmetic(DType dtype, std::string_view where) {
+  if (!IsValid(dtype) || IsArithmetic(dtype)) return absl::OkStatus();
+  return Invalid(Name(dtype), " can be moved but not reduced ", where);
 }
 
 absl::Status ValidateBuffer(std::string_view role, const void* data, size_t count, DType dtype) {

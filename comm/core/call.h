@@ -70,6 +70,9 @@ struct Call {
 // Whether `op` and `scale` apply to `dtype`.
 absl::Status ValidateReduction(DType dtype, Op op, double scale);
 
+// Refuses the types that only the host's own collectives reduce.
+absl::Status RequireArithmetic(DType dtype, std::string_view where);
+
 // Whether `count` elements of `dtype` can lie at `data`. `role` names the buffer.
 absl::Status ValidateBuffer(std::string_view role, const void* data, size_t count, DType dtype);
 

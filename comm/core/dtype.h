@@ -64,8 +64,9 @@ constexpr std::string_view Name(DType dtype) { return kDTypes[static_cast<size_t
 constexpr std::string_view Name(Op op) { return kOpNames[static_cast<size_t>(op)]; }
 constexpr size_t ElementBytes(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].bytes; }
 
-// The other types can only be moved.
-constexpr bool IsReducible(DType dtype) { return dtype <= DType::kInt64; }
+// What every back end reduces with every operator. The host takes more.
+constexpr bool IsArithmetic(DType dtype) { return dtype <= DType::kInt64; }
+constexpr bool IsComplex(DType dtype) { return dtype >= DType::kComplex64; }
 constexpr bool IsFloat(DType dtype) { return dtype <= DType::kBFloat16; }
 constexpr bool IsHalf(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 constexpr bool IsBitwise(Op op) { return op >= Op::kAnd; }

@@ -70,7 +70,7 @@ TEST_CASE("a rank's refused calls take no place in the sequence") {
       EXPECT_REFUSED(sum(data, data, SIZE_MAX / 4 + 2), "too large");
       EXPECT_REFUSED(sum(data, data, 4, -1), "dtype -1");
       EXPECT_REFUSED(sum(data, data, 4, 256), "dtype 256");
-      EXPECT_REFUSED(sum(data, data, 4, FUSECOMM_BOOL), "not reduced");
+      EXPECT_REFUSED(sum(data, data, 4, FUSECOMM_FLOAT8_E5M2), "not reduced");
       EXPECT_REFUSED(sum(data, data, 4, FUSECOMM_FLOAT32, 256), "op 256");
       EXPECT_REFUSED(sum(data, data, 4, FUSECOMM_FLOAT32, FUSECOMM_BXOR), "integers");
       EXPECT_REFUSED(sum(data, data, 4, FUSECOMM_FLOAT32, FUSECOMM_SUM, {.scale = NAN}), "scale");

@@ -119,7 +119,8 @@ class BenchCommand final : public Command {
     absl::Status refusal;
     for (const DType dtype : dtypes_) {
       for (const Op op : ops_) {
-        const absl::Status status = ValidateReduction(dtype, op, 1);
+        absl::Status status = RequireArithmetic(dtype, "by this command");
+        status.Update(ValidateReduction(dtype, op, 1));
         if (status.ok()) cases_.emplace_back(dtype, op);
         refusal.Update(status);
       }

@@ -37,7 +37,9 @@ enum {
   FUSECOMM_INT16 = 6,
   FUSECOMM_INT32 = 7,
   FUSECOMM_INT64 = 8,
-  /* The rest can be moved, but not reduced. */
+  /* The rest are reduced only by the collectives themselves, on host memory, and float8 not at all.
+     A bool is 0 or 1, and its sum is "or". Complex numbers have a sum, an average and a product;
+     the others have all but the average. */
   FUSECOMM_BOOL = 9,
   FUSECOMM_UINT16 = 10,
   FUSECOMM_UINT32 = 11,

@@ -12,7 +12,8 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
   const Collective collective = call.collective;
   if (!MovesData(collective)) return signatures_.Run(call, sequence);
   if (collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
-  if (Reduces(collective) && call.op == Op::kAvg && !IsFloat(call.dtype)) [[unlikely]]
+  if (Reduces(collective) && call.op == Op::kAvg && !IsFloat(call.dtype) && !IsComplex(call.dtype))
+      [[unlikely]]
     return AverageIntegers(call, sequence);
   if (collective == Collective::kAllReduce) {
     if (call.bytes() > signatures_.capacity() || !call.stripes.empty())

@@ -208,12 +208,64 @@ size_t ReduceType(const Reduction& reduction, Sources sources, Targets targets, 
   }
 }
 
+// The other operators give the bits that they give the signed type.
+template <typename T>
+size_t ReduceUnsigned(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  if (reduction.op == Op::kMin) return ReduceAs<T, Op::kMin>(reduction, sources, targets, count);
+  if (reduction.op == Op::kMax) return ReduceAs<T, Op::kMax>(reduction, sources, targets, count);
+  return ReduceType<std::make_signed_t<T>>(reduction, sources, targets, count);
+}
+
+size_t ReduceBool(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  Reduction bitwise = reduction;
+  if (reduction.op == Op::kSum || reduction.op == Op::kMax) bitwise.op = Op::kOr;
+  if (reduction.op == Op::kProd || reduction.op == Op::kMin) bitwise.op = Op::kAnd;
+  return ReduceType<uint8_t>(bitwise, sources, targets, count);
+}
+
+template <typename T>
+std::array<T, 2> ComplexProduct(Sources sources, size_t at) {
+  std::array<T, 2> value{};
+  if (sources.size() == 1) {
+    std::memcpy(value.data(), sources[0] + at, sizeof(value));
+    return value;
+  }
+  const size_t left = std::bit_floor(sources.size() - 1);
+  const auto [a, b] = ComplexProduct<T>(sources.first(left), at);
+  const auto [c, d] = ComplexProduct<T>(sources.subspan(left), at);
+  return {a * c - b * d, a * d + b * c};
+}
+
+template <typename T>
+size_t ReduceComplex(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
+  if (reduction.op != Op::kProd) return ReduceType<T>(reduction, sources, targets, 2 * count) / 2;
+  for (size_t at = 0; at < count * 2 * sizeof(T); at += 2 * sizeof(T)) {
+    const std::array<T, 2> product = ComplexProduct<T>(sources, at);
+    for (std::byte* target : targets) std::memcpy(target + at, product.data(), sizeof(product));
+  }
+  return count;
+}
+
 size_t ReduceOnTarget(const Reduction& reduction, Sources sources, Targets targets, size_t count) {
   // In the order of DType.
-  static constexpr std::array kByType = {
-      ReduceType<float>,           ReduceType<double>,  ReduceType<hwy::float16_t>,
-      ReduceType<hwy::bfloat16_t>, ReduceType<int8_t>,  ReduceType<uint8_t>,
-      ReduceType<int16_t>,         ReduceType<int32_t>, ReduceType<int64_t>};
+  static constexpr std::array<decltype(&ReduceBool), kDTypes.size()> kByType = {
+      ReduceType<float>,
+      ReduceType<double>,
+      ReduceType<hwy::float16_t>,
+      ReduceType<hwy::bfloat16_t>,
+      ReduceType<int8_t>,
+      ReduceType<uint8_t>,
+      ReduceType<int16_t>,
+      ReduceType<int32_t>,
+      ReduceType<int64_t>,
+      ReduceBool,
+      ReduceUnsigned<uint16_t>,
+      ReduceUnsigned<uint32_t>,
+      ReduceUnsigned<uint64_t>,
+      nullptr,
+      nullptr,
+      ReduceComplex<float>,
+      ReduceComplex<double>};
   return kByType[static_cast<size_t>(reduction.dtype)](reduction, sources, targets, count);
 }
 
@@ -329,7 +381,8 @@ HWY_EXPORT(SumOfSquaresOnTarget);
 Reduction Reduction::Of(DType dtype, Op op, double scale, int ranks) {
   if (op != Op::kAvg) return {dtype, op, scale};
   // 1/ranks is exact for a power of two. Otherwise only dividing gives the nearest average.
-  if (IsFloat(dtype) && (scale != 1 || std::has_single_bit(static_cast<unsigned>(ranks)))) {
+  if ((IsFloat(dtype) || IsComplex(dtype)) &&
+      (scale != 1 || std::has_single_bit(static_cast<unsigned>(ranks)))) {
     return {dtype, Op::kSum, scale / ranks};
   }
   return {dtype, Op::kSum, 1, ranks};

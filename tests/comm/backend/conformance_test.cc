@@ -1,4 +1,6 @@
 // The one suite that shared memory, each transport, and the two together all pass.
+#include <complex>
+
 #include <list>
 
 #include "comm/core/numbers.h"
@@ -222,6 +224,66 @@ TEST_CASE("the average of integers is exact where their sum would overflow") {
     expect(FUSECOMM_INT8, int8_t{INT8_MAX}, int8_t{INT8_MIN});
     expect(FUSECOMM_INT32, INT32_MAX, INT32_MIN);
     expect(FUSECOMM_INT64, INT64_MAX, INT64_MIN);
+  });
+}
+
+// Whole numbers, so that the order of combining them changes nothing.
+template <typename T>
+void ExpectReduced(Rank& self, fusecomm_dtype dtype, fusecomm_op op, auto value_of, auto combine) {
+  for (const size_t count : {size_t{3}, size_t{70'001}}) {
+    std::vector<T> in;
+    std::vector<T> expected;
+    for (size_t i = 0; i < count * self.size; ++i) {
+      in.push_back(value_of(i, self.rank));
+      expected.push_back(value_of(i, 0));
+      for (int rank = 1; rank < self.size; ++rank)
+        expected[i] = static_cast<T>(combine(expected[i], value_of(i, rank)));
+      if constexpr (!std::is_integral_v<T>)
+        expected[i] /= op == FUSECOMM_AVG ? static_cast<T>(self.size) : T(1);
+    }
+    std::vector<T> part(count);
+    EXPECT_OK(fusecomm_reduce_scatter(self.comm(), in.data(), part.data(), count, dtype, op,
+                                      nullptr, nullptr));
+    EXPECT(std::equal(part.begin(), part.end(), expected.begin() + count * self.rank));
+    EXPECT_OK(fusecomm_all_reduce(self.comm(), in.data(), in.data(), in.size(), dtype, op, nullptr,
+                                  nullptr));
+    EXPECT(std::ranges::equal(in, expected));
+  }
+}
+
+TEST_CASE("the host reduces unsigned integers, bools and complex numbers") {
+  RunRanks(GENERATE(from_range(EveryBackend(3))), [](Rank& self) {
+    const auto larger = [](auto a, auto b) { return std::max(a, b); };
+    const auto smaller = [](auto a, auto b) { return std::min(a, b); };
+    const auto unsigned_type = [&]<typename T>(fusecomm_dtype dtype, T /*zero*/) {
+      const auto value = [](size_t i, int rank) {
+        return static_cast<T>((i + 1) * (rank + 3) * 0x9e3779b97f4a7c15);
+      };
+      ExpectReduced<T>(self, dtype, FUSECOMM_SUM, value, std::plus<uint64_t>());
+      ExpectReduced<T>(self, dtype, FUSECOMM_PROD, value, std::multiplies<uint64_t>());
+      ExpectReduced<T>(self, dtype, FUSECOMM_MAX, value, larger);
+      ExpectReduced<T>(self, dtype, FUSECOMM_MIN, value, smaller);
+      ExpectReduced<T>(self, dtype, FUSECOMM_BXOR, value, std::bit_xor());
+    };
+    unsigned_type(FUSECOMM_UINT16, uint16_t{});
+    unsigned_type(FUSECOMM_UINT32, uint32_t{});
+    unsigned_type(FUSECOMM_UINT64, uint64_t{});
+    const auto bit = [](size_t i, int rank) { return static_cast<uint8_t>(i >> rank & 1); };
+    ExpectReduced<uint8_t>(self, FUSECOMM_BOOL, FUSECOMM_SUM, bit, std::logical_or());
+    ExpectReduced<uint8_t>(self, FUSECOMM_BOOL, FUSECOMM_MIN, bit, std::logical_and());
+    const auto complex_type = [&]<typename T>(fusecomm_dtype dtype, T /*zero*/) {
+      const auto value = [](size_t i, int rank) {
+        return T(3 * (i % 7 + rank), -3 * static_cast<int>(i % 5 * rank));
+      };
+      ExpectReduced<T>(self, dtype, FUSECOMM_SUM, value, std::plus());
+      ExpectReduced<T>(self, dtype, FUSECOMM_AVG, value, std::plus());
+      ExpectReduced<T>(self, dtype, FUSECOMM_PROD, value, std::multiplies());
+    };
+    complex_type(FUSECOMM_COMPLEX64, std::complex<float>());
+    complex_type(FUSECOMM_COMPLEX128, std::complex<double>());
+    EXPECT_ERROR(fusecomm_all_reduce(self.comm(), nullptr, nullptr, 0, FUSECOMM_COMPLEX64,
+                                     FUSECOMM_MAX, nullptr, nullptr),
+                 FUSECOMM_INVALID_ARGUMENT, "no max of complex64");
   });
 }
 

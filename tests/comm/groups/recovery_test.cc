@@ -181,7 +181,8 @@ TEST_CASE("a sync moves to another sharding with its parameters") {
     const cpp::Sync whole = cpp::Create(fusecomm_sync_move, first.get(), three.get());
     EXPECT(cpp::Get(fusecomm_sync_shard, whole.get(), 0).count == 1000U);
     fusecomm_sync* refused = nullptr;
-    EXPECT_ERROR(fusecomm_sync_reshard(first.get(), three.get(), 2, &refused), FUSECOMM_INVALID_ARGUMENT, "does not divide");
+    EXPECT_ERROR(fusecomm_sync_reshard(first.get(), three.get(), 2, &refused),
+                 FUSECOMM_INVALID_ARGUMENT, "does not divide");
     const cpp::Sync moved = cpp::Create(fusecomm_sync_reshard, first.get(), three.get(), 3);
     auto shard = cpp::Sized<fusecomm_shard>();
     EXPECT_OK(fusecomm_sync_shard(moved.get(), 0, &shard));

@@ -251,11 +251,8 @@ def main(name: str) -> None:
     for run, (title, how) in itertools.product(range(setting.runs), contestants.items()):
         # Deaths are spread evenly between two commits, and the steps that are done again count.
         offset = setting.commit_every * (2 * run + 1) // (2 * setting.runs)
-        with (
-            lighthouse(TORCHFT[title])
-            if title in TORCHFT
-            else contextlib.nullcontext({}) as variables
-        ):
+        with contextlib.ExitStack() as stack:
+            variables = stack.enter_context(lighthouse(TORCHFT[title])) if title in TORCHFT else {}
             seconds = seconds_to_recover(*how, name, setting.first_fatal_step + offset, variables)
         times.setdefault(title, []).append(seconds)
     for title, each in times.items():

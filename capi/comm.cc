@@ -128,7 +128,13 @@ fusecomm_status fusecomm_comm_create(const fusecomm_comm_options* options, fusec
     } else {
       FUSECOMM_ASSIGN_OR_RETURN(bootstrap, MakeRendezvous(rank_info));
     }
-    FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime, Runtime::OfThisProcess());
+    // Without a progress thread, one caller may count on driving all of its ranks.
+    const bool may_be_a_thread =
+        known.store == nullptr && rank_info.size > 1 && settings.progress_thread;
+    std::shared_ptr<void> arrival;
+    FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime,
+                              may_be_a_thread ? Runtime::OfRank(rank_info.rendezvous, arrival)
+                                              : Runtime::OfThisProcess());
     return HandOut(Communicator::Create(std::move(runtime), *bootstrap, settings), comm);
   });
 }

@@ -78,10 +78,10 @@ fusecomm_status fusecomm_free_local(void* data) {
     }
     if (freed.empty()) return Invalid("free_local: that address is not from fusecomm_alloc_local");
     const LocalAllocation& allocation = freed.mapped();
-    const std::shared_ptr<Runtime> runtime = Runtime::IfAny();
-    if (runtime == nullptr ||
-        !runtime->engine().IsInUse({allocation.memory.get(), allocation.bytes}))
-      return absl::OkStatus();
+    const auto uses = [&](const std::shared_ptr<Runtime>& runtime) {
+      return runtime->engine().IsInUse({allocation.memory.get(), allocation.bytes});
+    };
+    if (std::ranges::none_of(Runtime::All(), uses)) return absl::OkStatus();
     const MutexLock lock(all.mutex);
     all.by_address.insert(std::move(freed));
     return Invalid("free_local: a pending request still uses that memory; wait for it first");

@@ -113,3 +113,9 @@ void fusecomm_request_release(fusecomm_request* request) {
 void fusecomm_set_interrupt_check(int (*check)(void* context), void* context) {
   Engine::SetInterruptCheck({check, context});
 }
+
+void fusecomm_get_interrupt_check(int (**check)(void* context), void** context) {
+  const Engine::InterruptCheck own = Engine::GetInterruptCheck();
+  if (check != nullptr) *check = own.function;
+  if (context != nullptr) *context = own.context;
+}

@@ -1,11 +1,15 @@
-// A header-only C++17 wrapper of fusecomm.h: handles that own, and errors that throw.
+// A header-only C++17 wrapper of fusecomm.h: handles that own, errors that throw, and calls that
+// take the type and the count from a vector, an array or a span.
 //
 //   const auto comm = fusecomm::cpp::Create(fusecomm_comm_create, nullptr);
-//   auto request = fusecomm::cpp::Create(fusecomm_all_reduce, comm.get(), data, data, count,
-//                                        FUSECOMM_FLOAT32, FUSECOMM_SUM, nullptr);
+//   std::vector<float> gradients(1000);
+//   auto request = fusecomm::cpp::AllReduce(comm.get(), gradients, gradients, FUSECOMM_SUM);
 //   fusecomm::cpp::Wait(std::move(request));
 #pragma once
 
+#include <complex>
+#include <exception>
+#include <iterator>
 #include <memory>
 #include <stdexcept>
 #include <tuple>
@@ -37,24 +41,50 @@ Struct Sized() {
   return sized;
 }
 
-struct Destroy {
-  void operator()(fusecomm_comm* comm) const { fusecomm_comm_destroy(comm); }
-  void operator()(fusecomm_exchange* exchange) const { fusecomm_exchange_destroy(exchange); }
-  void operator()(fusecomm_pipeline* pipeline) const { fusecomm_pipeline_destroy(pipeline); }
-  void operator()(fusecomm_grid* grid) const { fusecomm_grid_destroy(grid); }
-  void operator()(fusecomm_listener* listener) const { fusecomm_listener_destroy(listener); }
-  void operator()(fusecomm_snapshots* snapshots) const { fusecomm_snapshots_destroy(snapshots); }
-  void operator()(fusecomm_plan* plan) const { fusecomm_plan_destroy(plan); }
-  void operator()(fusecomm_queue* queue) const { fusecomm_queue_destroy(queue); }
-  void operator()(fusecomm_sync* sync) const { fusecomm_sync_destroy(sync); }
-  // Waits, because the buffers that it uses are usually about to go out of scope too.
-  void operator()(fusecomm_request* request) const { fusecomm_wait(request); }
+// Ending a handle waits for its pending work, whose buffers usually go out of scope too. While an
+// exception unwinds, the peers may be waiting for this rank. So after a second of that, all of its
+// communicators with pending work are aborted.
+class Destroy {
+ public:
+  template <typename Opaque>
+  void operator()(Opaque* handle) const {
+    if (std::uncaught_exceptions() <= exceptions_) return End(handle);
+    int (*check)(void*) = nullptr;
+    void* context = nullptr;
+    fusecomm_get_interrupt_check(&check, &context);
+    int checks_left = 10;
+    fusecomm_set_interrupt_check([](void* left) { return --*static_cast<int*>(left) <= 0 ? 1 : 0; },
+                                 &checks_left);
+    End(handle);
+    fusecomm_set_interrupt_check(check, context);
+  }
+
+ private:
+  static void End(fusecomm_comm* comm) { fusecomm_comm_destroy(comm); }
+  static void End(fusecomm_exchange* exchange) { fusecomm_exchange_destroy(exchange); }
+  static void End(fusecomm_grid* grid) { fusecomm_grid_destroy(grid); }
+  static void End(fusecomm_listener* listener) { fusecomm_listener_destroy(listener); }
+  static void End(fusecomm_pipeline* pipeline) { fusecomm_pipeline_destroy(pipeline); }
+  static void End(fusecomm_plan* plan) { fusecomm_plan_destroy(plan); }
+  static void End(fusecomm_queue* queue) { fusecomm_queue_destroy(queue); }
+  static void End(fusecomm_request* request) { fusecomm_wait(request); }
+  static void End(fusecomm_snapshots* snapshots) { fusecomm_snapshots_destroy(snapshots); }
+  static void End(fusecomm_sync* sync) { fusecomm_sync_destroy(sync); }
+
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 template <typename Opaque>
 using Handle = std::unique_ptr<Opaque, Destroy>;
 using Comm = Handle<fusecomm_comm>;
+using Exchange = Handle<fusecomm_exchange>;
+using Grid = Handle<fusecomm_grid>;
+using Listener = Handle<fusecomm_listener>;
+using Pipeline = Handle<fusecomm_pipeline>;
+using Plan = Handle<fusecomm_plan>;
+using Queue = Handle<fusecomm_queue>;
 using Request = Handle<fusecomm_request>;
+using Snapshots = Handle<fusecomm_snapshots>;
 using Sync = Handle<fusecomm_sync>;
 
 // Calls a function whose last parameter is its result, and returns that.
@@ -91,6 +121,104 @@ inline Allocation Allocate(fusecomm_comm* comm, size_t bytes,
   auto options = Sized<fusecomm_alloc_options>();
   options.memory = memory;
   return {Get(fusecomm_alloc, comm, bytes, &options), Free{comm}};
+}
+
+// ---- Typed calls. Each starts, and returns its request. collectives.h has the rules. ----
+
+template <typename T>
+constexpr fusecomm_dtype DTypeOf() {
+  if constexpr (std::is_same_v<T, float>) {
+    return FUSECOMM_FLOAT32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return FUSECOMM_FLOAT64;
+  } else if constexpr (std::is_same_v<T, std::complex<float>>) {
+    return FUSECOMM_COMPLEX64;
+  } else if constexpr (std::is_same_v<T, std::complex<double>>) {
+    return FUSECOMM_COMPLEX128;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return FUSECOMM_BOOL;
+  } else {
+    static_assert((std::is_integral_v<T> || std::is_enum_v<T>) && sizeof(T) <= 8, "no dtype");
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (sizeof(T) == 1) return kSigned ? FUSECOMM_INT8 : FUSECOMM_UINT8;
+    if (sizeof(T) == 2) return kSigned ? FUSECOMM_INT16 : FUSECOMM_UINT16;
+    if (sizeof(T) == 4) return kSigned ? FUSECOMM_INT32 : FUSECOMM_UINT32;
+    return kSigned ? FUSECOMM_INT64 : FUSECOMM_UINT64;
+  }
+}
+
+namespace detail {
+
+template <typename Range>
+using Element = std::decay_t<decltype(*std::data(std::declval<Range&>()))>;
+
+// Calls `function` with the count of one part. `in` has `in_parts` of those, and `out` `out_parts`.
+template <typename Function, typename In, typename Out, typename... Rest>
+Request Start(Function function, fusecomm_comm* comm, const In& in, size_t in_parts, Out& out,
+              size_t out_parts, Rest... rest) {
+  static_assert(std::is_same_v<Element<const In>, Element<Out>>, "in and out differ in type");
+  const size_t count = std::size(in) / in_parts;
+  if (std::size(in) != count * in_parts || std::size(out) != count * out_parts)
+    throw Error(FUSECOMM_INVALID_ARGUMENT,
+                "the sizes of in and out do not fit each other and the ranks");
+  return Create(function, comm, std::data(in), std::data(out), count, DTypeOf<Element<Out>>(),
+                rest...);
+}
+
+inline size_t Ranks(fusecomm_comm* comm) { return comm != nullptr ? fusecomm_comm_size(comm) : 1; }
+
+}  // namespace detail
+
+using CallOptions = const fusecomm_call_options*;
+
+template <typename In, typename Out>
+Request AllReduce(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op,
+                  CallOptions options = nullptr) {
+  return detail::Start(fusecomm_all_reduce, comm, in, 1, out, 1, op, options);
+}
+
+template <typename In, typename Out>
+Request Reduce(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op, int root,
+               CallOptions options = nullptr) {
+  return detail::Start(fusecomm_reduce, comm, in, 1, out,
+                       fusecomm_comm_rank(comm) == root || std::size(out) > 0 ? 1 : 0, op, root,
+                       options);
+}
+
+template <typename In, typename Out>
+Request ReduceScatter(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op,
+                      CallOptions options = nullptr) {
+  return detail::Start(fusecomm_reduce_scatter, comm, in, detail::Ranks(comm), out, 1, op, options);
+}
+
+template <typename In, typename Out>
+Request AllGather(fusecomm_comm* comm, const In& in, Out&& out, CallOptions options = nullptr) {
+  return detail::Start(fusecomm_all_gather, comm, in, 1, out, detail::Ranks(comm), options);
+}
+
+template <typename In, typename Out>
+Request AllToAll(fusecomm_comm* comm, const In& in, Out&& out, CallOptions options = nullptr) {
+  return detail::Start(fusecomm_alltoall, comm, in, detail::Ranks(comm), out, detail::Ranks(comm),
+                       options);
+}
+
+template <typename Data>
+Request Broadcast(fusecomm_comm* comm, Data&& data, int root, CallOptions options = nullptr) {
+  return detail::Start(fusecomm_broadcast, comm, data, 1, data, 1, root, options);
+}
+
+template <typename Data>
+Request Send(fusecomm_comm* comm, const Data& data, int peer, int64_t tag,
+             CallOptions options = nullptr) {
+  return Create(fusecomm_send, comm, std::data(data), std::size(data),
+                DTypeOf<detail::Element<const Data>>(), peer, tag, options);
+}
+
+template <typename Data>
+Request Recv(fusecomm_comm* comm, Data&& data, int peer, int64_t tag,
+             fusecomm_receipt* receipt = nullptr, CallOptions options = nullptr) {
+  return Create(fusecomm_recv, comm, std::data(data), std::size(data),
+                DTypeOf<detail::Element<Data>>(), peer, tag, receipt, options);
 }
 
 }  // namespace fusecomm::cpp

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <thread>
+
 namespace fusecomm {
 namespace {
 
@@ -9,6 +11,8 @@ namespace {
 struct Current {
   Mutex mutex;
   std::weak_ptr<Runtime> runtime;
+  std::map<std::thread::id, std::weak_ptr<Runtime>> of_threads;
+  std::map<std::string, std::weak_ptr<void>> arrivals;
 };
 alignas(Current) std::array<std::byte, sizeof(Current)> storage;
 Current* const current = new (storage.data()) Current;
@@ -32,9 +36,32 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
   return runtime;
 }
 
-std::shared_ptr<Runtime> Runtime::IfAny() {
+absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfRank(const std::string& rendezvous,
+                                                         std::shared_ptr<void>& arrival) {
+  {
+    const MutexLock lock(current->mutex);
+    const auto has_expired = [](const auto& entry) { return entry.second.expired(); };
+    std::erase_if(current->arrivals, has_expired);
+    std::erase_if(current->of_threads, has_expired);
+    arrival = std::make_shared<bool>();
+    const bool is_first = current->arrivals.emplace(rendezvous, arrival).second;
+    std::weak_ptr<Runtime>& own = current->of_threads[std::this_thread::get_id()];
+    if (std::shared_ptr<Runtime> runtime = own.lock()) return runtime;
+    if (!is_first) {
+      FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime, Create());
+      own = runtime;
+      return runtime;
+    }
+  }
+  return OfThisProcess();
+}
+
+std::vector<std::shared_ptr<Runtime>> Runtime::All() {
   const MutexLock lock(current->mutex);
-  return current->runtime.lock();
+  std::vector<std::shared_ptr<Runtime>> all = {current->runtime.lock()};
+  for (const auto& [thread, runtime] : current->of_threads) all.push_back(runtime.lock());
+  std::erase(all, nullptr);
+  return all;
 }
 
 absl::StatusOr<std::shared_ptr<ucx::Context>> Runtime::UcxContext(

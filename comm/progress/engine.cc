@@ -149,6 +149,7 @@ bool Engine::Turn(Time now) {
 }
 
 void Engine::SetInterruptCheck(InterruptCheck check) { interrupt_check = check; }
+Engine::InterruptCheck Engine::GetInterruptCheck() { return interrupt_check; }
 
 bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
   constexpr milliseconds kTimeBetweenChecks(100);

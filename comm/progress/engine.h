@@ -86,6 +86,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
   // For this thread's waits without a deadline.
   static void SetInterruptCheck(InterruptCheck check);
+  static InterruptCheck GetInterruptCheck();
 
   // Drives the engine until `done`, which is called often, with and without the lock.
   bool WaitUntil(absl::FunctionRef<bool()> done, Time deadline = Time::max());

@@ -12,7 +12,7 @@ namespace fusecomm::test {
 namespace {
 
 using Values = std::vector<int64_t>;
-using Snapshots = std::unique_ptr<fusecomm_snapshots, cpp::Destroy>;
+using cpp::Snapshots;
 constexpr size_t kLarge = 40'000;  // Values, which are too many for more than one copy.
 
 TEST_CASE("every block ends up in two places, and nothing is sent that is there") {
@@ -128,8 +128,7 @@ TEST_CASE("whenever a rank dies, its replacement gets its number and the state o
       }
       comm = cpp::Create(fusecomm_comm_shrink, comm.get(), 0, nullptr);
       EXPECT(fusecomm_comm_original_rank(comm.get(), fusecomm_comm_rank(comm.get())) == self.rank);
-      const std::unique_ptr<fusecomm_listener, cpp::Destroy> listener(
-          cpp::Get(fusecomm_listener_create, &terms));
+      const cpp::Listener listener(cpp::Get(fusecomm_listener_create, &terms));
       self.Signal();
       fusecomm_comm* grown = nullptr;
       while ((grown = cpp::Get(fusecomm_comm_grow, comm.get(), listener.get(), 0)) == nullptr)

@@ -41,7 +41,8 @@ fusecomm_status fusecomm_comm_agree(fusecomm_comm* comm, int* yes, double wait_s
  * with, which averages over the ranks of `comm`. A new rank calls fusecomm_sync_create() instead.
  * It has new views and groups, nothing bound, and a copy of the parameters as they are: of a
  * gathering that has failed, only this rank's shard is good, and on a GPU not even that. Destroy
- * the old one afterwards. If its `sharding` does not divide the ranks, the largest number below it that does takes its place, which is then also the one for a new rank to give. */
+ * the old one afterwards. If its `sharding` does not divide the ranks, the largest number below it
+ * that does takes its place, which is then also the one for a new rank to give. */
 fusecomm_status fusecomm_sync_move(fusecomm_sync* sync, fusecomm_comm* comm, fusecomm_sync** moved);
 
 /* The same with another `sharding`, which must divide the ranks of `comm`. The optimizer's state

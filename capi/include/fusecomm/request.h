@@ -54,6 +54,8 @@ fusecomm_status fusecomm_stream_wait(fusecomm_request* request, void* stream);
  * communicator is aborted, and so is every related one (its parent, or a group) with pending work.
  * NULL ends this. */
 void fusecomm_set_interrupt_check(int (*check)(void* context), void* context);
+/* What the calling thread has set, so that it can be put back. */
+void fusecomm_get_interrupt_check(int (**check)(void* context), void** context);
 
 /* Gives up the handle. The operation still completes, and its callbacks still run. NULL is fine. */
 void fusecomm_request_release(fusecomm_request* request);

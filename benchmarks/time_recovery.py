@@ -31,7 +31,7 @@ class Setting(NamedTuple):
 
 
 RANKS = 2
-SETTINGS = {"small": Setting(5, 15, 300, 60), "gpt2": Setting(3, 6, 6, 5)}
+SETTINGS = {"small": Setting(5, 15, 300, 60), "gpt2": Setting(3, 12, 12, 3)}
 # Milliseconds for its join timeout, quorum tick and heartbeat timeout.
 TORCHFT = {"torchft": (None, None, None), "torchft, with its timers cut short": (10, 10, 100)}
 

@@ -295,6 +295,36 @@ def test_a_rank_that_waits_in_a_group_without_the_dead_one_restarts_too():
     assert run(3, function, timeout=1000) == [3, 3, 2]
 
 
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_stop_may_depend_on_the_number_of_ranks(epochs):
+    @restartable(min_ranks=1)
+    def function(job):
+        job.init_process_group()
+        per_epoch, sizes = 12 // dist.get_world_size(), History()
+        for epoch in range(epochs):
+            for step, rank, size in steps((epoch + 1) * per_epoch, sizes, commit_every=1):
+                if (step, rank) == (3 * epochs - 1, 3):
+                    job.die_once("")
+                sizes[step] = size
+        return list(sizes.values())
+
+    sizes, *_ = run(4, function, replaces=False)
+    assert sizes == [4] * (3 * epochs - 1) + [3] * (epochs + 1)
+
+
+def test_a_function_that_would_drop_its_commit_is_refused():
+    @restartable(min_ranks=1)
+    def function(job):
+        job.init_process_group()
+        list(steps(1))
+        for _, rank, _ in steps(2) if dist.get_world_size() == 2 else ():
+            if rank == 1:
+                job.die_once("")
+
+    with Job(2, function) as job:
+        assert "without coming to the call" in job.results(replaces=False)[0]
+
+
 def test_the_function_draws_the_same_numbers_each_time():
     def script(job):
         for seed in (torch.manual_seed, random.seed):

@@ -58,7 +58,7 @@ class SurvivalCallback(TrainerCallback):
     ) -> Any:
         if (reader := self._run.read_commit()) is None:
             return train(resume_from_checkpoint, *rest, **named)
-        is_ours = reader.header[0] == self._run.loop.next_call(_never)
+        is_ours = reader.header[0].matches(self._run.loop.next_call(_never))
         progress = reader.state(reader.kinds.index("_Progress"), rank=0) if is_ours else None
         reader.finish()
         if progress is None:  # The commit is of a later call, so this one is done anew.

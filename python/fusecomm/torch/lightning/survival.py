@@ -92,7 +92,7 @@ class SurvivingLauncher(_Launcher):
     ) -> Any:
         if (reader := run.read_commit()) is not None:
             call, step = reader.header
-            if call == run.loop.next_call(_never):  # Otherwise this fit() is done anew.
+            if call.matches(run.loop.next_call(_never)):  # Otherwise this fit() is done anew.
                 self._checkpoint = reader.state(1, rank=0)  # As all ranks read rank 0's file.
                 arguments = (
                     *arguments[:_PATH_ARGUMENT],

@@ -65,10 +65,11 @@ class InPlace(Recovery):
         self._groups = process_groups.ProcessGroups() if is_world else None
         self._loop: Loop | None = None
         self._is_in_loop = False
-        self._calls = self._latest_count = 0  # Of steps(): here, and on the rank that is furthest.
         self._is_new = newcomer.is_outside()  # Until it has the job's state.
         self._must_regroup = self._must_roll_back = self._is_new
-        self._awaited: Call | None = None  # The others are in that call, which is still ahead here.
+        self._awaited: Call | None = (
+            None  # The call of steps() in which the ranks are to roll back.
+        )
         self._compares_rates = False
 
     @property
@@ -119,8 +120,7 @@ class InPlace(Recovery):
         job.min_ranks, job.wait_seconds = options["min_ranks"], options["wait_seconds"]
         loop.enter(stop, options["start"], options["commit_every"])
         loop.state.register(given)
-        self._calls += 1
-        if self._awaited not in (None, loop.call):
+        if self._awaited is not None and not loop.call.matches(self._awaited):
             return
         watch = loop.state.watch_optimizers()
         try:
@@ -133,7 +133,7 @@ class InPlace(Recovery):
         finally:
             watch.remove()
             self._is_in_loop = False
-            self._excuse(reductions=self._awaited is not None)
+            self._excuse(reductions=self._must_roll_back and self._awaited is not None)
 
     def _excuse(self, reductions: bool) -> None:
         if self._groups is not None:
@@ -185,30 +185,30 @@ class InPlace(Recovery):
 
     # ---- Rolling back. ----
 
-    def _catch_up(self, loop: Loop) -> bool:
-        """Collective. Whether no rank has come to a later call of steps() than this one has."""
+    def _catch_up(self, loop: Loop) -> Call:
+        """Collective. The latest call of steps() that any rank has come to."""
         job = loop.job
-        calls = job.comm.all_gather((0, None) if self._is_new else (self._calls, loop.call))
-        count, latest = max(calls, key=lambda each: each[0])
-        if count == 0:
+        calls = job.comm.all_gather(None if self._is_new else tuple(loop.call))
+        if not any(calls):
             raise Error(
                 "every rank that had the model has died; restart from a checkpoint", "state lost"
             )
-        self._compares_rates = self._compares_rates or (0, None) in calls
-        (self._compares_rates,) = map(bool, job.comm.maximum([self._compares_rates], "new ranks"))
-        self._awaited = None if latest == loop.call else latest
+        latest = max((Call(*each) for each in calls if each), key=lambda each: each.number)
+        self._compares_rates = bool(
+            job.comm.maximum([self._compares_rates or None in calls], "new ranks")[0]
+        )
         # Its script is about to go through the ends of past epochs, and may well save the model.
-        reader = Reader(job, is_alone=self._is_new and self._awaited is not None)
-        loop.state.restore(reader, lambda _: self._is_new and self._awaited is not None)
-        self._latest_count = count
-        return self._awaited is None
+        is_behind = self._is_new and not loop.call.matches(latest)
+        loop.state.restore(Reader(job, is_alone=is_behind), lambda _: is_behind)
+        return latest
 
     def _roll_back(self, loop: Loop) -> bool:
         """Collective. False if this rank must first come to a later call of steps()."""
-        if self._awaited is None and not self._catch_up(loop):
+        self._awaited = self._awaited or self._catch_up(loop)
+        if not loop.call.matches(self._awaited):
             return False
         job, reducer = loop.job, self._reducer
-        self._awaited, self._calls = None, self._latest_count
+        loop.call, self._awaited = self._awaited, None  # A new rank may have counted otherwise.
         if self._groups is not None:
             self._groups.repair(job)
         reducer.comm = job.comm

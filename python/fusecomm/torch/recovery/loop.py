@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fusecomm.torch.backend.errors import Error
 from fusecomm.torch.recovery.commits import Writer
@@ -14,9 +15,21 @@ _SHARE_OF_TIME = 0.02
 # The first commits are slow, and would say little of the later ones. So they follow each other.
 _SECONDS_OF_TRIALS = 0.1
 Stop = int | Callable[[], bool]
-# A call of steps() is known by its `stop`, and by how many had that one before. Counting calls
-# would not do: a script that resumes from its latest checkpoint makes fewer after a restart.
-Call = tuple[int | None, int]
+
+
+class Call(NamedTuple):
+    """Of steps(). After a restart it is known by its `stop` or by its number, since a script that
+    resumes from a checkpoint makes fewer calls, and one with fewer ranks may have other stops."""
+
+    stop: int | None  # None for a function.
+    repeat: int  # How many had that `stop` before.
+    number: int
+
+    def matches(self, other: "Call") -> bool:
+        return self[:2] == other[:2] or self.number == other.number
+
+    def goes_beyond(self, other: "Call") -> bool:
+        return self.stop is not None and other.stop is not None and self.stop > other.stop
 
 
 class NewRankError(Error):
@@ -26,14 +39,10 @@ class NewRankError(Error):
         super().__init__("a new rank is joining", "aborted")
 
 
-def comes_after(call: Call, other: Call) -> bool:
-    return call[0] is not None and other[0] is not None and call > other
-
-
 class Loop:
     def __init__(self, job: Job) -> None:
         self.job, self.state, self._writer = job, State(), Writer(job)
-        self.call: Call = (None, 0)
+        self.call = Call(None, 0, -1)
         self.step = 0  # The next.
         self.commit_every: int | None = None
         self._stop: Stop = 0
@@ -44,7 +53,7 @@ class Loop:
 
     def next_call(self, stop: Stop) -> Call:
         number = None if callable(stop) else stop
-        return number, self._calls[number]
+        return Call(number, self._calls[number], self.call.number + 1)
 
     def enter(self, stop: Stop, start: int, commit_every: int | None) -> None:
         """At the start of a call of steps()."""
@@ -52,7 +61,7 @@ class Loop:
             raise ValueError(f"commit_every is {commit_every}; it must be at least 1")
         self.step = self.step if self._calls else start
         self.call, self._stop = self.next_call(stop), stop
-        self._calls[self.call[0]] += 1
+        self._calls[self.call.stop] += 1
         self.commit_every, self._is_due = commit_every, True
 
     def is_done(self) -> bool:

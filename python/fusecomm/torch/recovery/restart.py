@@ -23,7 +23,7 @@ from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.recovery import newcomer, process_groups
 from fusecomm.torch.recovery.commits import Reader
 from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
-from fusecomm.torch.recovery.loop import Loop, NewRankError, Stop, comes_after
+from fusecomm.torch.recovery.loop import Loop, NewRankError, Stop
 from fusecomm.torch.recovery.parts import RandomGenerators
 from fusecomm.torch.recovery.store import LazyStore
 
@@ -167,6 +167,11 @@ class Run:
 
     def _finish(self) -> None:
         """A rank that left at once would be missing if another died before it had finished."""
+        if self.must_roll_back and self._loop is not None:  # It has skipped steps.
+            raise refusal(
+                "after the restart the function has ended without coming to the call of steps() "
+                "that the job was in"
+            )
         if (job := self.job) is not None:
             job.comm.maximum([0], "the end of a restartable function", math.inf)
             job.has_finished = True
@@ -215,13 +220,14 @@ class Run:
             return True
         loop = self.loop
         call, step = reader.header
-        # The script has then resumed by itself, from a checkpoint that is later.
-        is_outdated = comes_after(loop.call, call)
+        # The script has then resumed by itself, from a checkpoint that is no older.
+        is_outdated = loop.call.goes_beyond(call) and loop.step >= step
         loop.state.restore(reader, lambda _: not is_outdated)
-        if call == loop.call:
-            loop.note_rolled_back(step)
-        if is_outdated or call == loop.call:
+        if is_outdated:
             self.note_rolled_back(loop.step)
+        elif loop.call.matches(call) or loop.call.goes_beyond(call):
+            loop.note_rolled_back(step)
+            self.note_rolled_back(step)
         return not self.must_roll_back
 
     def steps(

@@ -6,6 +6,8 @@ KILLS=60 kills that many ranks at random moments in each setting.
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -131,15 +133,7 @@ def test_only_one_side_goes_on_without_the_other(fault):
         Job(4, train, places=places, min_ranks=1, wait_seconds=1, **options) as job,
     ):
         job.await_steps(3)
-        left_out = job.ranks[3:] if fault == "stop" else job.ranks[2:]
-        job.ranks = job.ranks[: -len(left_out)]
-        if fault == "stop":
-            os.kill(left_out[0].pid, signal.SIGSTOP)
-        else:
-            hosts.ip(-1, "link set port1 nomaster")
-        job.await_steps(3, members=len(job.ranks))
-        if fault == "stop":
-            os.kill(left_out[0].pid, signal.SIGCONT)
+        left_out = job.leave_out(fault, hosts)
         job.stop.value = stop = job.step.value + 50
         got = job.finish()
         assert all("shrink: " in job.result_of(each, 30) for each in left_out)
@@ -323,6 +317,19 @@ def test_a_function_that_would_drop_its_commit_is_refused():
 
     with Job(2, function) as job:
         assert "without coming to the call" in job.results(replaces=False)[0]
+
+
+def test_a_child_of_a_replacement_is_no_newcomer():
+    @restartable
+    def function(job):
+        job.init_process_group()
+        if dist.get_rank() == 1:
+            job.die_once("")
+        dist.barrier()
+        script = "from fusecomm.torch.recovery import newcomer; exit(newcomer.is_outside())"
+        return subprocess.run([sys.executable, "-c", script]).returncode
+
+    assert run(2, function) == [0, 0]
 
 
 def test_the_function_draws_the_same_numbers_each_time():

@@ -50,15 +50,7 @@ def test_only_one_side_goes_on_without_the_other(fault):
         Job(4, places=places, timeout=3, keywords={"wait_seconds": 1}) as job,
     ):
         job.await_steps(3)
-        left_out = job.ranks[3:] if fault == "stop" else job.ranks[2:]
-        job.ranks = job.ranks[: -len(left_out)]
-        if fault == "stop":
-            os.kill(left_out[0].pid, signal.SIGSTOP)
-        else:
-            hosts.ip(-1, "link set port1 nomaster")
-        job.await_steps(3, members=len(job.ranks))
-        if fault == "stop":
-            os.kill(left_out[0].pid, signal.SIGCONT)
+        left_out = job.leave_out(fault, hosts)
         assert all("shrink: " in job.result_of(each, 30) for each in left_out)
         assert min(job.history().values()) == len(job.ranks)
 

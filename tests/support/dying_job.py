@@ -74,6 +74,19 @@ class Job:
         self.kill(slot)
         self.ranks[slot] = self.start(slot)
 
+    def leave_out(self, fault, hosts):
+        """Stops the last rank or cuts the second host off, until the others go on without."""
+        left_out = self.ranks[3:] if fault == "stop" else self.ranks[2:]
+        self.ranks = self.ranks[: -len(left_out)]
+        if fault == "stop":
+            os.kill(left_out[0].pid, signal.SIGSTOP)
+        else:
+            hosts.ip(-1, "link set port1 nomaster")
+        self.await_steps(3, members=len(self.ranks))
+        if fault == "stop":
+            os.kill(left_out[0].pid, signal.SIGCONT)
+        return left_out
+
     # ---- In a rank. ----
 
     def _run(self, slot, joins, variables, keywords):

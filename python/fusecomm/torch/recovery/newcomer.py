@@ -22,12 +22,12 @@ _RANK_VARIABLES = {
     "ROLE_RANK": "FUSECOMM_RANK",
     "LOCAL_RANK": "FUSECOMM_LOCAL_RANK",
 }
-_has_joined = False
+_JOINED = "FUSECOMM_HAS_JOINED"  # In the environment, so that its children are no newcomers either.
 _undo: Callable[[], None] | None = None
 
 
 def is_outside() -> bool:
-    return bool(os.environ.get("FUSECOMM_JOIN")) and not _has_joined
+    return bool(os.environ.get("FUSECOMM_JOIN")) and _JOINED not in os.environ
 
 
 def await_rank() -> None:
@@ -92,6 +92,8 @@ def _refuse_training_alone(optimizer: torch.optim.Optimizer, loss: Any) -> Any:
 def prepare() -> None:
     """When the package is imported."""
     global _undo
+    if not is_outside():
+        return
     if "FUSECOMM_SPARE" in os.environ:
         os.environ.__class__ = _SparesEnvironment
     elif "WORLD_SIZE" not in os.environ:
@@ -101,7 +103,6 @@ def prepare() -> None:
 
 
 def join(plan: str, timeout: float, gpu: int | None = None) -> _C.Comm:
-    global _has_joined
     await_rank()
     try:
         comm = _C.Comm.join(plan, timeout, _log.descriptor(), gpu)
@@ -110,7 +111,7 @@ def join(plan: str, timeout: float, gpu: int | None = None) -> _C.Comm:
             raise
         logging.getLogger("fusecomm").error("%s", error)
         raise SystemExit(_EXIT_TOO_LATE) from None
-    _has_joined = True
+    os.environ[_JOINED] = "1"
     if _undo is not None:
         _undo()
     return comm

@@ -20,7 +20,7 @@ compile=("${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanit
 # shellcheck disable=SC2016
 printf '%s\n' tests/fuzz/*.cc tools/input/{parameters,safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
   comm/backend/hierarchical/control_messages.cc comm/queue/tag_matcher.cc comm/bootstrap/{bootstrap,hello}.cc \
-  comm/membership/{job_ids,quorum,roster,secret,witness_link}.cc comm/transport/tcp/{address,receiver}.cc \
+  comm/membership/{numbering,job_ids,quorum,roster,secret,witness_link}.cc comm/transport/tcp/{address,receiver}.cc \
   comm/security/{acceptor,framed_socket,key,openssl,tls_stream}.cc comm/memory/host/copy.cc comm/backend/operation.cc comm/progress/*.cc \
   comm/core/{call,task,text}.cc comm/os/{descriptor,interfaces,machine,private_socket,process_handles,socket,status}.cc |
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" "${compile[@]}" -include-pch "$work/prelude.pch"

@@ -141,11 +141,11 @@ TEST_CASE("two ranks that connect at any moments end with one connection") {
 std::vector<int> ListeningPorts() {
   std::vector<int> ports;
   for (const std::filesystem::path& entry : FolderEntries("/proc/self/fd")) {
-    const Descriptor copy(dup(std::stoi(entry.filename())));
+    const int fd = std::stoi(entry.filename());
     int listens = 0;
     socklen_t length = sizeof(listens);
-    getsockopt(copy.get(), SOL_SOCKET, SO_ACCEPTCONN, &listens, &length);
-    if (listens != 0) ports.push_back(PortOf(copy));
+    getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length);
+    if (listens != 0) ports.push_back(PortOf(Descriptor(dup(fd))));
   }
   return ports;
 }

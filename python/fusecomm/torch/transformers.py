@@ -13,10 +13,7 @@ import fusecomm.torch.accelerate  # noqa: F401
 from fusecomm.torch import _compat
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.recovery import restart
-
-
-def _never() -> bool:
-    return False
+from fusecomm.torch.recovery.loop import never
 
 
 class _Progress:
@@ -58,7 +55,7 @@ class SurvivalCallback(TrainerCallback):
     ) -> Any:
         if (reader := self._run.read_commit()) is None:
             return train(resume_from_checkpoint, *rest, **named)
-        is_ours = reader.header[0].matches(self._run.loop.next_call(_never))
+        is_ours = reader.header[0].matches(self._run.loop.next_call(never))
         progress = reader.state(reader.kinds.index("_Progress"), rank=0) if is_ours else None
         reader.finish()
         if progress is None:  # The commit is of a later call, so this one is done anew.
@@ -74,7 +71,7 @@ class SurvivalCallback(TrainerCallback):
         if self._run.job is None:  # There are no other ranks.
             return
         trainer, loop = self._trainer, self._run.loop
-        loop.enter(_never, 0, self._commit_every)
+        loop.enter(never, 0, self._commit_every)
         scaler = trainer.accelerator.scaler
         loop.state.replace(
             [

@@ -9,13 +9,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from fusecomm.torch import _compat
 from fusecomm.torch.recovery import restart
+from fusecomm.torch.recovery.loop import never
 
 IN_MEMORY = "fusecomm's last commit"
 _PATH_ARGUMENT = 4  # Of the function that fit() launches.
-
-
-def _never() -> bool:
-    return False
 
 
 class _Commits(Callback):
@@ -26,7 +23,7 @@ class _Commits(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         loop = self._run.loop
-        loop.enter(_never, 0, self._commit_every)
+        loop.enter(never, 0, self._commit_every)
         loop.state.replace([_Checkpoint(trainer)])
         loop.step = trainer.global_step
         loop.check()
@@ -92,7 +89,7 @@ class SurvivingLauncher(_Launcher):
     ) -> Any:
         if (reader := run.read_commit()) is not None:
             call, step = reader.header
-            if call.matches(run.loop.next_call(_never)):  # Otherwise this fit() is done anew.
+            if call.matches(run.loop.next_call(never)):  # Otherwise this fit() is done anew.
                 self._checkpoint = reader.state(1, rank=0)  # As all ranks read rank 0's file.
                 arguments = (
                     *arguments[:_PATH_ARGUMENT],

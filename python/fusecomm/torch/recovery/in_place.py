@@ -67,9 +67,8 @@ class InPlace(Recovery):
         self._is_in_loop = False
         self._is_new = newcomer.is_outside()  # Until it has the job's state.
         self._must_regroup = self._must_roll_back = self._is_new
-        self._awaited: Call | None = (
-            None  # The call of steps() in which the ranks are to roll back.
-        )
+        # The call of steps() in which the ranks are to roll back.
+        self._awaited: Call | None = None
         self._compares_rates = False
 
     @property

@@ -17,6 +17,11 @@ _SECONDS_OF_TRIALS = 0.1
 Stop = int | Callable[[], bool]
 
 
+def never() -> bool:
+    """The `stop` of a loop that a framework ends itself."""
+    return False
+
+
 class Call(NamedTuple):
     """Of steps(). After a restart it is known by its `stop` or by its number, since a script that
     resumes from a checkpoint makes fewer calls, and one with fewer ranks may have other stops."""

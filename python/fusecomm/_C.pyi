@@ -126,9 +126,6 @@ class Comm:
 
     def shrink(self, wait_seconds: float, timeout: float = 0.0) -> Comm: ...
 
-    def agree(self, vote: bool, wait_seconds: float) -> tuple[bool, Comm | None]:
-        """Whether all said yes, and its successor if it has shrunk."""
-
     def grow(self, listener: Listener | None, wait_seconds: float) -> Comm | None: ...
 
     @property

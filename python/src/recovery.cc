@@ -124,14 +124,6 @@ void BindRecovery(nb::module_& module, nb::class_<Comm>& comm) {
           },
           "wait_seconds"_a, "timeout"_a = 0.0)
       .def(
-          "agree",
-          [](const Comm& self, bool vote, double wait) {
-            int yes = vote ? 1 : 0;
-            auto* const shrunk = Get<fusecomm_comm*>(fusecomm_comm_agree, self.get(), &yes, wait);
-            return std::pair(yes != 0, Comm::IfAny(shrunk));
-          },
-          "vote"_a, "wait_seconds"_a, "Whether all said yes, and its successor if it has shrunk.")
-      .def(
           "grow",
           [](const Comm& self, const Listener* listener, double wait) {
             return Comm::IfAny(

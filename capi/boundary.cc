@@ -22,8 +22,9 @@ constexpr auto kStatusKinds = std::to_array<StatusKind>({
     {absl::StatusCode::kResourceExhausted, "out of resources"},
     {absl::StatusCode::kUnimplemented, "unsupported"},
     {absl::StatusCode::kUnknown, "system error"},
-    {absl::StatusCode::kCancelled, "pending"},
+    {absl::StatusCode::kOutOfRange, "pending"},
     {absl::StatusCode::kDataLoss, "state lost"},
+    {absl::StatusCode::kCancelled, "cancelled"},
 });
 
 // Not a string, so that it still works when memory has run out or the thread is ending.
@@ -32,6 +33,17 @@ thread_local std::array<char, 2048> last_error;
 static_assert(static_cast<int>(DType::kComplex128) == FUSECOMM_COMPLEX128);
 static_assert(static_cast<int>(Op::kXor) == FUSECOMM_BXOR);
 static_assert(static_cast<int>(MemoryKind::kDevice) == FUSECOMM_DEVICE);
+
+absl::Status CheckDisplacements(const Call& call) {
+  using enum Collective;
+  if (call.in_displacements != nullptr && call.collective != kUnevenAllToAll &&
+      call.collective != kUnevenScatter)
+    return Invalid("in_displacements apply only to scatterv and alltoallv");
+  if (call.out_displacements != nullptr && call.collective != kUnevenAllToAll &&
+      call.collective != kUnevenGather && (call.collective != kAllGather || call.counts.empty()))
+    return Invalid("out_displacements apply only to all_gatherv, gatherv and alltoallv");
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -82,7 +94,13 @@ absl::StatusOr<CallOptions> ReadCallOptions(const fusecomm_call_options* given, 
   FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_call_options known, ReadSized(given));
   if (known.scale != 0) call.scale = known.scale;
   if (known.label != nullptr) call.label = known.label;
-  CallOptions options{.same_dtype = known.same_dtype != 0, .same_count = known.same_count != 0};
+  if (known.unused != 0) return UnknownOption();
+  call.in_displacements = known.in_displacements;
+  call.out_displacements = known.out_displacements;
+  FUSECOMM_RETURN_IF_ERROR(CheckDisplacements(call));
+  CallOptions options{.same_dtype = known.same_dtype != 0,
+                      .same_count = known.same_count != 0,
+                      .urgent = known.urgent != 0};
   FUSECOMM_ASSIGN_OR_RETURN(options.location, LocationOf(known.memory, known.stream));
   FUSECOMM_ASSIGN_OR_RETURN(options.timeout, TimeoutOf(known.timeout_seconds));
   return options;

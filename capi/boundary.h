@@ -15,10 +15,16 @@ struct fusecomm_comm {
 };
 
 struct fusecomm_request {
+  // The operation may outlive its handle, but an event loop must not hear of it any more.
+  ~fusecomm_request() {
+    if (has_event) request->CloseEvent();
+  }
+
   // A child of fork() that drove its parent's operation would spoil the parent's result.
   bool inherited() const { return fork_generation != fusecomm::ForkGeneration(); }
 
   fusecomm::RequestPtr request;
+  bool has_event = false;
   uint32_t fork_generation = fusecomm::ForkGeneration();
 };
 
@@ -47,6 +53,9 @@ fusecomm_status Guarded(Body body) noexcept {
 }
 
 absl::Status CheckStructSize(size_t struct_size);
+inline absl::Status UnknownOption() {
+  return Invalid("an option is set that fusecomm " FUSECOMM_VERSION " does not know");
+}
 
 // A caller built against an earlier release has a shorter struct, and a later one a longer.
 template <typename Struct>
@@ -60,7 +69,7 @@ absl::StatusOr<Struct> ReadSized(const Struct* given) {
     unknown |= reinterpret_cast<const char*>(given)[i] != 0;
   }
   if constexpr (requires { known.reserved; }) unknown |= known.reserved != 0;
-  if (unknown) return Invalid("an option is set that fusecomm " FUSECOMM_VERSION " does not know");
+  if (unknown) return UnknownOption();
   return known;
 }
 
@@ -80,7 +89,7 @@ absl::StatusOr<sharp::Mode> SharpModeOf(fusecomm_sharp choice, const Settings& s
 // Zero stays zero, for "the default".
 absl::StatusOr<Duration> TimeoutOf(double seconds);
 
-// Fills in the scale and label of `call`, and returns the rest.
+// Fills in the scale, label and displacements of `call`, and returns the rest.
 absl::StatusOr<CallOptions> ReadCallOptions(const fusecomm_call_options* given, Call& call);
 
 inline absl::Status HandOut(absl::StatusOr<RequestPtr> started, fusecomm_request** request) {

@@ -15,8 +15,12 @@ static_assert(sizeof(Receipt) == sizeof(fusecomm_receipt) &&
 template <typename Work>
 absl::Status RunOrStart(fusecomm_comm* comm, const Work& work, const CallOptions& options,
                         fusecomm_request** request) {
-  return request == nullptr ? comm->comm->Run(work, options)
-                            : HandOut(comm->comm->Start(work, options), request);
+  Communicator* lane = comm->comm.get();
+  if (options.urgent) [[unlikely]] {
+    FUSECOMM_ASSIGN_OR_RETURN(lane, comm->comm->UrgentLane(options.location.memory));
+  }
+  return request == nullptr ? lane->Run(work, options)
+                            : HandOut(lane->Start(work, options), request);
 }
 
 fusecomm_status Submit(fusecomm_comm* comm, Call&& call, const fusecomm_call_options* given,
@@ -26,6 +30,10 @@ fusecomm_status Submit(fusecomm_comm* comm, Call&& call, const fusecomm_call_opt
     FUSECOMM_REQUIRE(comm);
     if (given == nullptr) return RunOrStart(comm, call, {}, request);
     FUSECOMM_ASSIGN_OR_RETURN(const CallOptions options, ReadCallOptions(given, call));
+    // A rank that has no buffer of parts may pass anything for it.
+    if (call.collective != Collective::kUnevenAllToAll && HasPairwiseCounts(call.collective) &&
+        call.root != comm->comm->rank())
+      call.in_displacements = call.out_displacements = nullptr;
     return RunOrStart(comm, call, options, request);
   });
 }
@@ -39,8 +47,34 @@ fusecomm_status SubmitUneven(fusecomm_comm* comm, Call&& call, const size_t* cou
   }
   const size_t size = comm == nullptr ? 0 : comm->comm->size();
   call.counts = {counts, size};
-  if (call.collective == Collective::kUnevenAllToAll) call.recv_counts = {recv_counts, size};
+  if (HasPairwiseCounts(call.collective)) call.recv_counts = {recv_counts, size};
   return Submit(comm, std::move(call), given, request);
+}
+
+// An uneven gather or scatter, in which this rank's own part has `count` elements.
+fusecomm_status SubmitRooted(fusecomm_comm* comm, Call&& call, size_t count, const size_t* counts,
+                             const fusecomm_call_options* given, fusecomm_request** request) {
+  if (request != nullptr) *request = nullptr;
+  absl::InlinedVector<size_t, 32> with_root;
+  absl::InlinedVector<size_t, 32> as_root;
+  const fusecomm_status status = Guarded([&] {
+    FUSECOMM_REQUIRE(comm);
+    const int size = comm->comm->size();
+    with_root.resize(size);
+    as_root.resize(size);
+    if (call.root >= 0 && call.root < size) with_root[call.root] = count;
+    if (call.root != comm->comm->rank()) return absl::OkStatus();
+    if (counts == nullptr) return Invalid(Name(call.collective), ": the root's counts are null");
+    if (counts[call.root] != count) {
+      return Invalid(Name(call.collective), ": the root's own count is ", count,
+                     ", but its entry in the counts is ", counts[call.root]);
+    }
+    as_root.assign(counts, counts + size);
+    return absl::OkStatus();
+  });
+  if (status != FUSECOMM_OK) return status;
+  if (call.collective == Collective::kUnevenScatter) with_root.swap(as_root);
+  return SubmitUneven(comm, std::move(call), with_root.data(), as_root.data(), given, request);
 }
 
 // Field by field: a temporary would be copied with loads that wait for its narrower stores.
@@ -115,6 +149,21 @@ fusecomm_status fusecomm_gather(fusecomm_comm* comm, const void* in, void* out, 
                                 const fusecomm_call_options* options, fusecomm_request** request) {
   return Submit(comm, {Collective::kGather, DType{dtype}, {}, root, in, out, count}, options,
                 request);
+}
+
+fusecomm_status fusecomm_gatherv(fusecomm_comm* comm, const void* in, size_t count, void* out,
+                                 const size_t* counts, fusecomm_dtype dtype, int root,
+                                 const fusecomm_call_options* options, fusecomm_request** request) {
+  return SubmitRooted(comm, {Collective::kUnevenGather, DType{dtype}, {}, root, in, out}, count,
+                      counts, options, request);
+}
+
+fusecomm_status fusecomm_scatterv(fusecomm_comm* comm, const void* in, const size_t* counts,
+                                  void* out, size_t count, fusecomm_dtype dtype, int root,
+                                  const fusecomm_call_options* options,
+                                  fusecomm_request** request) {
+  return SubmitRooted(comm, {Collective::kUnevenScatter, DType{dtype}, {}, root, in, out}, count,
+                      counts, options, request);
 }
 
 fusecomm_status fusecomm_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,

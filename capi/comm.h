@@ -13,4 +13,9 @@ absl::StatusOr<Settings> GroupSettings(const fusecomm_comm* parent,
 
 absl::Status HandOut(absl::StatusOr<std::shared_ptr<Communicator>> created, fusecomm_comm** comm);
 
+// Whether the options name a way of meeting other than the rendezvous.
+inline bool HasOtherStartUp(const fusecomm_comm_options& options) {
+  return options.store != nullptr || options.bootstrap != nullptr || options.unique_id != nullptr;
+}
+
 }  // namespace fusecomm::capi

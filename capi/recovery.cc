@@ -129,7 +129,7 @@ fusecomm_status fusecomm_comm_join(const fusecomm_join_options* job,
     FUSECOMM_ASSIGN_OR_RETURN(const JoinTerms terms, TermsOf(job));
     FUSECOMM_ASSIGN_OR_RETURN(const fusecomm_comm_options known, ReadSized(options));
     if (known.rank != 0 || known.world_size != 0 || known.rendezvous != nullptr ||
-        known.store != nullptr)
+        HasOtherStartUp(known))
       return Invalid("a joiner takes its rank from the job, not from the options");
     FUSECOMM_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
     FUSECOMM_ASSIGN_OR_RETURN(settings, Override(settings, known));

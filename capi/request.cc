@@ -18,6 +18,11 @@ absl::Status CheckProcess(std::span<fusecomm_request* const> requests) {
   return status;
 }
 
+void Show(Engine::Hook hook, int (**function)(void* context), void** context) {
+  if (function != nullptr) *function = hook.function;
+  if (context != nullptr) *context = hook.context;
+}
+
 }  // namespace
 
 fusecomm_status fusecomm_wait(fusecomm_request* request) {
@@ -110,12 +115,43 @@ void fusecomm_request_release(fusecomm_request* request) {
   if (request != nullptr && !request->inherited()) delete request;
 }
 
+fusecomm_status fusecomm_cancel(fusecomm_request* request, int* cancelled) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    FUSECOMM_REQUIRE(cancelled);
+    *cancelled = 0;
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
+    const RequestPtr held = request->request;
+    FUSECOMM_ASSIGN_OR_RETURN(const bool was_in_time, held->Cancel());
+    *cancelled = was_in_time ? 1 : 0;
+    return absl::OkStatus();
+  });
+}
+
+fusecomm_status fusecomm_request_descriptor(fusecomm_request* request, int* descriptor) {
+  return Guarded([&] {
+    FUSECOMM_REQUIRE(request);
+    FUSECOMM_REQUIRE(descriptor);
+    *descriptor = -1;
+    FUSECOMM_RETURN_IF_ERROR(CheckProcess(request));
+    request->has_event = true;
+    FUSECOMM_ASSIGN_OR_RETURN(*descriptor, request->request->OpenEvent());
+    return absl::OkStatus();
+  });
+}
+
 void fusecomm_set_interrupt_check(int (*check)(void* context), void* context) {
-  Engine::SetInterruptCheck({check, context});
+  Engine::HooksOfThisThread().interrupt_check = {check, context};
 }
 
 void fusecomm_get_interrupt_check(int (**check)(void* context), void** context) {
-  const Engine::InterruptCheck own = Engine::GetInterruptCheck();
-  if (check != nullptr) *check = own.function;
-  if (context != nullptr) *context = own.context;
+  Show(Engine::HooksOfThisThread().interrupt_check, check, context);
+}
+
+void fusecomm_set_wait_hook(int (*hook)(void* context), void* context) {
+  Engine::HooksOfThisThread().while_idle = {hook, context};
+}
+
+void fusecomm_get_wait_hook(int (**hook)(void* context), void** context) {
+  Show(Engine::HooksOfThisThread().while_idle, hook, context);
 }

@@ -9,7 +9,7 @@ namespace fusecomm {
 namespace {
 
 // From this size on, waking the progress thread costs little beside the work itself.
-constexpr size_t kUrgentBytes = 64 * kKiB;
+constexpr size_t kLargeBytes = 64 * kKiB;
 
 absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started, void* stream) {
   FUSECOMM_RETURN_IF_ERROR(started.status());
@@ -37,6 +37,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
       Backends::Create(*comm->runtime_, bootstrap, comm->settings_, comm->dispatcher_, *comm));
   comm->engine().Attach(comm->dispatcher_);
   comm->open_ = true;
+  if (settings.progress_thread) comm->engine().AllowProgressThread();
+  if (settings.urgent_lane) FUSECOMM_RETURN_IF_ERROR(comm->OpenUrgentLane(bootstrap));
   // Across hosts, even a rank that computes must accept connections and pass failures on.
   const int hosts = comm->topology().host_count();
   if (settings.progress_thread && hosts > 1) comm->engine().EnableProgressThread();
@@ -51,6 +53,24 @@ absl::StatusOr<std::shared_ptr<Communicator>> Communicator::Create(std::shared_p
                        verdict.reason);
   }
   return comm;
+}
+
+absl::Status Communicator::OpenUrgentLane(Bootstrap& bootstrap) {
+  Settings settings = settings_;
+  settings.urgent_lane = false;
+  settings.is_group = true;
+  settings.sharp = sharp::Mode::kOff;
+  FUSECOMM_ASSIGN_OR_RETURN(urgent_lane_, Create(runtime_, bootstrap, settings));
+  const Engine::Lock lock(engine());
+  dispatcher_.ShareFailuresWith(urgent_lane_->dispatcher_);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Communicator*> Communicator::UrgentLane(MemoryKind kind) const {
+  if (urgent_lane_ == nullptr)
+    return Invalid("an urgent call needs a communicator with the option urgent_lane");
+  if (BackendFor(kind).on_stream()) return Invalid("the urgent lane is for host memory");
+  return urgent_lane_.get();
 }
 
 absl::StatusOr<Memory*> Communicator::Open(MemoryKind kind, int ordinal) {
@@ -113,14 +133,14 @@ bool Communicator::ShouldCompare(const Operation& operation) const {
 }
 
 absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation> operation,
-                                                bool urgent) {
+                                                bool is_large) {
   StreamLauncher* const launcher = BackendFor(operation->options->location.memory).parts().launcher;
   if (ShouldCompare(*operation))
     operation->comparison = std::make_unique<Comparison>(*operation, rank());
   if (launcher != nullptr) FUSECOMM_RETURN_IF_ERROR(launcher->Prepare(*operation));
   if (settings_.progress_thread) engine().EnableProgressThread();
   if (launcher == nullptr) {
-    engine().Start(dispatcher_, operation, urgent);
+    engine().Start(dispatcher_, operation, is_large);
     return operation;
   }
   const absl::Status status = LaunchOnStream(engine(), dispatcher_, *launcher, operation, rank());
@@ -133,16 +153,16 @@ absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptio
   if (Reduces(call.collective) && BackendFor(options.location.memory).on_stream())
     FUSECOMM_RETURN_IF_ERROR(RequireArithmetic(call.dtype, "on a GPU"));
   return Launch(std::make_shared<OwningOperation>(call, options),
-                call.bytes() >= kUrgentBytes || !call.counts.empty());
+                call.bytes() >= kLargeBytes || !call.counts.empty());
 }
 
 absl::StatusOr<RequestPtr> Communicator::Start(std::span<const Message> messages,
                                                const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
 
-  const bool urgent = std::ranges::any_of(
+  const bool is_large = std::ranges::any_of(
       messages, [](const Message& message) { return message.bytes() > kEagerMessageBytes; });
-  return Launch(std::make_shared<OwningOperation>(messages, options), urgent);
+  return Launch(std::make_shared<OwningOperation>(messages, options), is_large);
 }
 
 absl::StatusOr<std::byte*> Communicator::Allocate(size_t bytes, MemoryKind kind) {
@@ -174,7 +194,9 @@ absl::Status Communicator::Free(void* data) {
       return Invalid("free: this communicator did not allocate that address");
     const Backend& backend = (*queue)->backend();
     Allocations& allocations = backend.parts().allocator->allocations();
-    if (!dispatcher_.Uses(allocations[data]->memory)) {
+    const std::span<const std::byte> memory = allocations[data]->memory;
+    if (!dispatcher_.Uses(memory) &&
+        (urgent_lane_ == nullptr || !urgent_lane_->dispatcher_.Uses(memory))) {
       freed = allocations.extract(data);
       return absl::OkStatus();
     }
@@ -238,6 +260,7 @@ std::vector<std::shared_ptr<Communicator>> Communicator::dependents() const {
 
 absl::Status Communicator::Close(Time latest) {
   if (!std::exchange(open_, false)) return absl::OkStatus();
+  absl::Status result = urgent_lane_ != nullptr ? urgent_lane_->Close(latest) : absl::OkStatus();
   bool has_work = false;
   {
     const Engine::Lock lock(engine());
@@ -247,7 +270,7 @@ absl::Status Communicator::Close(Time latest) {
   engine().WaitUntil([this] { return dispatcher_.pending_on_streams() == 0; });
   if (!engine().WaitUntil([this] { return dispatcher_.pending() == 0; }, latest))
     Abort(absl::StrCat("it was destroyed with ", dispatcher_.pending(), " requests pending"));
-  const absl::Status result = has_work ? health() : absl::OkStatus();
+  if (has_work) result.Update(health());
   {
     const Engine::Lock lock(engine());
     dispatcher_.Close();

@@ -41,6 +41,10 @@ class Communicator final : public ControlGroup {
   // `ordinal` is the one of the settings.
   absl::StatusOr<Memory*> Open(MemoryKind kind, int ordinal = -1);
 
+  // A second communicator of the same ranks, for calls that must not wait for those of this one.
+  // The two fail and close together.
+  absl::StatusOr<Communicator*> UrgentLane(MemoryKind kind) const;
+
   // Whether Run and Start would take the call's arguments.
   absl::Status Check(const Call& call) const;
   using ControlGroup::Run;
@@ -80,9 +84,10 @@ class Communicator final : public ControlGroup {
  private:
   Communicator(std::shared_ptr<Runtime> runtime, int rank, int size, Settings settings);
 
+  absl::Status OpenUrgentLane(Bootstrap& bootstrap);
   Engine& engine() const { return runtime_->engine(); }
   absl::Status Check(std::span<const Message> messages) const;
-  absl::StatusOr<RequestPtr> Launch(std::shared_ptr<OwningOperation> operation, bool urgent);
+  absl::StatusOr<RequestPtr> Launch(std::shared_ptr<OwningOperation> operation, bool is_large);
   bool ShouldCompare(const Operation& operation) const;
   absl::Status Fail(const absl::Status& failure);
 
@@ -93,6 +98,7 @@ class Communicator final : public ControlGroup {
   Dispatcher dispatcher_;
   std::unique_ptr<Backends> backends_;
   std::vector<std::weak_ptr<Communicator>> dependents_;
+  std::shared_ptr<Communicator> urgent_lane_;
   bool open_ = false;
 };
 

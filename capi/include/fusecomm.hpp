@@ -109,6 +109,9 @@ inline void Wait(Request request) { Check(fusecomm_wait(request.release())); }
 
 inline bool Test(const Request& request) { return Get(fusecomm_test, request.get()) != 0; }
 
+// Whether a request of recvs was withdrawn in time. Waiting for it then throws.
+inline bool Cancel(const Request& request) { return Get(fusecomm_cancel, request.get()) != 0; }
+
 // Bucket memory, which must go before its communicator does.
 struct Free {
   void operator()(void* data) const { fusecomm_free(comm, data); }
@@ -157,7 +160,7 @@ template <typename Function, typename In, typename Out, typename... Rest>
 Request Start(Function function, fusecomm_comm* comm, const In& in, size_t in_parts, Out& out,
               size_t out_parts, Rest... rest) {
   static_assert(std::is_same_v<Element<const In>, Element<Out>>, "in and out differ in type");
-  const size_t count = std::size(in) / in_parts;
+  const size_t count = in_parts > 0 ? std::size(in) / in_parts : std::size(out) / out_parts;
   if (std::size(in) != count * in_parts || std::size(out) != count * out_parts)
     throw Error(FUSECOMM_INVALID_ARGUMENT,
                 "the sizes of in and out do not fit each other and the ranks");
@@ -166,6 +169,11 @@ Request Start(Function function, fusecomm_comm* comm, const In& in, size_t in_pa
 }
 
 inline size_t Ranks(fusecomm_comm* comm) { return comm != nullptr ? fusecomm_comm_size(comm) : 1; }
+
+template <typename Range>
+size_t RootsParts(fusecomm_comm* comm, const Range& range, int root) {
+  return fusecomm_comm_rank(comm) == root || std::size(range) > 0 ? Ranks(comm) : 0;
+}
 
 }  // namespace detail
 
@@ -194,6 +202,22 @@ Request ReduceScatter(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op 
 template <typename In, typename Out>
 Request AllGather(fusecomm_comm* comm, const In& in, Out&& out, CallOptions options = nullptr) {
   return detail::Start(fusecomm_all_gather, comm, in, 1, out, detail::Ranks(comm), options);
+}
+
+// Except on the root, `out` may be empty.
+template <typename In, typename Out>
+Request Gather(fusecomm_comm* comm, const In& in, Out&& out, int root,
+               CallOptions options = nullptr) {
+  return detail::Start(fusecomm_gather, comm, in, 1, out, detail::RootsParts(comm, out, root), root,
+                       options);
+}
+
+// Except on the root, `in` may be empty.
+template <typename In, typename Out>
+Request Scatter(fusecomm_comm* comm, const In& in, Out&& out, int root,
+                CallOptions options = nullptr) {
+  return detail::Start(fusecomm_scatter, comm, in, detail::RootsParts(comm, in, root), out, 1, root,
+                       options);
 }
 
 template <typename In, typename Out>

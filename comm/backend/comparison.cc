@@ -10,7 +10,7 @@ Comparison::Comparison(Operation& original, int rank)
   stands_for = &original;
   options = &options_;
   if (original.call != nullptr) {
-    if (original.call->collective == Collective::kUnevenAllToAll) {
+    if (HasPairwiseCounts(original.call->collective)) {
       announced_counts_.resize(original.call->counts.size());
       call_ = {.collective = Collective::kAllToAll,
                .dtype = DType::kUint64,
@@ -35,7 +35,8 @@ absl::Status Comparison::CheckCounts() const {
   for (int peer = 0; peer < std::ssize(announced_counts_); ++peer) {
     const size_t expected = stands_for->call->recv_counts[peer];
     if (announced_counts_[peer] != expected)
-      return DescribePairMismatch(sequence, peer, announced_counts_[peer], rank_, expected);
+      return DescribePairMismatch(*stands_for->call, sequence, peer, announced_counts_[peer], rank_,
+                                  expected);
   }
   return absl::OkStatus();
 }

@@ -72,6 +72,7 @@ struct CallOptions {
   // A recv fails unless its message has its dtype, or its length.
   bool same_dtype = false;
   bool same_count = false;
+  bool urgent = false;  // It goes into the urgent lane.
 
   bool has_copies() const { return before != nullptr || after != nullptr; }
 };
@@ -131,6 +132,8 @@ struct OwningOperation : Operation {
     own_call.counts = counts;
     own_call.recv_counts = recv_counts;
     own_call.label = label;
+    own_call.in_displacements = Keep(original.in_displacements, in_displacements);
+    own_call.out_displacements = Keep(original.out_displacements, out_displacements);
     call = &own_call;
     options = &own_options;
   }
@@ -142,10 +145,18 @@ struct OwningOperation : Operation {
     options = &own_options;
   }
 
+  const size_t* Keep(const size_t* displacements, std::vector<size_t>& copy) const {
+    if (displacements == nullptr) return nullptr;
+    copy.assign(displacements, displacements + counts.size());
+    return copy.data();
+  }
+
   CallOptions own_options;
   Call own_call;
   std::vector<size_t> counts;
   std::vector<size_t> recv_counts;
+  std::vector<size_t> in_displacements;
+  std::vector<size_t> out_displacements;
   std::string label;
   std::vector<Transfer> own_transfers;
 };

@@ -15,7 +15,7 @@ namespace fusecomm {
 inline constexpr int kMaxWorldSize = 1 << 20;
 
 // Raised whenever ranks of different builds could misunderstand each other.
-inline constexpr uint64_t kProtocolVersion = 4;
+inline constexpr uint64_t kProtocolVersion = 5;
 
 // Whether a peer that claims this version and world size belongs with `rank` of `own_size`.
 absl::Status CheckPeer(uint64_t peer, uint64_t version, uint64_t size, int rank, int own_size);

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "comm/core/layout.h"
 #include "comm/core/numbers.h"
 
 namespace fusecomm {
@@ -47,6 +48,11 @@ Extents ExtentsOf(const Call& call, int rank, int size) {
       return {.in = own, .out = root ? whole : 0, .in_place_offset = before};
     case Collective::kScatter:
       return {.in = root ? whole : 0, .out = own, .in_place_offset = before};
+    case Collective::kUnevenGather:
+    case Collective::kUnevenScatter:
+      return {.in = whole,
+              .out = SumOfParts(call.recv_counts, 0, size),
+              .in_place_offset = before + SumOfParts(call.recv_counts, 0, rank)};
     case Collective::kAllToAll:
       return {.in = whole, .out = whole, .may_be_in_place = false};
     default:
@@ -70,6 +76,51 @@ absl::Status ValidateOverlap(const Call& call, const Extents& extents) {
                  " bytes");
 }
 
+// For buffers with gaps, which may even interleave. Only this rank's own part may be in place.
+absl::Status ValidateDisplacedParts(const Call& call, int rank, int size) {
+  for (const size_t* displacements : {call.in_displacements, call.out_displacements}) {
+    for (int peer = 0; peer < size && displacements != nullptr; ++peer) {
+      if (displacements[peer] > kMaxBufferBytes / ElementBytes(call.dtype))
+        return Invalid("the displacement of rank ", peer, " passes the limit of 2^48 bytes");
+    }
+  }
+  struct Part {
+    uintptr_t begin;
+    uintptr_t end;
+    int peer;
+    bool is_written;
+  };
+  Layout layout;
+  layout.Assign(call, rank, size);
+  std::vector<Part> parts;
+  const auto add = [&](const void* buffer, Piece piece, int peer, bool is_written) {
+    const uintptr_t begin = reinterpret_cast<uintptr_t>(buffer) + piece.offset;
+    if (piece.bytes > 0) parts.push_back({begin, begin + piece.bytes, peer, is_written});
+  };
+  const bool in_place =
+      call.collective != Collective::kUnevenAllToAll &&
+      call.in_bytes() + layout.sends[rank].offset == call.out_bytes() + layout.recvs[rank].offset;
+  for (int peer = 0; peer < size; ++peer) {
+    add(call.out, layout.recvs[peer], peer, true);
+    if (!in_place || (layout.personal && peer != rank))
+      add(call.in, layout.sends[peer], peer, false);
+  }
+  if (in_place && call.collective == Collective::kUnevenScatter) return absl::OkStatus();
+  std::ranges::sort(parts, {}, &Part::begin);
+  const Part* furthest = nullptr;
+  for (const Part& part : parts) {
+    if (furthest != nullptr && part.begin < furthest->end &&
+        (part.is_written || furthest->is_written)) {
+      return part.is_written && furthest->is_written
+                 ? Invalid("the parts of rank ", furthest->peer, " and rank ", part.peer,
+                           " overlap in out")
+                 : Invalid("in and out overlap, other than by this rank's own part being in place");
+    }
+    if (furthest == nullptr || part.end > furthest->end) furthest = &part;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ValidateDType(DType dtype) {
   if (IsValid(dtype)) return absl::OkStatus();
   return Invalid("dtype ", static_cast<int>(dtype), " is not one of 0 to ", kDTypes.size() - 1);
@@ -80,7 +131,7 @@ absl::Status ValidateDType(DType dtype) {
 std::string_view Name(Collective collective) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"all_reduce", "reduce_scatter", "reduce", "all_gather", "broadcast", "gather", "scatter",
-       "alltoall", "alltoallv", "barrier", "alloc"});
+       "alltoall", "alltoallv", "gatherv", "scatterv", "barrier", "alloc"});
   return kNames[static_cast<size_t>(collective)];
 }
 
@@ -133,6 +184,8 @@ absl::Status Validate(const Call& call, int rank, int size) {
   const Extents extents = ExtentsOf(call, rank, size);
   FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("in", call.in, extents.in, call.dtype));
   FUSECOMM_RETURN_IF_ERROR(ValidateBuffer("out", call.out, extents.out, call.dtype));
+  if (call.in_displacements != nullptr || call.out_displacements != nullptr) [[unlikely]]
+    return ValidateDisplacedParts(call, rank, size);
   return ValidateOverlap(call, extents);
 }
 

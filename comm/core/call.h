@@ -25,6 +25,8 @@ enum class Collective : uint8_t {
   kScatter,
   kAllToAll,
   kUnevenAllToAll,
+  kUnevenGather,
+  kUnevenScatter,
   kBarrier,
   kAlloc,  // A barrier that also compares `count`.
 };
@@ -35,6 +37,11 @@ constexpr bool Reduces(Collective collective) { return collective <= Collective:
 constexpr bool IsRooted(Collective collective) {
   return collective == Collective::kReduce ||
          (collective >= Collective::kBroadcast && collective <= Collective::kScatter);
+}
+// Only a part's sender and its receiver know its length. These all run as an uneven all-to-all, in
+// which most parts may be empty.
+constexpr bool HasPairwiseCounts(Collective collective) {
+  return collective >= Collective::kUnevenAllToAll && collective <= Collective::kUnevenScatter;
 }
 constexpr bool MovesData(Collective collective) { return collective < Collective::kBarrier; }
 
@@ -47,10 +54,13 @@ struct Call {
   void* out = nullptr;
   // Elements in the buffer; where a buffer has a part for each rank, elements in one part.
   size_t count = 0;
-  // Replaces `count` when parts are uneven. In an uneven all-to-all, what this rank sends.
+  // Replaces `count` when parts are uneven. With pairwise counts, what this rank sends.
   std::span<const size_t> counts;
-  // What this rank receives in an uneven all-to-all.
+  // With pairwise counts, what this rank receives.
   std::span<const size_t> recv_counts;
+  // The element at which each rank's uneven part starts. Null if they lie end to end.
+  const size_t* in_displacements = nullptr;
+  const size_t* out_displacements = nullptr;
   double scale = 1;
   std::string_view label;
   NonFiniteWatcher* watcher = nullptr;  // For a sum of floats.

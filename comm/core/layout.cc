@@ -3,12 +3,14 @@
 namespace fusecomm {
 namespace {
 
-// Lays the parts end to end, and returns the longest.
-size_t FillParts(const Call& call, std::span<const size_t> counts, std::vector<Piece>& parts) {
+// Lays the parts end to end unless they have `displacements`, and returns the longest.
+size_t FillParts(const Call& call, std::span<const size_t> counts, std::vector<Piece>& parts,
+                 const size_t* displacements = nullptr) {
   size_t offset = 0;
   size_t longest = 0;
   for (size_t rank = 0; rank < parts.size(); ++rank) {
     const size_t bytes = counts.empty() ? call.bytes() : counts[rank] * ElementBytes(call.dtype);
+    if (displacements != nullptr) offset = displacements[rank] * ElementBytes(call.dtype);
     parts[rank] = {offset, bytes};
     offset += bytes;
     longest = std::max(longest, bytes);
@@ -39,7 +41,7 @@ void Layout::Assign(const Call& call, int rank, int size) {
       sends[call.root] = whole;
       break;
     case Collective::kAllGather:
-      longest = FillParts(call, call.counts, recvs);
+      longest = FillParts(call, call.counts, recvs, call.out_displacements);
       std::ranges::fill(sends, Piece{0, recvs[rank].bytes});
       break;
     case Collective::kBroadcast:
@@ -57,8 +59,8 @@ void Layout::Assign(const Call& call, int rank, int size) {
       break;
     default:
       personal = true;
-      longest = FillParts(call, call.counts, sends);
-      FillParts(call, call.recv_counts, recvs);
+      longest = FillParts(call, call.counts, sends, call.in_displacements);
+      FillParts(call, call.recv_counts, recvs, call.out_displacements);
   }
 }
 

@@ -39,8 +39,8 @@ struct Layout {
 
   void Reset(int size, bool is_personal, size_t longest_bytes);
 
-  // For any call that moves data, except all-reduce. An uneven all-to-all gets only this rank's
-  // `longest`.
+  // For any call that moves data, except all-reduce. With pairwise counts it gets only this
+  // rank's `longest`.
   void Assign(const Call& call, int rank, int size);
 };
 

@@ -15,7 +15,7 @@ namespace fusecomm {
 namespace {
 
 std::span<const size_t> AgreedParts(const Call& call) {
-  return call.collective == Collective::kUnevenAllToAll ? std::span<const size_t>() : call.counts;
+  return HasPairwiseCounts(call.collective) ? std::span<const size_t>() : call.counts;
 }
 
 std::string ShowScale(const Signature& signature) {
@@ -120,10 +120,11 @@ absl::Status DescribeMismatch(uint64_t sequence, std::span<const int> ranks,
   return Mismatch("ranks disagree on call ", sequence);
 }
 
-absl::Status DescribePairMismatch(uint64_t sequence, int sender, size_t sent, int receiver,
-                                  size_t expected) {
-  return Mismatch("ranks disagree on a count of call ", sequence, " (alltoallv): rank ", sender,
-                  " sends ", sent, " elements to rank ", receiver, ", which expects ", expected);
+absl::Status DescribePairMismatch(const Call& call, uint64_t sequence, int sender, size_t sent,
+                                  int receiver, size_t expected) {
+  return Mismatch("ranks disagree on a count of call ", sequence, " (", Name(call.collective),
+                  "): rank ", sender, " sends ", sent, " elements to rank ", receiver,
+                  ", which expects ", expected);
 }
 
 }  // namespace fusecomm

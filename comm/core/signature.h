@@ -44,8 +44,8 @@ CallDetails DetailsOf(const Call& own);
 absl::Status DescribeMismatch(uint64_t sequence, std::span<const int> ranks,
                               std::span<const Signature> signatures);
 
-// For an uneven all-to-all, whose counts only pairs of ranks can compare.
-absl::Status DescribePairMismatch(uint64_t sequence, int sender, size_t sent, int receiver,
-                                  size_t expected);
+// For a call whose counts only pairs of ranks can compare.
+absl::Status DescribePairMismatch(const Call& call, uint64_t sequence, int sender, size_t sent,
+                                  int receiver, size_t expected);
 
 }  // namespace fusecomm

@@ -16,6 +16,7 @@ std::string SharedSettings(const Settings& settings) {
   WireWriter writer;
   writer.Text("the back end").Text(Name(settings.backend));
   writer.Text("FUSECOMM_ENCRYPT").Text(settings.encrypt ? "on" : "off");
+  writer.Text("the urgent lane").Text(settings.urgent_lane ? "on" : "off");
   writer.Text("SHARP").Text(Name(settings.sharp));
   writer.Text("reproducible mode").Text(settings.reproducible ? "on" : "off");
   return writer.Text("comparing GPU calls").Text(settings.compare_gpu_calls ? "on" : "off").bytes();

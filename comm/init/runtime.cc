@@ -12,7 +12,7 @@ struct Current {
   Mutex mutex;
   std::weak_ptr<Runtime> runtime;
   std::map<std::thread::id, std::weak_ptr<Runtime>> of_threads;
-  std::map<std::string, std::weak_ptr<void>> arrivals;
+  std::map<std::string, std::weak_ptr<int>> arrivals;
 };
 alignas(Current) std::array<std::byte, sizeof(Current)> storage;
 Current* const current = new (storage.data()) Current;
@@ -36,18 +36,18 @@ absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfThisProcess() {
   return runtime;
 }
 
-absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfRank(const std::string& rendezvous,
-                                                         std::shared_ptr<void>& arrival) {
+absl::StatusOr<std::shared_ptr<Runtime>> Runtime::OfRank(const std::string& meeting,
+                                                         const std::shared_ptr<int>& rank) {
   {
     const MutexLock lock(current->mutex);
     const auto has_expired = [](const auto& entry) { return entry.second.expired(); };
     std::erase_if(current->arrivals, has_expired);
     std::erase_if(current->of_threads, has_expired);
-    arrival = std::make_shared<bool>();
-    const bool is_first = current->arrivals.emplace(rendezvous, arrival).second;
+    const std::shared_ptr<int> first =
+        current->arrivals.emplace(meeting, rank).first->second.lock();
     std::weak_ptr<Runtime>& own = current->of_threads[std::this_thread::get_id()];
     if (std::shared_ptr<Runtime> runtime = own.lock()) return runtime;
-    if (!is_first) {
+    if (first != nullptr && *first != *rank) {
       FUSECOMM_ASSIGN_OR_RETURN(std::shared_ptr<Runtime> runtime, Create());
       own = runtime;
       return runtime;

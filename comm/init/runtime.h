@@ -19,12 +19,12 @@ class Runtime {
   static absl::StatusOr<std::shared_ptr<Runtime>> Create();
   // The one that this process's communicators already use, or a new one if there is none.
   static absl::StatusOr<std::shared_ptr<Runtime>> OfThisProcess();
-  // For a rank that is about to start at a `rendezvous`. If another thread is at the same one, they
-  // are ranks of one job. This thread then gets a runtime of its own, now and later, since ranks
-  // that shared an engine would wait for its lock in every call. Keep `arrival` until the start is
-  // over.
-  static absl::StatusOr<std::shared_ptr<Runtime>> OfRank(const std::string& rendezvous,
-                                                         std::shared_ptr<void>& arrival);
+  // For a rank that is about to start at a `meeting`. If another thread is at the same one with
+  // another `rank`, they are ranks of one job. This thread then gets a runtime of its own, now and
+  // later, since ranks that shared an engine would wait for its lock in every call. Keep `rank`
+  // until the start is over.
+  static absl::StatusOr<std::shared_ptr<Runtime>> OfRank(const std::string& meeting,
+                                                         const std::shared_ptr<int>& rank);
   static std::vector<std::shared_ptr<Runtime>> All();
 
   explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}

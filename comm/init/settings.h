@@ -25,6 +25,7 @@ struct Settings {
   // Ranks with different names count as being on different hosts.
   std::string host_name;
   bool is_group = false;
+  bool urgent_lane = false;
 
   bool encrypt = true;
   std::vector<std::string> interfaces;  // The only ones that other hosts may use; empty for all.

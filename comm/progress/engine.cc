@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace fusecomm {
 namespace {
 
@@ -11,10 +13,21 @@ using std::chrono::milliseconds;
 constexpr milliseconds kHealthCheckInterval(10);
 constexpr size_t kRequestsPerInterval = 10'000;
 constexpr milliseconds kLongestSleep(50);
+constexpr microseconds kIdleBeforeHook(2);
+constexpr milliseconds kLongestSleepWithHook(1);
 // Turns that a blocking call takes before it reads the clock: enough for a small one to finish.
 constexpr int kQuickTurns = 512;
 
-thread_local Engine::InterruptCheck interrupt_check;
+thread_local Engine::ThreadHooks hooks;
+
+// Returns whether the hook wants the thread to keep polling.
+bool CallWhileIdle() {
+  const Engine::Hook hook = hooks.while_idle;
+  thread_local bool is_inside = false;
+  if (std::exchange(is_inside, true)) return false;
+  const absl::Cleanup leave = [] { is_inside = false; };
+  return hook.function(hook.context) != 0;
+}
 
 }  // namespace
 
@@ -120,6 +133,7 @@ void Engine::Run(Client& client, Request& request) {
 
 void Engine::Start(Client& client, const RequestPtr& request, bool urgent) {
   request->engine_ = shared_from_this();
+  request->client_ = &client;
   request->self_ = request;
   ++pending_;
   if (mutex_.try_lock()) {
@@ -139,6 +153,14 @@ void Engine::Start(Client& client, const RequestPtr& request, bool urgent) {
   if (!request->finished()) thread_.Wake(urgent);
 }
 
+absl::StatusOr<bool> Engine::Cancel(Request& request) {
+  if (request.client_ == nullptr)
+    return Invalid("this request cannot be cancelled; only recvs on host memory can");
+  const Lock lock(*this);
+  if (request.finished()) return false;  // Its client may be gone.
+  return request.client_->Cancel(request);
+}
+
 bool Engine::Turn(Time now) {
   if (contenders_ > 0 || !mutex_.try_lock()) return false;
   AdmitArrivals();
@@ -148,11 +170,11 @@ bool Engine::Turn(Time now) {
   return worked;
 }
 
-void Engine::SetInterruptCheck(InterruptCheck check) { interrupt_check = check; }
-Engine::InterruptCheck Engine::GetInterruptCheck() { return interrupt_check; }
+Engine::ThreadHooks& Engine::HooksOfThisThread() { return hooks; }
 
 bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
   constexpr milliseconds kTimeBetweenChecks(100);
+  const Hook& interrupt_check = hooks.interrupt_check;
   while (deadline == Time::max() && interrupt_check.function != nullptr) {
     if (WaitUntil(done, Now() + kTimeBetweenChecks)) return true;
     if (interrupt_check.function(interrupt_check.context) == 0) continue;
@@ -172,7 +194,10 @@ bool Engine::Drive(absl::FunctionRef<bool()> done, Time deadline, WaitPolicy pol
     const bool worked = Turn(now);
     if (now >= deadline) return done();
     const Duration idle = now - last_work;
-    if (worked || (idle >= policy.spin + policy.yield && Sleep(done, deadline))) {
+    Time wake_by = deadline;
+    if (!worked && idle >= kIdleBeforeHook && hooks.while_idle.function != nullptr)
+      wake_by = CallWhileIdle() ? now : std::min(deadline, now + kLongestSleepWithHook);
+    if (worked || (idle >= policy.spin + policy.yield && wake_by > now && Sleep(done, wake_by))) {
       last_work = Now();
     } else if (idle >= policy.spin && policy.yield > Duration::zero()) {
       sched_yield();

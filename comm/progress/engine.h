@@ -13,6 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "comm/os/mutex.h"
 #include "comm/os/process_handles.h"
+#include "comm/progress/client.h"
 #include "comm/progress/progress_thread.h"
 #include "comm/progress/request.h"
 
@@ -20,28 +21,7 @@ namespace fusecomm {
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  // Called only under the engine's lock.
-  class Client {
-   public:
-    // Takes on a request, which it must Finish() some time.
-    virtual void Admit(Request& request) = 0;
-    // The same for one whose caller waits. It may poll that often to finish it at once.
-    virtual void AdmitBlocking(Request& request, int polls) = 0;
-    // Does a bounded amount of work, and returns whether there was any.
-    virtual bool Progress() = 0;
-    // The slow checks: deadlines and dead peers.
-    virtual void CheckHealth(Time now) = 0;
-    // Adds the descriptors that signal news, and returns until when it may sleep at the most.
-    virtual Time PrepareToSleep(std::vector<pollfd>& descriptors) = 0;
-    virtual void Awaken() = 0;
-    // Ends what is pending, soon.
-    virtual void Interrupt() = 0;
-    // Whether a pending request has a buffer that starts in `memory`.
-    virtual bool Uses(std::span<const std::byte> memory) const = 0;
-
-   protected:
-    ~Client() = default;
-  };
+  using Client = EngineClient;
 
   // Holds the engine's lock. Those who drive the engine step aside for it.
   class ABSL_SCOPED_LOCKABLE Lock {
@@ -60,6 +40,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // From now on, waiting gives up the core at once: the rank that is waited for may need it.
   void NoteCrowded() { crowded_ = true; }
+  // Some communicator's settings let it be enabled.
+  void AllowProgressThread() { allows_thread_ = true; }
+  bool allows_progress_thread() const { return allows_thread_; }
   void EnableProgressThread();
   void WakeProgressThread() { thread_.Wake(/*urgent=*/true); }
 
@@ -77,16 +60,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // progress thread for, even if it has only just lain down.
   void Start(Client& client, const RequestPtr& request, bool urgent);
 
+  absl::StatusOr<bool> Cancel(Request& request);
+
   // One turn, unless another thread is at it.
   void Poll() { Turn(Now()); }
 
-  struct InterruptCheck {
+  struct Hook {
     int (*function)(void* context) = nullptr;
     void* context = nullptr;
   };
-  // For this thread's waits without a deadline.
-  static void SetInterruptCheck(InterruptCheck check);
-  static InterruptCheck GetInterruptCheck();
+  // What the calling thread's waits call. request.h of the C ABI has the contracts.
+  struct ThreadHooks {
+    Hook interrupt_check;
+    Hook while_idle;
+  };
+  static ThreadHooks& HooksOfThisThread();
 
   // Drives the engine until `done`, which is called often, with and without the lock.
   bool WaitUntil(absl::FunctionRef<bool()> done, Time deadline = Time::max());
@@ -116,6 +104,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   const ProcessHandles handles_;
   std::atomic<bool> crowded_ = false;
+  std::atomic<bool> allows_thread_ = false;
   std::atomic<int> contenders_ = 0;
   std::atomic<int> waiters_ = 0;
   std::atomic<size_t> pending_ = 0;  // Requests that were started without waiting.

@@ -1,5 +1,7 @@
 #include "comm/progress/request.h"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 
 #include "comm/progress/engine.h"
@@ -38,6 +40,28 @@ void Request::OnCompletion(Callback callback) {
   callback(status_);
 }
 
+absl::StatusOr<int> Request::OpenEvent() {
+  if (!engine_->allows_progress_thread())
+    return Invalid("a descriptor needs the progress thread; without it, call fusecomm_test()");
+  if (!finished()) {
+    StartIfDeferred();
+    engine_->EnableProgressThread();
+    engine_->WakeProgressThread();
+  }
+  const MutexLock lock(mutex_);
+  if (!event_.valid())
+    event_ = Descriptor(eventfd(stage_ == Stage::kDone ? 1 : 0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!event_.valid()) return ErrnoError("create an event descriptor");
+  return event_.get();
+}
+
+void Request::CloseEvent() {
+  const MutexLock lock(mutex_);
+  event_ = Descriptor();
+}
+
+absl::StatusOr<bool> Request::Cancel() { return engine_->Cancel(*this); }
+
 absl::Status Request::OrderStream(void* /*stream*/) {
   return Invalid("a stream can wait only for an operation on device memory");
 }
@@ -45,8 +69,17 @@ absl::Status Request::OrderStream(void* /*stream*/) {
 bool Request::Finish(const absl::Status& status) {
   status_ = status;
   const MutexLock lock(mutex_);
-  stage_.store(callbacks_.empty() ? Stage::kDone : Stage::kCallingBack);
-  return !callbacks_.empty();
+  if (callbacks_.empty()) {
+    MarkDone();
+    return false;
+  }
+  stage_ = Stage::kCallingBack;
+  return true;
+}
+
+void Request::MarkDone() {
+  stage_ = Stage::kDone;
+  if (event_.valid()) eventfd_write(event_.get(), 1);
 }
 
 void Request::RunCallbacks() {
@@ -57,7 +90,8 @@ void Request::RunCallbacks() {
   }
   calling_back_ = std::this_thread::get_id();
   for (const Callback& callback : callbacks) callback(status_);
-  stage_ = Stage::kDone;
+  const MutexLock lock(mutex_);
+  MarkDone();
 }
 
 Promise::Promise(Engine& engine) { engine_ = engine.shared_from_this(); }

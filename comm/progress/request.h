@@ -10,12 +10,14 @@
 #include <vector>
 
 #include "comm/os/clock.h"
+#include "comm/os/descriptor.h"
 #include "comm/os/mutex.h"
 #include "comm/os/status.h"
 
 namespace fusecomm {
 
 class Engine;
+class EngineClient;
 
 // Any thread may use a request. It may outlive its communicator, and completes even if dropped.
 class Request {
@@ -41,6 +43,13 @@ class Request {
   // otherwise on the thread that finishes it.
   void OnCompletion(Callback callback);
 
+  // An event descriptor that becomes readable once the request is done, without a waiter's help.
+  absl::StatusOr<int> OpenEvent();
+  void CloseEvent();
+
+  // Returns whether it has ended the operation without any effect.
+  absl::StatusOr<bool> Cancel();
+
   // Whether the operation runs on a stream, where the host may be far ahead of it.
   virtual bool IsOnStream() { return false; }
   // Makes later work on `stream` follow such an operation, without blocking the host.
@@ -61,14 +70,17 @@ class Request {
   // Returns whether there are callbacks, which RunCallbacks() must then run.
   bool Finish(const absl::Status& status);
   void RunCallbacks();
+  void MarkDone() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::atomic<Stage> stage_ = Stage::kPending;  // Its release publishes `status_`.
   absl::Status status_;
   std::shared_ptr<Engine> engine_;  // Null in a blocking call's request, which nobody else sees.
+  EngineClient* client_ = nullptr;  // Null in a promise.
   std::shared_ptr<Request> self_;   // While pending.
   std::atomic<std::thread::id> calling_back_;
   Mutex mutex_;
   std::vector<Callback> callbacks_ ABSL_GUARDED_BY(mutex_);
+  Descriptor event_ ABSL_GUARDED_BY(mutex_);
 };
 
 using RequestPtr = std::shared_ptr<Request>;

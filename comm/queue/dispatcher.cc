@@ -102,6 +102,7 @@ bool Dispatcher::ProgressLeaving() {
       if (StreamLauncher* const launcher = queue->backend().parts().launcher)
         launcher->NoteFailure(health().status());
     }
+    if (partner_ != nullptr && partner_->health().ok()) partner_->FailAtOnce(health().status());
   }
   if (MayStillFinish()) {
     const bool worked = control().StepInOrder() || channel().Progress(/*messages=*/false);
@@ -146,6 +147,15 @@ Time Dispatcher::PrepareToSleep(std::vector<pollfd>& descriptors) {
 void Dispatcher::Interrupt() {
   if (pending() > 0)
     health().Fail(Error(absl::StatusCode::kAborted, "rank ", rank_, " was interrupted"));
+}
+
+absl::StatusOr<bool> Dispatcher::Cancel(Request& request) {
+  auto& operation = static_cast<Operation&>(request);
+  if (operation.call != nullptr || operation.on_stream ||
+      std::ranges::any_of(operation.transfers, [](auto& each) { return each.message.is_send; })) {
+    return Invalid(Describe(operation), " cannot be cancelled; only recvs on host memory can");
+  }
+  return health().ok() && control().Cancel(operation);
 }
 
 bool Dispatcher::Uses(std::span<const std::byte> memory) const {

@@ -22,6 +22,12 @@ class Dispatcher final : public Engine::Client {
   Monitor& monitor() const { return shared_.monitor; }
   Health& health() { return shared_.health; }
 
+  // From now on, the failure of either is that of both. They must be detached before either goes.
+  void ShareFailuresWith(Dispatcher& other) {
+    partner_ = &other;
+    other.partner_ = this;
+  }
+
   void Admit(Request& request) override;
   void AdmitBlocking(Request& request, int polls) override;
   bool Progress() override;
@@ -29,6 +35,7 @@ class Dispatcher final : public Engine::Client {
   Time PrepareToSleep(std::vector<pollfd>& descriptors) override;
   void Awaken() override;
   void Interrupt() override;
+  absl::StatusOr<bool> Cancel(Request& request) override;
   bool Uses(std::span<const std::byte> memory) const override;
 
   // Needs no lock.
@@ -67,6 +74,7 @@ class Dispatcher final : public Engine::Client {
   OperationQueue::Shared shared_;
   std::array<std::unique_ptr<OperationQueue>, kMemoryKinds.size()> queues_;
   FailureDetector* detector_ = nullptr;
+  Dispatcher* partner_ = nullptr;
 
   std::atomic<State> state_ = State::kOpen;
   bool closing_ = false;

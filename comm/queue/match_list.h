@@ -1,6 +1,7 @@
 // Recvs that wait for a message, or messages that wait for a recv.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <optional>
@@ -45,6 +46,13 @@ class MatchList {
     }
     if (oldest == indexed_.end()) return std::nullopt;
     return std::move(indexed_.extract(oldest).mapped());
+  }
+
+  // `item` must have been added with this tag and peer.
+  void Remove(uint64_t tag, int peer, const Item& item) {
+    Index();
+    indexed_.erase(std::find_if(indexed_.lower_bound({tag, peer, 0}), indexed_.end(),
+                                [&item](const auto& entry) { return entry.second == item; }));
   }
 
  private:

@@ -48,7 +48,7 @@ void OperationQueue::Finish(OperationList& list, Operation& operation, const abs
                         std::memory_order_relaxed);
   if (operation.on_stream) --shared_.pending_on_streams;
   if (operation.stands_for == nullptr) [[likely]] {
-    shared_.monitor.Ended(operation, status.ok());
+    shared_.monitor.Ended(operation, status.ok() || absl::IsCancelled(status));
   } else if (status.ok()) {
     shared_.health.Fail(static_cast<Comparison&>(operation).Conclude());
   }
@@ -93,6 +93,13 @@ Task OperationQueue::RunAfterPrerequisite(const Operation& operation) {
   co_await Until([prerequisite] { return prerequisite->finished(); });
   if (!prerequisite->status().ok()) co_await shared_.health.Halt(prerequisite->status());
   co_await backend().Run(operation);
+}
+
+bool OperationQueue::Cancel(Operation& batch) {
+  if (!matcher_.Withdraw(batch)) return false;
+  Finish(pending_.on_links, batch,
+         Error(absl::StatusCode::kCancelled, Describe(batch), " was cancelled"));
+  return true;
 }
 
 void OperationQueue::Clear(const absl::Status& failure) {

@@ -43,6 +43,8 @@ class OperationQueue {
   // Returns whether there was any work. With `hold`, the first in order does not begin.
   bool Progress(bool hold);
   bool StepInOrder();
+  // Ends a batch of recvs, unless one has met its message.
+  bool Cancel(Operation& batch);
   // Ends all operations. The back end must have let go of their buffers.
   void Clear(const absl::Status& failure);
 

@@ -17,6 +17,14 @@ void TagMatcher::Post(Operation& batch) {
   }
 }
 
+bool TagMatcher::Withdraw(Operation& batch) {
+  if (batch.transfers.empty() || std::ranges::any_of(batch.transfers, &Transfer::matched))
+    return false;
+  for (Transfer& recv : batch.transfers)
+    unmatched_.Remove(recv.message.tag, recv.message.peer, &recv);
+  return true;
+}
+
 void TagMatcher::PostSend(Transfer& send) {
   const Message& message = send.message;
   Link& link = channel_->LinkTo(message.peer);

@@ -21,6 +21,8 @@ class TagMatcher final : public LinkListener {
   void Connect(ControlChannel* channel) { channel_ = channel; }
 
   void Post(Operation& batch);
+  // Forgets a batch of recvs, unless one has met its message.
+  bool Withdraw(Operation& batch);
 
   // Batches whose transfers are all done. The caller empties it.
   std::vector<Operation*>& finished() { return finished_; }

@@ -26,6 +26,9 @@ TEST_CASE("typed calls take their type and count from the containers") {
     cpp::Wait(cpp::Reduce(comm, own, std::span(two).first(2 * self.rank), FUSECOMM_PROD, 1));
     cpp::Wait(cpp::Broadcast(comm, two, 1));
     EXPECT(two == Longs{2, 100});
+    cpp::Wait(cpp::Gather(comm, own, std::span(four).first(4 * self.rank), 1));
+    cpp::Wait(cpp::Scatter(comm, std::span(four).first(4 * self.rank), two, 1));
+    EXPECT(two == own);
 
     std::array<std::complex<float>, 1> got{};
     const std::array sent = {std::complex<float>(1, static_cast<float>(self.rank))};

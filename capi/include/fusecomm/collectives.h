@@ -35,6 +35,15 @@ typedef struct fusecomm_call_options {
   /* For recvs: a message of another dtype, or a shorter one, is FUSECOMM_MISMATCH too. */
   int32_t same_dtype;
   int32_t same_count;
+  /* For all_gatherv, gatherv, scatterv and alltoallv: the element at which each rank's part starts,
+   * in a buffer that has a part for each. NULL: end to end. What lies between is left alone. */
+  const size_t* in_displacements;
+  const size_t* out_displacements;
+  /* Puts a call on host memory in the urgent lane, which the communicator's options must ask for.
+   * The lane has its own order, so its calls do not wait for the others. All ranks must mark a
+   * call alike, and an urgent send meets only an urgent recv. */
+  int32_t urgent;
+  int32_t unused; /* Must be 0. */
 } fusecomm_call_options;
 
 /* In place: out == in. */
@@ -84,11 +93,23 @@ fusecomm_status fusecomm_gather(fusecomm_comm* comm, const void* in, void* out, 
                                 fusecomm_dtype dtype, int root,
                                 const fusecomm_call_options* options, fusecomm_request** request);
 
+/* The same with uneven parts. Each rank gives its own `count`. Only `root` has `counts`, which must
+ * equal those. */
+fusecomm_status fusecomm_gatherv(fusecomm_comm* comm, const void* in, size_t count, void* out,
+                                 const size_t* counts, fusecomm_dtype dtype, int root,
+                                 const fusecomm_call_options* options, fusecomm_request** request);
+
 /* Only `root` has an `in`, with a part of `count` elements for each rank. In place: its `out` is
  * its own part. */
 fusecomm_status fusecomm_scatter(fusecomm_comm* comm, const void* in, void* out, size_t count,
                                  fusecomm_dtype dtype, int root,
                                  const fusecomm_call_options* options, fusecomm_request** request);
+
+/* The same with uneven parts. Each rank gives its own `count`. Only `root` has `counts`, which must
+ * equal those. */
+fusecomm_status fusecomm_scatterv(fusecomm_comm* comm, const void* in, const size_t* counts,
+                                  void* out, size_t count, fusecomm_dtype dtype, int root,
+                                  const fusecomm_call_options* options, fusecomm_request** request);
 
 /* Part j of rank i's `in` becomes part i of rank j's `out`; a part has `count` elements. */
 fusecomm_status fusecomm_alltoall(fusecomm_comm* comm, const void* in, void* out, size_t count,

@@ -37,6 +37,26 @@ typedef struct fusecomm_store {
 } fusecomm_store;
 enum { FUSECOMM_STORE_MISSING = -1, FUSECOMM_STORE_FAILED = -2 };
 
+/* A host framework's own all-gather, used only during fusecomm_comm_create(), on the calling
+ * thread. Only the host can end a wait inside it. */
+typedef struct fusecomm_bootstrap {
+  size_t struct_size;
+  void* context;
+  /* Blocks until `out` has the `bytes` of every rank's `in`, in rank order. Returns 0 on success.
+   */
+  int (*all_gather)(void* context, const void* in, void* out, size_t bytes);
+} fusecomm_bootstrap;
+
+/* Lets ranks find each other, as NCCL's does. It admits whoever has it, so keep it secret. */
+typedef struct fusecomm_unique_id {
+  char bytes[512];
+} fusecomm_unique_id;
+
+/* Local. One process makes an id, and hands all its bytes to the ranks by any means. It need not be
+ * a rank, but must live until they have their communicator. An id serves one communicator, and
+ * expires after FUSECOMM_TIMEOUT. */
+fusecomm_status fusecomm_get_unique_id(fusecomm_unique_id* id);
+
 /* Whether to reduce in the InfiniBand switch, through NCCL. Asking opens the GPU at creation. */
 typedef int32_t fusecomm_sharp;
 enum {
@@ -69,14 +89,18 @@ typedef struct fusecomm_comm_options {
   fusecomm_backend backend;
   int32_t no_progress_thread; /* Operations then advance only inside the library's calls. */
   const char* host_name; /* Ranks with different names share no memory. Default: FUSECOMM_HOST. */
-  const char* secret; /* What ranks prove to each other. Default: FUSECOMM_SECRET; without that or a
-                         store, the key in ~/.fusecomm/key. */
+  const char* secret; /* What ranks prove to each other. Default: FUSECOMM_SECRET; without that, the
+                         rendezvous takes the key in ~/.fusecomm/key. */
   fusecomm_log_callback log; /* Told of start-up, stalls, SHARP fallbacks and failures. */
   void* log_context;
   int32_t gpu; /* FUSECOMM_GPU(n). Default: the local rank's. */
   fusecomm_sharp sharp;
   int32_t reproducible;      /* GPU reductions keep the fixed order too. Excludes SHARP. */
   int32_t compare_gpu_calls; /* They are compared even if FUSECOMM_COMPARE_GPU_CALLS is off. */
+  const fusecomm_bootstrap* bootstrap; /* Instead of the rendezvous. */
+  const fusecomm_unique_id* unique_id; /* Instead of the rendezvous. */
+  int32_t urgent_lane; /* Allows urgent calls, at the cost of a second set of buffers. */
+  int32_t reserved;
 } fusecomm_comm_options;
 
 /* Collective. */
@@ -129,8 +153,7 @@ typedef struct fusecomm_comm_info {
 fusecomm_status fusecomm_comm_get_info(const fusecomm_comm* comm, fusecomm_comm_info* info);
 
 /* A group is a communicator of its own. It has its parent's settings except SHARP and
- * where `options` differ;
- * their rank, world_size, rendezvous and store must be zero. */
+ * where `options` differ. Their rank, world_size and ways of starting up must be zero. */
 
 /* Collective. Ranks of one colour form a group, ordered by key and then by rank. A negative colour
  * gives NULL. */

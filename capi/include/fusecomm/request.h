@@ -57,6 +57,25 @@ void fusecomm_set_interrupt_check(int (*check)(void* context), void* context);
 /* What the calling thread has set, so that it can be put back. */
 void fusecomm_get_interrupt_check(int (**check)(void* context), void** context);
 
+/* For a host that must keep its own communication going, as an MPI must. Once a wait of the calling
+ * thread has found nothing to do for a few microseconds, in any function, it calls `hook` again and
+ * again, with no lock held. The hook returns nonzero to keep the thread polling, or 0 to let it
+ * sleep for up to 1 ms. It may call the library, whose waits then do not call it. NULL ends this.
+ */
+void fusecomm_set_wait_hook(int (*hook)(void* context), void* context);
+/* What the calling thread has set, so that it can be put back. */
+void fusecomm_get_wait_hook(int (**hook)(void* context), void** context);
+
+/* Withdraws a request of recvs on host memory, unless one of them has met its message. If it sets
+ * `*cancelled` to 1, the request completes with FUSECOMM_CANCELLED, its buffers are untouched, and
+ * the messages go to later recvs. Otherwise it completes as usual. Does not release the request. */
+fusecomm_status fusecomm_cancel(fusecomm_request* request, int* cancelled);
+
+/* For epoll, poll and event loops: a descriptor that becomes readable when the request is complete,
+ * and stays so. Do not read or close it; it is closed when the request is released. This counts as
+ * a wait for the fusion queue, and needs the progress thread. */
+fusecomm_status fusecomm_request_descriptor(fusecomm_request* request, int* descriptor);
+
 /* Gives up the handle. The operation still completes, and its callbacks still run. NULL is fine. */
 void fusecomm_request_release(fusecomm_request* request);
 

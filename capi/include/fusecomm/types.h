@@ -23,7 +23,8 @@ enum {
   FUSECOMM_UNSUPPORTED = 7,      /* This machine or back end cannot do it. */
   FUSECOMM_SYSTEM_ERROR = 8,     /* The operating system, UCX, CUDA or NCCL failed. */
   FUSECOMM_PENDING = 9,          /* Not an error: see fusecomm_wait_for(). */
-  FUSECOMM_STATE_LOST = 10       /* A rank's state has died with all its copies. */
+  FUSECOMM_STATE_LOST = 10,      /* A rank's state has died with all its copies. */
+  FUSECOMM_CANCELLED = 11        /* See fusecomm_cancel(). The communicator still works. */
 };
 
 typedef int32_t fusecomm_dtype;

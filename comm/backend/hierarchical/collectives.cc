@@ -11,7 +11,7 @@ namespace fusecomm::hierarchical {
 Task Collectives::Run(const Call& call, uint64_t sequence) {
   const Collective collective = call.collective;
   if (!MovesData(collective)) return signatures_.Run(call, sequence);
-  if (collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
+  if (HasPairwiseCounts(collective)) return UnevenAllToAll(call, sequence);
   if (Reduces(collective) && call.op == Op::kAvg && !IsFloat(call.dtype) && !IsComplex(call.dtype))
       [[unlikely]]
     return AverageIntegers(call, sequence);
@@ -114,8 +114,9 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
                       std::as_writable_bytes(std::span(announced_counts_)).data(), outstanding_);
   for (int sender = 0; sender < hierarchy_.size(); ++sender) {
     if (announced_counts_[sender] != call.recv_counts[sender]) {
-      co_await hierarchy_.health.Halt(DescribePairMismatch(
-          sequence, sender, announced_counts_[sender], hierarchy_.rank, call.recv_counts[sender]));
+      co_await hierarchy_.health.Halt(
+          DescribePairMismatch(call, sequence, sender, announced_counts_[sender], hierarchy_.rank,
+                               call.recv_counts[sender]));
     }
   }
 

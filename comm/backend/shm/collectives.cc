@@ -22,7 +22,7 @@ Task Collectives::Run(const Call& call, uint64_t sequence) {
       (call.collective == Collective::kReduce && group_.size() > kMostSummedByRoot)) {
     return all_reduce_.Run(call, sequence);
   }
-  if (call.collective == Collective::kUnevenAllToAll) return UnevenAllToAll(call, sequence);
+  if (HasPairwiseCounts(call.collective)) return UnevenAllToAll(call, sequence);
   return AfterBarrier(call, sequence, TrafficOf(call));
 }
 
@@ -106,7 +106,8 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
       const size_t sent = rows_of(sender)[receiver];
       const size_t expected = rows_of(receiver)[size + sender];
       if (sent != expected) {
-        co_await health_.Halt(DescribePairMismatch(sequence, sender, sent, receiver, expected));
+        co_await health_.Halt(
+            DescribePairMismatch(call, sequence, sender, sent, receiver, expected));
       }
     }
   }

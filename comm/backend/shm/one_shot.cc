@@ -37,7 +37,7 @@ bool OneShot::Begin(const Call& call, uint64_t sequence) {
                 : call.counts.empty()  ? call.bytes()
                                        : std::ranges::max(call.counts) * ElementBytes(call.dtype);
   payload_bytes_ = cell_bytes_ * (personal_ ? std::max(size - 1, 1) : 1);
-  if (payload_bytes_ > kSlotBytes || collective == kUnevenAllToAll ||
+  if (payload_bytes_ > kSlotBytes || HasPairwiseCounts(collective) ||
       (collective == kAllReduce && payload_bytes_ * size > kMostReadInAllReduce)) {
     return false;
   }
@@ -82,8 +82,11 @@ void OneShot::Finish(const Call& call) {
                     call.counts.empty() ? call.count : call.counts[me]);
   } else {
     std::byte* part = call.out_bytes();
-    for (int sender = 0; sender < size; part += PartBytes(call, sender++))
+    for (int sender = 0; sender < size; part += PartBytes(call, sender++)) {
+      if (call.out_displacements != nullptr)
+        part = call.out_bytes() + call.out_displacements[sender] * ElementBytes(call.dtype);
       kernels::Copy(part, sender == me ? own_cell() : CellFrom(sender), PartBytes(call, sender));
+    }
   }
   if (Sends(call)) group_.ClaimNextPayload(payload_bytes_);
 }

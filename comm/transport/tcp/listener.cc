@@ -8,7 +8,6 @@
 #include "comm/os/thread.h"
 
 namespace fusecomm::tcp {
-namespace {
 
 absl::StatusOr<Descriptor> ListenWithin(PortRange range, bool on_loopback) {
   absl::StatusOr<Descriptor> socket;
@@ -19,8 +18,6 @@ absl::StatusOr<Descriptor> ListenWithin(PortRange range, bool on_loopback) {
                                   ", and each rank of a host needs a port of its own"),
                      socket.status());
 }
-
-}  // namespace
 
 void Inbox::Put(const Hello& hello, FramedSocket socket) {
   if (hello.rank >= ranks_) return;

@@ -43,6 +43,8 @@ struct PortRange {
   int last = 0;
 };
 
+absl::StatusOr<Descriptor> ListenWithin(PortRange range, bool on_loopback);
+
 class Listener {
  public:
   // The thread calls `on_arrival` whenever it has put something into an inbox.

@@ -76,6 +76,37 @@ def test_interfaces_that_lead_nowhere_hide_neither_a_rank_nor_its_death(interfac
         assert sizes_of(ranks) == [3] * 3
 
 
+BY_UNIQUE_ID = """
+import ctypes, sys
+from c_abi import library
+class Options(ctypes.Structure):
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t), ("rank", ctypes.c_int32), ("world_size", ctypes.c_int32),
+        ("defaults", ctypes.c_uint64 * 11), ("unique_id", ctypes.c_void_p),
+    ]
+rank, comm, unique_id = int(sys.argv[1]), ctypes.c_void_p(), ctypes.create_string_buffer(512)
+if rank == 1:
+    assert library.fusecomm_get_unique_id(unique_id) == 0
+    print('"' + unique_id.raw.hex() + '"', flush=True)
+else:
+    unique_id.raw = bytes.fromhex(sys.argv[2])
+options = Options(ctypes.sizeof(Options), rank, 2, unique_id=ctypes.addressof(unique_id))
+status = library.fusecomm_comm_create(ctypes.byref(options), ctypes.byref(comm))
+assert (status or library.fusecomm_barrier(comm, None, None)) == 0, library.fusecomm_last_error()
+print(library.fusecomm_comm_size(comm), flush=True)
+library.fusecomm_comm_destroy(comm)
+"""
+
+
+def test_a_unique_id_is_all_that_two_hosts_need():
+    with Hosts(2) as hosts:
+        add_dead_ends(hosts)
+        homeless = {"HOME": "/nonexistent"}
+        maker = hosts.start(1, [*python(BY_UNIQUE_ID), "1"], homeless)
+        other = hosts.start(0, [*python(BY_UNIQUE_ID), "0", next_report(maker)], homeless)
+        assert [next_report(other), next_report(maker)] == [2, 2]
+
+
 def test_a_name_may_resolve_late(tmp_path):
     with Hosts(2) as hosts:
         command = with_names(tmp_path / "hosts", "")

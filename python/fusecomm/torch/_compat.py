@@ -354,6 +354,29 @@ def take_over_start_up(
     return undo
 
 
+def around_all_reduce(
+    wrapper: Callable[[dist.ProcessGroup, torch.Tensor, bool, Callable[[], Any]], Any],
+) -> Callable[[], None]:
+    """`wrapper` gets the group, the tensor, whether the call is asynchronous, and what starts it.
+    Returns what undoes this."""
+    kind: Any = dist.ProcessGroup
+    original = vars(kind)["allreduce"]
+
+    def allreduce(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        start = functools.partial(original.__get__(group), *arguments, **keywords)
+        match arguments:
+            case [tensor], dist.AllreduceOptions() as options:  # As all_reduce() calls it.
+                return wrapper(group, tensor, options.asyncOp, start)
+        return start()
+
+    def undo() -> None:
+        if vars(kind)["allreduce"] is allreduce:
+            kind.allreduce = original
+
+    kind.allreduce = allreduce
+    return undo
+
+
 def replace_gloo_class(create: Callable[..., Any], is_replacement: Callable[[Any], bool]) -> None:
     """Every release makes its Gloo groups, as some programs do, by calling ProcessGroupGloo."""
     modules = dist, dist.distributed_c10d, torch._C._distributed_c10d

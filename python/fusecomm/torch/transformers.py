@@ -13,7 +13,7 @@ import fusecomm.torch.accelerate  # noqa: F401
 from fusecomm.torch import _compat
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.recovery import restart
-from fusecomm.torch.recovery.loop import never
+from fusecomm.torch.recovery.calls import never
 
 
 class _Progress:
@@ -55,7 +55,7 @@ class SurvivalCallback(TrainerCallback):
     ) -> Any:
         if (reader := self._run.read_commit()) is None:
             return train(resume_from_checkpoint, *rest, **named)
-        is_ours = reader.header[0].matches(self._run.loop.next_call(never))
+        is_ours = reader.header.call.matches(self._run.loop.next_call(never))
         progress = reader.state(reader.kinds.index("_Progress"), rank=0) if is_ours else None
         reader.finish()
         if progress is None:  # The commit is of a later call, so this one is done anew.
@@ -82,9 +82,10 @@ class SurvivalCallback(TrainerCallback):
                 _Progress(trainer),
             ]
         )
-        is_resumed = self._run.must_roll_back
-        self._run.roll_back()
-        self._generators = loop.state.generators.save() if is_resumed else None
+        self._generators = None
+        if (reader := self._run.read_commit()) is not None:
+            self._run.roll_back(reader)
+            self._generators = loop.state.generators.save()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         """By now the step before has been evaluated and saved, and this one's batches are drawn."""

@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from fusecomm.torch import _compat
 from fusecomm.torch.recovery import restart
-from fusecomm.torch.recovery.loop import never
+from fusecomm.torch.recovery.calls import never
 
 IN_MEMORY = "fusecomm's last commit"
 _PATH_ARGUMENT = 4  # Of the function that fit() launches.
@@ -88,7 +88,7 @@ class SurvivingLauncher(_Launcher):
         arguments: tuple[Any, ...],
     ) -> Any:
         if (reader := run.read_commit()) is not None:
-            call, step = reader.header
+            call, step, _ = reader.header
             if call.matches(run.loop.next_call(never)):  # Otherwise this fit() is done anew.
                 self._checkpoint = reader.state(1, rank=0)  # As all ranks read rank 0's file.
                 arguments = (

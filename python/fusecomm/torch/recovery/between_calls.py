@@ -58,13 +58,13 @@ def _set_settings(loop: Loop, settings: Settings) -> None:
             group.update(theirs)
 
 
-def go_on_from_now(loop: Loop, reader: Reader, is_new: bool) -> None:
-    """Collective."""
+def go_on_from_now(loop: Loop, reader: Reader, is_new: bool, has_replayed: bool) -> None:
+    """Collective. A new rank that `has_replayed` that code has drawn the lost one's numbers."""
     comm, parts = loop.job.comm, loop.state.parts
     ranks = comm.all_gather((is_new, reader.own, loop.step))
     source = [each[0] for each in ranks].index(False)
     _, sources_former_rank, loop.step = ranks[source]
-    is_whole = reader.ranks and reader.header[1] == loop.step and len(reader.kinds) == len(parts)
+    is_whole = reader.ranks and reader.header.step == loop.step and len(reader.kinds) == len(parts)
     if not is_whole and any(isinstance(part, Shards) for part in parts):
         raise Error(
             "a rank was lost outside steps(), with a shard of the optimizer that has no copy; "
@@ -90,7 +90,7 @@ def go_on_from_now(loop: Loop, reader: Reader, is_new: bool) -> None:
                     _with_changes(states[part], before[part], state) if part in before else state
                 )
     try:
-        for part in parts[1:] + parts[:1]:
+        for part in parts[1:] if has_replayed else parts[1:] + parts[:1]:
             if states.get(part) is not None:
                 part.load(states[part])
     finally:

@@ -7,18 +7,30 @@ block with the rest of that object's state, and the last block is an index of th
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import empty as empty_dtensor
 
+from fusecomm import _C
 from fusecomm.torch.backend.errors import refusal
 from fusecomm.torch.recovery.job import Job
 
 _MeshKey = tuple[tuple[str, ...] | None, int, tuple[int, ...]]  # Names, dimensions and ranks.
+_BYTES_IN_A_READ = 64 << 20
+
+
+class Source(Protocol):
+    """What a Reader needs of the library's snapshots."""
+
+    def info(self, comm: _C.Comm) -> tuple[int, int, int]: ...
+    def block_count(self, rank: int) -> int: ...
+    def block(self, rank: int, index: int) -> tuple[int, int]: ...
+    def read(self, comm: _C.Comm, wishes: Sequence[tuple[int, int, int]]) -> None: ...
 
 
 class _Sharding(NamedTuple):
@@ -85,12 +97,12 @@ def _corner_of(tensor: DTensor) -> tuple[int, ...]:
 
 
 class Writer:
-    def __init__(self, job: Job) -> None:
-        self._job, self._count = job, 0
+    def __init__(self, snapshots: _C.Snapshots) -> None:
+        self.snapshots, self._count = snapshots, 0
         self._shardings: dict[object, _Sharding] = {}
 
     def _add(self, address: int, size: int) -> int:
-        self._job.snapshots.add(self._count, address, size)
+        self.snapshots.add(self._count, address, size)
         self._count += 1
         return self._count - 1
 
@@ -117,8 +129,8 @@ class Writer:
         return block, dense.dtype, tuple(dense.shape), dense.stride(), tensor.device, sharding
 
     @torch.no_grad()
-    def commit(self, header: Any, states: Iterable[tuple[str, Any]]) -> None:
-        """Collective. Each state comes with the name of its kind."""
+    def stage(self, header: Any, states: Iterable[tuple[str, Any]]) -> None:
+        """Copies them for the snapshots' next commit. Each comes with the name of its kind."""
         self._count, index = 0, []
         for kind, state in states:
             try:
@@ -127,16 +139,15 @@ class Writer:
                 raise TypeError(f"the state of {kind} cannot be pickled: {error}") from error
             index.append((kind, self._add_pickle((list(map(self._add_tensor, tensors)), pickled))))
         self._add_pickle((header, index))
-        self._job.snapshots.commit(self._job.comm.native)
 
 
 class Reader:
-    """Of the last commit. Ranks read what they like, and all then call finish()."""
+    """Of a commit, by default the last. Ranks read what they like, and all then call finish()."""
 
-    def __init__(self, job: Job, is_alone: bool = False) -> None:
+    def __init__(self, job: Job, is_alone: bool = False, source: Source | None = None) -> None:
         """A process that `is_alone` reads as if it were the only rank."""
-        self._job, comm = job, job.comm
-        self.ranks, former, _ = job.snapshots.info(comm.native)
+        self._job, self._source, comm = job, source or job.snapshots, job.comm
+        self.ranks, former, _ = self._source.info(comm.native)
         self.is_resized = is_alone or self.ranks != comm.size
         self.has_own = not self.is_resized or former >= 0
         self.own = max(former, 0) if self.is_resized else comm.rank
@@ -144,7 +155,7 @@ class Reader:
         self._meshes: dict[_MeshKey, DeviceMesh] = {}
         self.live_states: Callable[[], Iterable[Any]] = tuple  # In which to find the meshes.
         ranks = range(self.ranks) if self.is_resized else [self.own]
-        last = [(rank, job.snapshots.block_count(rank) - 1) for rank in ranks]
+        last = [(rank, self._source.block_count(rank) - 1) for rank in ranks]
         self._indices = dict(zip(ranks, self._read_pickles(last), strict=True))
         self._entries: dict[int, dict[int, tuple[list[_Stored], bytes]]] = {}
 
@@ -156,28 +167,40 @@ class Reader:
     def kinds(self) -> list[str]:
         return [kind for kind, _ in self._indices[self.own][1]]
 
-    def _read(self, wishes: list[tuple[int, int, torch.Tensor]]) -> bool:
-        """False, with nothing read, if no rank has a wish."""
+    def _read(self, wishes: list[tuple[int, int, int]]) -> bool:
+        """Each has a rank, an index and an address. False if no rank has a wish."""
         comm = self._job.comm
         if not comm.maximum([bool(wishes)], "rolling back", self._job.timeout)[0]:
             return False
-        self._job.snapshots.read(comm.native, [(r, i, each.data_ptr()) for r, i, each in wishes])
+        self._source.read(comm.native, wishes)
         return True
 
     def finish(self) -> None:
         while self._read([]):
             pass
 
+    def blocks(self, rank: int) -> list[tuple[int, int]]:
+        """The sizes and fingerprints of all that a rank has committed."""
+        return [self._source.block(rank, i) for i in range(self._source.block_count(rank))]
+
+    def data_of(self, blocks: Iterable[tuple[int, int]]) -> Iterator["array[int]"]:
+        """Each is given by its rank and its index. They are read a few at a time."""
+        left = list(blocks)[::-1]
+        while left:
+            batch, total = [], 0
+            while left and total < _BYTES_IN_A_READ:
+                size = self._source.block(*left[-1])[0]
+                batch.append((left.pop(), array("B", [0]) * size))
+                total += size
+            self._read([(*block, data.buffer_info()[0]) for block, data in batch])
+            yield from (data for _, data in batch)
+
     def _read_pickles(self, blocks: list[tuple[int, int]]) -> list[Any]:
-        data = [bytearray(self._job.snapshots.block(*each)[0]) for each in blocks]
-        views = (torch.frombuffer(each, dtype=torch.uint8) for each in data)
-        if blocks:
-            self._read([(*block, view) for block, view in zip(blocks, views, strict=True)])
-        return list(map(pickle.loads, data))
+        return list(map(pickle.loads, self.data_of(blocks)))
 
     def _entry(self, number: int, rank: int) -> tuple[list[_Stored], bytes]:
         if rank not in self._indices:
-            last = self._job.snapshots.block_count(rank) - 1
+            last = self._source.block_count(rank) - 1
             (self._indices[rank],) = self._read_pickles([(rank, last)])
         entries = self._entries.setdefault(number, {})
         if rank not in entries:
@@ -191,7 +214,7 @@ class Reader:
 
     def fingerprints(self, number: int, rank: int) -> list[int | None]:
         """Of the tensors in that rank's state of an object, in their order; None for a DTensor."""
-        block = functools.partial(self._job.snapshots.block, rank)
+        block = functools.partial(self._source.block, rank)
         return [
             None if each.sharding else block(each.block)[1] for each in self._entry(number, rank)[0]
         ]
@@ -206,7 +229,7 @@ class Reader:
             if not (each.sharding and self.is_resized)
         }
         if whole:
-            self._read([(rank, stored[i].block, each) for i, each in whole.items()])
+            self._read([(rank, stored[i].block, each.data_ptr()) for i, each in whole.items()])
         if on_cpu:
             return _unpickled(pickled, list(whole.values()))
         tensors = [
@@ -265,7 +288,8 @@ class Reader:
             if all(each.start < each.stop for each in here):
                 pieces[theirs.sharding.corner] = rank, theirs, tuple(here), tuple(there)
         for rank, theirs, into, part in pieces.values():
-            self._read([(rank, theirs.block, values := theirs.empty())])
+            values = theirs.empty()
+            self._read([(rank, theirs.block, values.data_ptr())])
             local[into] = values[part].to(local.device)
         return made
 

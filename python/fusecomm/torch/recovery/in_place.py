@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusecomm import _C
 from fusecomm.torch.backend import extension, gpu
 from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import Error, refusal
@@ -22,10 +21,14 @@ from fusecomm.torch.data_parallel.reducer import Reducer
 from fusecomm.torch.optim.sharded_optimizer import ShardedOptimizer
 from fusecomm.torch.recovery import newcomer, process_groups, restart
 from fusecomm.torch.recovery.between_calls import go_on_from_now
+from fusecomm.torch.recovery.caller import Caller
+from fusecomm.torch.recovery.calls import Call, Stop
 from fusecomm.torch.recovery.commits import Reader
 from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
-from fusecomm.torch.recovery.loop import Call, Loop, NewRankError, Stop
+from fusecomm.torch.recovery.loop import Loop, NewRankError
 from fusecomm.torch.recovery.parts import Shards, flattened
+from fusecomm.torch.recovery.past_calls import PastCalls
+from fusecomm.torch.recovery.reductions import Reductions
 
 
 def _inner(optimizer: Any) -> Any:
@@ -70,6 +73,9 @@ class InPlace(Recovery):
         # The call of steps() in which the ranks are to roll back.
         self._awaited: Call | None = None
         self._compares_rates = False
+        self._reductions = Reductions()
+        weakref.finalize(self, self._reductions.take)
+        self._results: list[torch.Tensor] = []  # Of the reductions before this call of steps().
 
     @property
     def is_step_dropped(self) -> bool:  # type: ignore[override]
@@ -115,24 +121,29 @@ class InPlace(Recovery):
                 "survive=True cannot drop a step of LBFGS halfway; use fusecomm.torch.restartable"
             )
         loop = self._loop = self._loop or self._begin(given)
-        job = loop.job
+        job, caller = loop.job, Caller()
         job.min_ranks, job.wait_seconds = options["min_ranks"], options["wait_seconds"]
         loop.enter(stop, options["start"], options["commit_every"])
         loop.state.register(given)
-        if self._awaited is not None and not loop.call.matches(self._awaited):
-            return
+        self._results = self._reductions.take()
         watch = loop.state.watch_optimizers()
         try:
-            while self._meet(loop):
+            while self._meet(loop, caller):
                 loop.step, self._is_in_loop = loop.step + 1, True
                 self._excuse(reductions=True)
                 yield loop.step - 1, job.comm.rank, job.comm.size
                 if self.is_step_dropped:
                     self._fail("a call of a process group has failed")
+        except GeneratorExit:
+            if not self.is_step_dropped and caller.is_leaving_loop():
+                loop.note_left(caller)
+                self._reductions.record()
+            raise
         finally:
             watch.remove()
             self._is_in_loop = False
-            self._excuse(reductions=self._must_roll_back and self._awaited is not None)
+            is_behind = self._must_roll_back and self._awaited is not None
+            self._excuse(reductions=is_behind and not self._is_new)
 
     def _excuse(self, reductions: bool) -> None:
         if self._groups is not None:
@@ -148,26 +159,26 @@ class InPlace(Recovery):
         job.most_stalls = 5
         if self._groups is not None:
             job.listen(plan)
-        return Loop(job)
+        return Loop(job, PastCalls())
 
-    def _meet(self, loop: Loop) -> bool:
+    def _meet(self, loop: Loop, caller: Caller) -> bool:
         """Whether there is another step to take in this call."""
         self._is_in_loop = False
         while True:
             if self._must_regroup:
-                try:
-                    loop.job.regroup()
-                except Error as error:
-                    if not is_loss(error):
-                        _C.give_up()
-                    raise
+                loop.job.regroup()
                 self._must_regroup, self._awaited = False, None
             try:
-                if self._must_roll_back and not self._roll_back(loop):
+                if self._must_roll_back and not self._roll_back(loop, caller):
                     return False
                 self._compare_rates(loop)
+                loop.keep_end(self._results)
                 is_done = loop.is_done()
-                loop.check(must_commit=is_done)
+                loop.check()
+                if is_done:
+                    loop.stage_end(caller)
+                    loop.commit_end()
+                    self._reductions.record()
                 return not is_done
             except Error as error:
                 self._note(error)
@@ -196,16 +207,39 @@ class InPlace(Recovery):
         self._compares_rates = bool(
             job.comm.maximum([self._compares_rates or None in calls], "new ranks")[0]
         )
-        # Its script is about to go through the ends of past epochs, and may well save the model.
-        is_behind = self._is_new and not loop.call.matches(latest)
-        loop.state.restore(Reader(job, is_alone=is_behind), lambda _: is_behind)
+        loop.past.survey(job)
+        if latest.serial > 0 and latest.serial - 1 not in loop.past.known:  # It was yet to be kept.
+            reader = Reader(job)
+            if reader.ranks and reader.header.end and reader.header.call.serial < latest.serial:
+                loop.past.keep(job, reader, max(job.comm.all_gather(self._results), key=len))
+                loop.past.survey(job)
+        if None not in calls:  # No replay will make anew the copies that were lost.
+            loop.past.archive.mend(job)
         return latest
 
-    def _roll_back(self, loop: Loop) -> bool:
+    def _serve_replays(self, loop: Loop, wanted: int | None, caller: Caller) -> None:
+        """Collective. Until this rank has replayed the call that it wants, or no rank wants any."""
+        job = loop.job
+        while wishes := [each for each in job.comm.all_gather(wanted) if each is not None]:
+            is_ours = min(wishes) == wanted
+            reader, results = loop.past.archive.open(job, min(wishes), is_alone=is_ours)
+            if is_ours:
+                loop.replay(reader, caller)
+                self._reductions.replay(results or [])
+                return
+            reader.finish()
+
+    def _roll_back(self, loop: Loop, caller: Caller) -> bool:
         """Collective. False if this rank must first come to a later call of steps()."""
         self._awaited = self._awaited or self._catch_up(loop)
-        if not loop.call.matches(self._awaited):
+        if not self._is_new and loop.call.serial < self._awaited.serial:
             return False
+        past = loop.past.serial_of(loop.call, self._awaited) if self._is_new else None
+        self._serve_replays(loop, past, caller)
+        if past is not None:
+            return False
+        loop.forget_end()
+        has_replayed = self._is_new and loop.call.number > 0
         job, reducer = loop.job, self._reducer
         loop.call, self._awaited = self._awaited, None  # A new rank may have counted otherwise.
         if self._groups is not None:
@@ -216,11 +250,13 @@ class InPlace(Recovery):
             if isinstance(part, Shards):
                 part.has_new_communicator = True
         reader = Reader(job)
-        if reader.ranks and reader.header[0] == loop.call:
+        if reader.ranks and reader.header.call == loop.call:
             loop.state.restore(reader)
-            loop.note_rolled_back(reader.header[1])
+            loop.note_rolled_back(reader.header.step)
+            if self._is_new and reader.header.end:
+                loop.adopt_end(reader.header, caller)
         else:
-            go_on_from_now(loop, reader, self._is_new)
+            go_on_from_now(loop, reader, self._is_new, has_replayed)
         self._must_roll_back = self._is_new = False
         self._excuse(reductions=False)
         if job.comm.rank == 0:

@@ -110,10 +110,21 @@ class Job:
         self.comm.native.abort_with_groups(cause)
 
     def regroup(self, own_error: str | None = None) -> None:
-        """Collective, after abort() or joining. It returns once enough ranks have the last commit.
+        """Collective, after abort() or joining. It returns once enough ranks have the last commit,
+        or if it turns out that all had finished.
 
         An `own_error` ends the job, unless a rank is lost too and may have caused it.
         """
+        try:
+            self._regroup(own_error)
+        except Error as error:
+            if self.has_finished:
+                return
+            if not is_loss(error):  # A rank that was left out may well be replaced.
+                _C.give_up()
+            raise
+
+    def _regroup(self, own_error: str | None) -> None:
         began, must_shrink = time.monotonic(), not self._is_new
         self._is_whole = True  # Until a rank turns out to be lost, or one joins.
         while True:

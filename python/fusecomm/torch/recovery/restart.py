@@ -21,10 +21,13 @@ from fusecomm.torch.backend.communicator import TensorCommunicator
 from fusecomm.torch.backend.errors import Error, refusal
 from fusecomm.torch.data_parallel import DataParallel
 from fusecomm.torch.recovery import newcomer, process_groups
+from fusecomm.torch.recovery.caller import Caller
+from fusecomm.torch.recovery.calls import Stop
 from fusecomm.torch.recovery.commits import Reader
 from fusecomm.torch.recovery.job import Job, default_timeout, is_loss, logger
-from fusecomm.torch.recovery.loop import Loop, NewRankError, Stop
+from fusecomm.torch.recovery.loop import Loop, NewRankError
 from fusecomm.torch.recovery.parts import RandomGenerators
+from fusecomm.torch.recovery.past_calls import PastCalls
 from fusecomm.torch.recovery.store import LazyStore
 
 _Parameters = ParamSpec("_Parameters")
@@ -53,6 +56,7 @@ class Run:
         self.job: Job | None = None  # From the first init_process_group() on.
         self.has_restarted = False
         self._loop: Loop | None = None
+        self._past = PastCalls()
         self._next_step_alone: int | None = None
         self.must_roll_back = False
         self._outer_group: tuple[str, timedelta] | None = None  # If the caller has made one.
@@ -101,6 +105,7 @@ class Run:
     def _restart(self, job: Job) -> None:
         self.has_restarted = True
         self.must_roll_back = job.snapshots.info(job.comm.native)[0] > 0
+        self._past.survey(job)
         os.environ.update(RANK=str(job.comm.rank), WORLD_SIZE=str(job.comm.size))
         _stores[:] = [LazyStore(job)]
         if self._outer_group is not None:
@@ -122,6 +127,7 @@ class Run:
             gc.unfreeze()
             undo()
             current = self._loop = None
+            self._past.archive.close()
             if self.job is not None:
                 self.job.stop_listening()
                 self.job.snapshots = _C.Snapshots()
@@ -188,11 +194,7 @@ class Run:
                 None if own_error is None else "".join(traceback.format_exception(own_error))
             )
             return job.has_finished
-        except Error as error:
-            if job.has_finished:
-                return True
-            if not is_loss(error):  # A rank that was left out may well be replaced.
-                _C.give_up()
+        except Error:
             if own_error is None:
                 raise
         raise own_error
@@ -202,7 +204,7 @@ class Run:
     @property
     def loop(self) -> Loop:
         assert self.job is not None
-        self._loop = self._loop or Loop(self.job)
+        self._loop = self._loop or Loop(self.job, self._past)
         return self._loop
 
     def read_commit(self) -> Reader | None:
@@ -214,41 +216,60 @@ class Run:
         if self.loop.job.comm.rank == 0:
             logger.warning("step %d goes on with %d ranks", step, self.loop.job.comm.size)
 
-    def roll_back(self) -> bool:
-        """Collective. False if the last commit was made in a later call of steps()."""
-        if (reader := self.read_commit()) is None:
-            return True
-        loop = self.loop
-        call, step = reader.header
-        # The script has then resumed by itself, from a checkpoint that is no older.
-        is_outdated = loop.call.goes_beyond(call) and loop.step >= step
+    def roll_back(self, reader: Reader) -> bool:
+        """Collective, in the call of the last commit or a later one. False if the script has
+        resumed by itself, from a checkpoint that is no older."""
+        loop, (call, step, end) = self.loop, reader.header
+        had_stopped = end is not None and end.has_stopped and call.stop is None
+        is_outdated = loop.step >= step and (
+            loop.call.goes_beyond(call)
+            or (had_stopped and loop.step > call.start and not loop.is_done())
+        )
         loop.state.restore(reader, lambda _: not is_outdated)
         if is_outdated:
-            self.note_rolled_back(loop.step)
-        elif loop.call.matches(call) or loop.call.goes_beyond(call):
+            loop.call = loop.call._replace(serial=max(loop.call.serial, call.serial + 1))
+        else:
+            loop.call = loop.call._replace(serial=call.serial, start=call.start)
             loop.note_rolled_back(step)
-            self.note_rolled_back(step)
-        return not self.must_roll_back
+        loop.forget_end()
+        self.note_rolled_back(loop.step)
+        return not is_outdated
+
+    def _resume(self, reader: Reader, caller: Caller) -> bool:
+        """Collective. Whether the job has steps left to take in this call."""
+        loop, header = self.loop, reader.header
+        if (serial := self._past.serial_of(loop.call, header.call)) is not None:
+            loop.replay(self._past.archive.open(loop.job, serial)[0], caller)
+            return False
+        if not self.roll_back(reader) or header.end is None:
+            return True
+        loop.adopt_end(header, caller)
+        loop.stage_end(caller, header.end.has_stopped)
+        return False
 
     def steps(
         self, stop: Stop, objects: tuple[Any, ...], start: int, commit_every: int | None
     ) -> Iterator[tuple[int, int, int]]:
-        loop = self.loop
+        loop, caller = self.loop, Caller()
         loop.enter(stop, start, commit_every)
         loop.state.register(objects)
         loop.state.check_schedulers()
-        if not self.roll_back():
-            if loop.job.comm.rank == 0:
-                logger.warning(
-                    "steps(%s) was done before; what follows it runs again, on the last commit",
-                    stop,
-                )
+        if (reader := self.read_commit()) is not None and not self._resume(reader, caller):
             return
+        loop.keep_end()
         with loop.state.watch_optimizers():
             while not loop.is_done():
                 loop.check()
                 loop.step += 1
-                yield loop.step - 1, loop.job.comm.rank, loop.job.comm.size
+                try:
+                    yield loop.step - 1, loop.job.comm.rank, loop.job.comm.size
+                except GeneratorExit:
+                    if caller.is_leaving_loop():
+                        loop.note_left(caller)
+                    raise
+        loop.stage_end(caller)
+        if callable(stop):  # Nothing else would tell this call from the next, after a resume.
+            loop.commit_end()
 
     def steps_alone(self, stop: Stop, start: int) -> Iterator[tuple[int, int, int]]:
         """For a script that makes no process group unless a launcher has started it."""
@@ -302,6 +323,7 @@ def steps(
     """Collective. For each step: its number, this rank's, and how many ranks there are.
 
     After a restart it puts `objects` back as they were at the last commit, and goes on from there.
+    A call that had ended before gives no steps, and leaves `objects` as they were at its end.
 
     Args:
         stop: The step to stop before, or a function that says whether to stop.

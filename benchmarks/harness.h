@@ -1,27 +1,21 @@
 // Times any library's collectives by one method.
 //
-// Each argument of the program is a case, NAME:DTYPE:MEMORY:BYTES[,BYTES...]; several sizes make
-// one call each, on consecutive buffers. Before every timed call each rank rewrites its input, as a
-// backward pass does, and the ranks meet at the harness's own barrier. A call takes as long as its
-// slowest rank. Rank 0 prints each case with its median, and the time of a barrier before and
-// after it, all in microseconds.
+// Each argument of the program is a case, as in case.h. With no arguments, each rank reads cases
+// from the named pipe cases.RANK in the folder BENCHMARK_SCRATCH, and sleeps between them.
+//
+// The first call of a case is checked. Before every timed call each rank rewrites its input, as a
+// backward pass does, and the ranks agree on a moment to start. A call takes as long as its slowest
+// rank. Rank 0 prints each case with its median, and the time of a bare barrier before and after
+// it, all in microseconds.
 #pragma once
 
 #include <cstddef>
 #include <functional>
 #include <string>
-#include <vector>
+
+#include "benchmarks/case.h"
 
 namespace benchmarks {
-
-struct Case {
-  std::string name;
-  std::string dtype;
-  std::string memory;         // "user" or "bucket".
-  std::vector<size_t> sizes;  // Of the whole buffer, as in nccl-tests.
-
-  size_t element_bytes() const { return dtype == "float32" ? 4 : 2; }
-};
 
 class Library {
  public:
@@ -32,7 +26,7 @@ class Library {
   // Collective. It lasts until the next call.
   virtual std::byte* BucketMemory(size_t bytes) = 0;
 
-  // The call to time. All-reduce and broadcast work in place on `in`; the others write `out`.
+  // The call to time. In place, `out` is `in`.
   virtual std::function<void()> Prepare(const Case& timed, std::byte* in, std::byte* out) = 0;
 };
 

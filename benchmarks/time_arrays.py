@@ -1,6 +1,7 @@
-"""Times all-reduces of NumPy arrays as harness.h does: time_arrays.py LIBRARY CASE..."""
+"""Times all-reduces of NumPy arrays as harness.h does: time_arrays.py LIBRARY"""
 
 import importlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-SECONDS_A_CASE = 0.06
+SECONDS_A_CASE = 0.02
 
 
 def main() -> None:
-    library, *cases = sys.argv[1:]
+    (library,) = sys.argv[1:]
     if library == "mpi4py":
         mpi = importlib.import_module("mpi4py.MPI")
         comm, in_place = mpi.COMM_WORLD, mpi.IN_PLACE
@@ -33,13 +34,13 @@ def main() -> None:
         all_reduce(seconds)
         return float(np.median(seconds.max(axis=0)))
 
-    for case in cases:
-        _, _, memory, size = case.split(":")
+    for case in open(f"{os.environ['BENCHMARK_SCRATCH']}/cases.{comm.rank}"):  # noqa: SIM115
+        _, _, memory, size, *_ = case.split(":")
         data = (comm.empty if memory == "bucket" else np.empty)(int(size) // 4, np.float32)
         calls = min(max(int(SECONDS_A_CASE / median_seconds(data, 3)), 5), 20_000)
         seconds = median_seconds(data, calls)
         if comm.rank == 0:
-            print("timed", case, seconds * 1e6, flush=True)
+            print("timed", case.strip(), seconds * 1e6, flush=True)
 
 
 if __name__ == "__main__":

@@ -38,8 +38,7 @@ def share_of(config: Config) -> float:
 
 if __name__ == "__main__":
     dist.init_process_group("fusecomm")
-    for layers, width in ((2, 64), (4, 256)):
-        share = share_of(Config(layers=layers, width=width, context=64))
-        if dist.get_rank() == 0:
-            print(f"{layers} layers of width {width}: {share:.2%}")
+    share = share_of(Config(layers=2, width=64, context=64))
+    if dist.get_rank() == 0:
+        print(share)
     dist.destroy_process_group()

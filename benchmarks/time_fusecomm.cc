@@ -29,7 +29,7 @@ class Fusecomm final : public Library {
     const size_t element = timed.element_bytes();
     if (timed.name == "all_reduce") {
       return ForEachSize(timed, [=](size_t offset, size_t bytes) {
-        cpp::Check(fusecomm_all_reduce(comm, in + offset, in + offset, bytes / element, dtype,
+        cpp::Check(fusecomm_all_reduce(comm, in + offset, out + offset, bytes / element, dtype,
                                        FUSECOMM_SUM, nullptr, nullptr));
       });
     }
@@ -84,6 +84,12 @@ class Fusecomm final : public Library {
     if (name == "sendrecv")
       return checked(
           [=] { return fusecomm_send_recv(comm, ring.data(), ring.size(), nullptr, nullptr); });
+    if (name == "send")
+      return checked([=, rank = rank()]() -> fusecomm_status {
+        if (rank > 1) return FUSECOMM_OK;
+        return rank == 0 ? fusecomm_send(comm, in, count, dtype, 1, 0, nullptr, nullptr)
+                         : fusecomm_recv(comm, out, count, dtype, 0, 0, nullptr, nullptr, nullptr);
+      });
     if (name == "barrier") return checked([=] { return fusecomm_barrier(comm, nullptr, nullptr); });
     throw std::invalid_argument("unknown collective " + name);
   }

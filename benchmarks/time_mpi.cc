@@ -29,8 +29,8 @@ class Mpi final : public Library {
     const std::string& name = timed.name;
     if (name == "all_reduce") {
       return ForEachSize(timed, [=](size_t offset, size_t bytes) {
-        MPI_Allreduce(MPI_IN_PLACE, in + offset, static_cast<int>(bytes / sizeof(float)), type,
-                      MPI_SUM, comm);
+        MPI_Allreduce(in == out ? MPI_IN_PLACE : in + offset, out + offset,
+                      static_cast<int>(bytes / sizeof(float)), type, MPI_SUM, comm);
       });
     }
     const int count = static_cast<int>(timed.sizes[0] / sizeof(float));
@@ -51,6 +51,10 @@ class Mpi final : public Library {
       return [=] { MPI_Allgatherv(in, part, type, out, parts.data(), starts.data(), type, comm); };
     if (name == "gather") return [=] { MPI_Gather(in, part, type, out, part, type, 0, comm); };
     if (name == "scatter") return [=] { MPI_Scatter(in, part, type, out, part, type, 0, comm); };
+    if (name == "gatherv")
+      return [=] { MPI_Gatherv(in, part, type, out, parts.data(), starts.data(), type, 0, comm); };
+    if (name == "scatterv")
+      return [=] { MPI_Scatterv(in, parts.data(), starts.data(), type, out, part, type, 0, comm); };
     if (name == "alltoall") return [=] { MPI_Alltoall(in, part, type, out, part, type, comm); };
     if (name == "alltoallv")
       return [=] {
@@ -61,6 +65,11 @@ class Mpi final : public Library {
       return [=] {
         MPI_Sendrecv(in, count, type, next, 0, out, count, type, previous, 0, comm,
                      MPI_STATUS_IGNORE);
+      };
+    if (name == "send")
+      return [=, rank = rank_] {
+        if (rank == 0) MPI_Send(in, count, type, 1, 0, comm);
+        if (rank == 1) MPI_Recv(out, count, type, 0, 0, comm, MPI_STATUS_IGNORE);
       };
     if (name == "barrier") return [=] { MPI_Barrier(comm); };
     throw std::invalid_argument("unknown collective " + name);

@@ -1,4 +1,7 @@
-"""What find_non_finite adds to a step. Run it under `fusecomm run`; it takes a bucket's MiB."""
+"""The share that find_non_finite adds to a step.
+
+Run it under `fusecomm run`. Its argument is the size of a bucket in MiB.
+"""
 
 import statistics
 import sys
@@ -8,7 +11,7 @@ import numpy as np
 
 import fusecomm
 
-WIDTH, LAYERS, STEPS = 768, 12, 60
+WIDTH, LAYERS, STEPS = 768, 12, 30
 
 
 def seconds_of_step(comm: fusecomm.Communicator, sync: fusecomm.Sync) -> float:
@@ -32,7 +35,7 @@ def main(bucket_mib: str = "32") -> None:
         steps = [[seconds_of_step(comm, sync) for sync in syncs] for _ in range(STEPS)]
         off, on = map(statistics.median, zip(*steps, strict=True))
         if comm.rank == 0:
-            print(f"off {off * 1e3:.2f} ms, on {on * 1e3:.2f} ms: {on / off - 1:+.1%}")
+            print(on / off - 1)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """Times a GPT's pipeline steps on 2 stages, in turns with torch.distributed.pipelining on Gloo.
 
-Start it with `fusecomm run -n 2 --no-bind`, as: time_pipeline.py WIDTH
+Start it with `fusecomm run -n 2 --no-bind`, as: time_pipeline.py SECONDS
 """
 
 import json
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +15,9 @@ from torch.distributed import pipelining
 
 from fusecomm.torch import Pipeline, parts_of
 from fusecomm.torch.pipeline.pipeline import Schedule
-from time_torch import join
+from time_torch import in_turns, join
 
-MICRO_BATCHES, SAMPLES, WARMUPS, STEPS = 8, 2, 1, 15
+MICRO_BATCHES, SAMPLES, WIDTHS = 8, 2, (64, 192)
 # Ours, its chunks, and PyTorch's class for the same order.
 SCHEDULES: dict[str, tuple[Schedule, int, Any]] = {
     "1F1B": ("1f1b", 1, pipelining.Schedule1F1B),
@@ -29,7 +27,7 @@ SCHEDULES: dict[str, tuple[Schedule, int, Any]] = {
 }
 
 
-def prepare(config: Config, title: str) -> list[Callable[[], object]]:
+def prepare(config: Config, title: str) -> dict[str, Callable[[], object]]:
     """A step of ours, one of PyTorch's, and this stage's compute with no pipeline."""
     schedule, chunks, peer_class = SCHEDULES[title]
     parts, last = parts_of(dist.get_rank(), 2, chunks, schedule), 2 * chunks - 1
@@ -66,25 +64,17 @@ def prepare(config: Config, title: str) -> list[Callable[[], object]]:
     own_step()
     peer_step()
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (own, theirs)))
-    return [own_step, peer_step, compute_alone]
-
-
-def milliseconds(step: Callable[[], object]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    step()
-    slowest = torch.tensor(time.perf_counter() - start)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return slowest.item() * 1e3
+    return {"fusecomm": own_step, "pytorch": peer_step, "alone": compute_alone}
 
 
 def main() -> None:
     join("gloo")
-    config, report = Config(layers=4, width=int(sys.argv[1]), context=64), {}
-    for title in SCHEDULES:
-        steps = prepare(config, title)
-        turns = [list(map(milliseconds, steps)) for _ in range(WARMUPS + STEPS)][WARMUPS:]
-        report[title] = list(map(statistics.median, zip(*turns, strict=True)))
+    report = {}
+    for width in WIDTHS:
+        seconds = float(sys.argv[1]) * width / sum(WIDTHS) / len(SCHEDULES)
+        for title in SCHEDULES:
+            steps = prepare(Config(layers=4, width=width, context=64), title)
+            report[f"{title}, width {width}"] = in_turns(steps, seconds, warmups=0)
     if dist.get_rank() == 0:
         print(json.dumps(report))
     dist.destroy_process_group()

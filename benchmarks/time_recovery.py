@@ -1,11 +1,13 @@
 """The time from a rank's death to the next new step, and what commits cost without a fault.
 
-Run it with "small" or "gpt2". The peers are torchrun's restart on Gloo, and torchft.
+Run it with "small" or "gpt2", and perhaps a number of runs; it prints JSON. The peers are
+torchrun's restart on Gloo, and torchft.
 """
 
 import contextlib
 import functools
 import itertools
+import json
 import os
 import re
 import signal
@@ -31,7 +33,7 @@ class Setting(NamedTuple):
 
 
 RANKS = 2
-SETTINGS = {"small": Setting(5, 15, 300, 60), "gpt2": Setting(3, 12, 12, 3)}
+SETTINGS = {"small": Setting(5, 15, 300, 20), "gpt2": Setting(3, 12, 12, 3)}
 # Milliseconds for its join timeout, quorum tick and heartbeat timeout.
 TORCHFT = {"torchft": (None, None, None), "torchft, with its timers cut short": (10, 10, 100)}
 
@@ -190,12 +192,15 @@ def without_a_fault(name: str, *_: object) -> None:
         own = sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
         with_it, without = (statistics.median(times[each]) for each in (True, False))
         if dist.get_rank() == 0:
-            print(
-                f"a step of {without / every * 1e3:.1f} ms, with a commit every {every}: "
-                f"{with_it / without - 1:+.1%}, and {statistics.median(inside) / without:.1%} is "
-                f"spent in steps(); the copies take {held / 2**20:.0f} MiB a rank, "
-                f"{held / own:.1f} times its own state"
-            )
+            cost = {
+                "step_ms": without / every * 1e3,
+                "commit_every": every,
+                "added": with_it / without - 1,
+                "share_in_steps": statistics.median(inside) / without,
+                "copies_mib": held / 2**20,
+                "state_mib": own / 2**20,
+            }
+            print(json.dumps(cost))
 
     train()
 
@@ -231,7 +236,7 @@ def seconds_to_recover(
     return min(at for step, at in finished if step > max(latest, fatal - 1)) - died
 
 
-def main(name: str) -> None:
+def main(name: str, runs: int) -> None:
     setting, python = SETTINGS[name], sys.executable
     ours = f"fusecomm run -n {RANKS}"
     torchrun = (
@@ -246,40 +251,26 @@ def main(name: str) -> None:
         ),
     }
     if name == "small":  # Under FSDP2 the ranks are one replica, which torchft could only restart.
-        contestants["fusecomm without"] = f"{ours} --respawn 1 -- {python}", "under_fusecomm"
+        contestants["fusecomm, starting a new process"] = (
+            f"{ours} --respawn 1 -- {python}",
+            "under_fusecomm",
+        )
         contestants |= dict.fromkeys(TORCHFT, (f"{ours} --respawn 0 -- {python}", "under_torchft"))
-    for run, (title, how) in itertools.product(range(setting.runs), contestants.items()):
+    for run, (title, how) in itertools.product(range(runs), contestants.items()):
         # Deaths are spread evenly between two commits, and the steps that are done again count.
-        offset = setting.commit_every * (2 * run + 1) // (2 * setting.runs)
+        offset = setting.commit_every * (2 * run + 1) // (2 * runs)
+        first = setting.first_fatal_step if "spare" in title else setting.commit_every
         with contextlib.ExitStack() as stack:
             variables = stack.enter_context(lighthouse(TORCHFT[title])) if title in TORCHFT else {}
-            seconds = seconds_to_recover(*how, name, setting.first_fatal_step + offset, variables)
+            seconds = seconds_to_recover(*how, name, first + offset, variables)
         times.setdefault(title, []).append(seconds)
-    for title, each in times.items():
-        print(
-            f"{title}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})",
-            flush=True,
-        )
-    subprocess.run(
-        [
-            "fusecomm",
-            "run",
-            "-n",
-            str(RANKS),
-            "--",
-            python,
-            __file__,
-            name,
-            "without_a_fault",
-            "0",
-            ".",
-        ],
-        check=True,
-    )
+    command = [*ours.split(), "--", python, __file__, name, "without_a_fault", "0", "."]
+    print(json.dumps({"seconds": times, **json.loads(subprocess.check_output(command))}))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
+    if len(sys.argv) > 3:
         globals()[sys.argv[2]](sys.argv[1], int(sys.argv[3]), Path(sys.argv[4]))
     else:
-        main(sys.argv[1] if sys.argv[1:] else "small")
+        chosen = sys.argv[1] if sys.argv[1:] else "small"
+        main(chosen, int(sys.argv[2]) if sys.argv[2:] else SETTINGS[chosen].runs)

@@ -1,11 +1,11 @@
 """Times a torch.distributed backend by the method of harness.h, with the backend's own barrier.
 
-Start it with `fusecomm run`, as: time_torch.py BACKEND CASE...
+Start it with `fusecomm run`, as: time_torch.py BACKEND
 """
 
-import functools
 import importlib
 import os
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -15,45 +15,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-WARMUPS = 3
-SECONDS_A_CASE = 0.06
+WARMUPS = 2
+SECONDS_A_CASE = 0.03
 
 
 def prepare(name: str, sizes: list[int], data: torch.Tensor) -> Callable[[], object]:
-    rank, world = dist.get_rank(), dist.get_world_size()
+    buckets = data.split([size // 4 for size in sizes])
     if name == "all_reduce":
-        buckets = data.split([size // 4 for size in sizes])
         return lambda: [dist.all_reduce(bucket) for bucket in buckets]
     if name == "float16_hook":
         # DDP's own hook, which takes a tuple for a bucket.
-        given: list[Any] = [(each,) for each in data.split([size // 4 for size in sizes])]
+        given: list[Any] = [(each,) for each in buckets]
         group: Any = dist.group.WORLD
         return lambda: torch.futures.wait_all([fp16_compress_hook(group, each) for each in given])
-    out = torch.empty_like(data)
-    part = data.numel() // world
-    in_parts, out_parts = list(data.chunk(world)), list(out.chunk(world))
-
-    def sendrecv() -> None:
-        works = [dist.isend(data, (rank + 1) % world), dist.irecv(out, (rank - 1) % world)]
-        for work in filter(None, works):
-            work.wait()
-
-    bind = functools.partial
-    calls: dict[str, Callable[[], object]] = {
-        "reduce": bind(dist.reduce, data, 0),
-        "broadcast": bind(dist.broadcast, data, 0),
-        "reduce_scatter": bind(dist.reduce_scatter_tensor, out[:part], data),
-        "reduce_scatterv": bind(dist.reduce_scatter, out[:part], in_parts),
-        "all_gather": bind(dist.all_gather_into_tensor, out, data[:part]),
-        "all_gatherv": bind(dist.all_gather, out_parts, data[:part]),
-        "gather": bind(dist.gather, data[:part], out_parts if rank == 0 else None, 0),
-        "scatter": bind(dist.scatter, out[:part], in_parts if rank == 0 else None, 0),
-        "alltoall": bind(dist.all_to_all_single, out, data),
-        "alltoallv": bind(dist.all_to_all_single, out, data, [part] * world, [part] * world),
-        "sendrecv": sendrecv,
-        "barrier": dist.barrier,
-    }
-    return calls[name]
+    raise ValueError(f"unknown collective {name}")
 
 
 def median_seconds(call: Callable[[], object], data: torch.Tensor, calls: int) -> float:
@@ -69,6 +44,27 @@ def median_seconds(call: Callable[[], object], data: torch.Tensor, calls: int) -
     return slowest.median().item()
 
 
+def in_turns(
+    steps: dict[str, Callable[[], object]], seconds: float, warmups: int
+) -> dict[str, list[float]]:
+    """The slowest rank's milliseconds for each step, in turns for `seconds`, and at least 3."""
+    names, spent, turn = list(steps), 0.0, -warmups
+    times: dict[str, list[float]] = {name: [] for name in names}
+    while turn < 3 or spent < seconds:
+        # What a step finds in the caches depends on the one before, so the order changes.
+        for name in random.Random(turn).sample(names, len(names)):
+            dist.barrier()
+            start = time.perf_counter()
+            steps[name]()
+            slowest = torch.tensor(time.perf_counter() - start)
+            dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            if turn >= 0:
+                spent += slowest.item()
+                times[name].append(round(slowest.item() * 1e3, 2))
+        turn += 1
+    return times
+
+
 def join(backend: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -80,19 +76,19 @@ def join(backend: str) -> None:
 
 
 def main() -> None:
-    backend, *cases = sys.argv[1:]
+    (backend,) = sys.argv[1:]
     if backend == "fusecomm":
         importlib.import_module("fusecomm.torch")
     join(backend)
-    for case in cases:
-        name, _, _, listed = case.split(":")
+    for case in open(f"{os.environ['BENCHMARK_SCRATCH']}/cases.{dist.get_rank()}"):  # noqa: SIM115
+        name, _, _, listed, *_ = case.split(":")
         sizes = [int(size) for size in listed.split(",")]
         data = torch.empty(sum(sizes) // 4)
         call = prepare(name, sizes, data)
         calls = min(max(int(SECONDS_A_CASE / median_seconds(call, data, WARMUPS)), 5), 2000)
         seconds = median_seconds(call, data, calls)
         if dist.get_rank() == 0:
-            print("timed", case, seconds * 1e6, flush=True)
+            print("timed", case.strip(), seconds * 1e6, flush=True)
     dist.destroy_process_group()
 
 

@@ -1,0 +1,1 @@
+"""Takes the measurements. Nothing here formats them."""

@@ -1,0 +1,1 @@
+"""Makes tables and pictures from saved results. Nothing here measures."""

@@ -88,7 +88,7 @@ absl::Status Snapshots::Add(size_t index, std::span<const std::byte> data) {
   } else if (!next_.held.contains(block)) {
     std::shared_ptr<std::byte[]> copy = Allocate(data.size());
     // Around the cache, which the next step needs and this copy does not.
-    kernels::CopyBy(kernels::CopyMethod::kStreaming, copy.get(), data.data(), data.size());
+    kernels::CopyWith(kernels::Stores::kStreamed, copy.get(), data.data(), data.size());
     next_.held.emplace(block, std::move(copy));
   }
   added_.push_back(block);
@@ -177,7 +177,7 @@ absl::Status Snapshots::Read(Communicator& comm, std::span<const Wish> wishes) c
   std::vector<void*> places;
   for (size_t i = 0; i < wishes.size(); ++i) {
     if (const auto here = last_.held.find(blocks[i]); here != last_.held.end()) {
-      std::copy_n(here->second.get(), blocks[i].bytes, static_cast<std::byte*>(wishes[i].into));
+      kernels::Copy(static_cast<std::byte*>(wishes[i].into), here->second.get(), blocks[i].bytes);
     } else {
       lacking.push_back(blocks[i]);
       places.push_back(wishes[i].into);

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "comm/backend/shm/exchange.h"
-#include "comm/memory/host/copy.h"
 
 namespace fusecomm::shm {
 namespace {
@@ -28,6 +27,14 @@ bool GetsResult(const Call& call, int rank) {
 std::span<std::byte* const> AllReduce::TargetsOf(const Call& call) const {
   const std::span<std::byte* const> all(targets_);
   return call.collective == Collective::kAllReduce ? all : all.subspan(call.root, 1);
+}
+
+void AllReduce::ReduceIntoPeers(const Call& call, const kernels::Reduction& reduction,
+                                Piece piece) {
+  into_peers_.Run(piece.bytes, call.bytes(), [&](kernels::Stores stores) {
+    kernels::Reduce(reduction.With(stores), sources_, TargetsOf(call),
+                    piece.bytes / ElementBytes(call.dtype), piece.offset);
+  });
 }
 
 Task AllReduce::Run(const Call& call, uint64_t sequence) {
@@ -67,17 +74,18 @@ Task AllReduce::InBucketMemory(const Call& call, Arena::Location in, Arena::Loca
       for (const std::byte*& source : sources_) source += kDirectWindowBytes;
       for (std::byte*& target : targets_) target += kDirectWindowBytes;
     }
-    kernels::Reduce(reduction, sources_, TargetsOf(call), tile.bytes / ElementBytes(call.dtype),
-                    tile.offset);
+    ReduceIntoPeers(call, reduction, tile);
   }
   co_await group_.AllLetGo();
 }
 
-// A round takes one window of every share through three steps, each a round behind the one before:
-// stage a cell for each owner; as an owner, sum the cells and write the sum back over them; collect
-// the sums from the own stage. Writing back over what was just read moves each cache line between
-// cores only twice.
+// A round takes one window of every share through three steps: stage a cell for each owner; as an
+// owner, sum the cells and write the sum back over them; collect the sums from the own stage.
+// Collecting a round and staging the one that reuses its cells are one pass. So a line is always
+// written just after it was read, and crosses between cores only twice.
 Task AllReduce::ThroughStages(const Call& call) {
+  constexpr size_t kInFlight = 3;
+  static_assert(kInFlight <= kStageCount);
   const Segment& segment = group_.segment();
   const int me = group_.rank();
   const int size = group_.size();
@@ -87,45 +95,40 @@ Task AllReduce::ThroughStages(const Call& call) {
   const size_t window = WindowBytes(longest, segment.stage_bytes(), std::max(size - 1, 1));
   const size_t rounds = CeilDiv(longest, window);
   const uint64_t first = group_.TakeRounds(rounds);
+  const bool gets_result = GetsResult(call, me);
+  Writers& writers = writers_[call.in == call.out ? 1 : 0];
   const auto piece = [&](int owner, size_t i) {
     return whole.Share(owner, size).Slice(i * window, window);
   };
   const auto cell = [&](int stager, int owner, size_t i) {
-    return segment.StageOf(stager, first + i) + CellIndex(stager, owner) * window;
+    return segment.StageOf(stager, i % kInFlight) + CellIndex(stager, owner) * window;
   };
 
-  for (size_t i = 0; i < rounds + 2; ++i) {
-    if (i < rounds) {
-      const std::byte* const summed_next = call.in_bytes() + piece(me, i == 0 ? 0 : i - 1).offset;
-      for (int owner = 0; owner < size; ++owner) {
-        if (owner == me) continue;
-        const Piece staged = piece(owner, i);
-        kernels::CopyInAndFetch(cell(me, owner, i), call.in_bytes() + staged.offset, staged.bytes,
-                                whole.bytes, summed_next);
-      }
-      group_.Raise(&RankState::staged, first + i);
+  for (size_t i = 0; i < rounds + kInFlight; ++i) {
+    if (i >= kInFlight) co_await group_.AllReach(&RankState::reduced, first + i - kInFlight);
+    for (int owner = 0; owner < size; ++owner) {
+      if (owner == me) continue;
+      const Piece summed = i >= kInFlight && gets_result ? piece(owner, i - kInFlight) : Piece();
+      const Piece staged = piece(owner, i);
+      writers.collected.Swap({call.out_bytes() + summed.offset, summed.bytes}, cell(me, owner, i),
+                             {call.in_bytes() + staged.offset, staged.bytes}, whole.bytes);
     }
-    if (i >= 1 && i <= rounds) {
-      co_await group_.AllReach(&RankState::staged, first + i - 1);
-      const Piece owned = piece(me, i - 1);
-      for (int peer = 0; peer < size; ++peer)
-        sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
-      sources_[me] = call.in_bytes() + owned.offset;
-      if (GetsResult(call, me)) targets_[me] = call.out_bytes() + owned.offset;
-      kernels::Reduce(reduction, sources_, TargetsOf(call), owned.bytes / ElementBytes(call.dtype),
-                      owned.offset);
-      group_.Raise(&RankState::reduced, first + i - 1);
+    if (i < rounds) group_.Raise(&RankState::staged, first + i);
+    if (i == 0 || i > rounds) continue;
+
+    co_await group_.AllReach(&RankState::staged, first + i - 1);
+    const Piece owned = piece(me, i - 1);
+    for (int peer = 0; peer < size; ++peer) sources_[peer] = targets_[peer] = cell(peer, me, i - 1);
+    sources_[me] = call.in_bytes() + owned.offset;
+    if (gets_result) {
+      targets_[me] = call.out_bytes() + owned.offset;
+      if (call.collective == Collective::kAllReduce) std::swap(targets_[0], targets_[me]);
+      writers.summed.Reduce(reduction, sources_, TargetsOf(call), owned, whole.bytes);
+    } else {
+      ReduceIntoPeers(call, reduction, owned);
     }
-    if (i >= 2) {
-      co_await group_.AllReach(&RankState::reduced, first + i - 2);
-      for (int owner = 0; owner < size && GetsResult(call, me); ++owner) {
-        if (owner == me) continue;
-        const Piece summed = piece(owner, i - 2);
-        kernels::CopyAndPrefetch(call.out_bytes() + summed.offset, cell(me, owner, i - 2),
-                                 summed.bytes);
-      }
-      co_await Pause();
-    }
+    group_.Raise(&RankState::reduced, first + i - 1);
+    co_await Pause();
   }
 }
 

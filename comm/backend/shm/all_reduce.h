@@ -5,6 +5,7 @@
 
 #include "comm/backend/shm/arena.h"
 #include "comm/backend/shm/group.h"
+#include "comm/memory/host/output_writer.h"
 #include "comm/memory/host/reduce.h"
 
 namespace fusecomm::shm {
@@ -21,7 +22,15 @@ class AllReduce {
   Task InBucketMemory(const Call& call, Arena::Location in, Arena::Location out);
   Task ThroughStages(const Call& call);
   std::span<std::byte* const> TargetsOf(const Call& call) const;
+  void ReduceIntoPeers(const Call& call, const kernels::Reduction& reduction, Piece piece);
 
+  struct Writers {
+    kernels::OutputWriter summed;
+    kernels::OutputWriter collected;
+  };
+
+  std::array<Writers, 2> writers_;  // Out of place, and in place.
+  kernels::StoreChoice into_peers_{/*streaming_margin=*/0};
   Group& group_;
   Arena& arena_;
   std::vector<const std::byte*> sources_;

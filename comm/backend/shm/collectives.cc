@@ -62,7 +62,8 @@ Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traf
     if (!start.ok()) co_await health_.Halt(group_.Blame(start.status()));
     pieces_[peer] = *start + offset;
   }
-  Task rest = all_mapped ? exchange_.ReadDirectly(traffic, pieces_) : exchange_.Stream(traffic);
+  Task rest =
+      all_mapped ? exchange_.ReadDirectly(traffic, pieces_) : exchange_.StreamAlone(traffic);
   co_await rest;
 }
 
@@ -112,7 +113,7 @@ Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
     }
   }
   if (layout_.longest > cell_bytes) {
-    co_await exchange_.Stream(traffic);
+    co_await exchange_.StreamAlone(traffic);
   } else {
     exchange_.Unpack(traffic, 0, cell_bytes,
                      [&](int sender) { return group_.Payload(sender, kSlotBytes) + head_bytes; });

@@ -1,7 +1,5 @@
 #include "comm/backend/shm/direct_reads.h"
 
-#include "comm/memory/host/copy.h"
-
 namespace fusecomm::shm {
 
 void DirectReads::NoteOffer(int sender, uint32_t id, const Origin& origin, size_t bytes) {
@@ -33,7 +31,7 @@ std::optional<DirectReads::Outcome> DirectReads::Progress() {
   // Asked each time, since this rank may free its own part meanwhile, which unmaps them all.
   const std::byte* const mapped = arena_.Reach(message.origin.place);
   if (mapped != nullptr) {
-    kernels::CopyOut(piece.data(), mapped + read.done, piece.size(), message.bytes);
+    writer_.Copy(piece.data(), mapped + read.done, piece.size(), message.bytes);
   } else if (from.may_attach) {
     from.may_attach =
         segment_.StateOf(read.sender).memory.Read(message.origin.address + read.done, piece);

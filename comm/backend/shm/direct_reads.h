@@ -10,6 +10,7 @@
 #include "comm/backend/shm/arena.h"
 #include "comm/backend/shm/local_peers.h"
 #include "comm/backend/shm/method_choice.h"
+#include "comm/memory/host/output_writer.h"
 
 namespace fusecomm::shm {
 
@@ -66,6 +67,7 @@ class DirectReads {
   LocalPeers& local_peers_;
   std::vector<Sender> senders_;
   std::deque<Read> reading_;
+  kernels::OutputWriter writer_;
 };
 
 }  // namespace fusecomm::shm

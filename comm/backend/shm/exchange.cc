@@ -1,7 +1,5 @@
 #include "comm/backend/shm/exchange.h"
 
-#include "comm/memory/host/copy.h"
-
 namespace fusecomm::shm {
 
 size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count) {
@@ -30,14 +28,22 @@ void Exchange::Take(const Traffic& traffic, size_t start, size_t bytes) {
   if (traffic.reduction) {
     if (own.bytes == 0) return;
     std::byte* const target = traffic.out + start;
-    return kernels::Reduce(*traffic.reduction, sources_, {&target, 1},
-                           own.bytes / ElementBytes(traffic.reduction->dtype), own.offset);
+    return reduced_.Reduce(*traffic.reduction, sources_, {&target, 1}, own, layout.longest);
   }
+  CopyOwnPiece(traffic, start, bytes);
   for (int sender = 0; sender < group_.size(); ++sender) {
     const Piece window = layout.recvs[sender].Slice(start, bytes);
-    if (window.bytes == 0) continue;
-    kernels::CopyOut(traffic.out + window.offset, sources_[sender], window.bytes, layout.longest);
+    if (sender == group_.rank() || window.bytes == 0) continue;
+    received_.Copy(traffic.out + window.offset, sources_[sender], window.bytes, layout.longest);
   }
+}
+
+void Exchange::CopyOwnPiece(const Traffic& traffic, size_t start, size_t bytes) {
+  const Layout& layout = *traffic.layout;
+  const Piece window = layout.recvs[group_.rank()].Slice(start, bytes);
+  if (window.bytes == 0) return;
+  own_.Copy(traffic.out + window.offset, traffic.in + layout.sends[group_.rank()].offset + start,
+            window.bytes, layout.longest);
 }
 
 // Each rank stages one round ahead of what it takes. So a rank that has staged round r has taken
@@ -60,6 +66,43 @@ Task Exchange::Stream(Traffic traffic) {
     co_await group_.AllReach(&RankState::staged, round);
     Unpack(traffic, (i - 1) * window, window,
            [&](int sender) { return group_.PassedStage(sender, round); });
+    co_await Pause();
+  }
+}
+
+Task Exchange::StreamAlone(Traffic traffic) {
+  const Layout& layout = *traffic.layout;
+  const bool has_one_reader = layout.personal || group_.size() == 2;
+  return has_one_reader && !layout.is_rooted && !traffic.reduction ? SwapInPairs(traffic)
+                                                                   : Stream(traffic);
+}
+
+// A rank refills each cell, in the pass that empties it, with what it has for the cell's sender.
+// Two sets of cells take turns, so that neither rank waits for the other's current pass.
+Task Exchange::SwapInPairs(Traffic traffic) {
+  constexpr size_t kSets = 2;
+  const Layout& layout = *traffic.layout;
+  const Segment& segment = group_.segment();
+  const int me = group_.rank();
+  const int size = group_.size();
+  const size_t window = WindowBytes(layout.longest, segment.stage_bytes(), std::max(size - 1, 1));
+  const size_t rounds = CeilDiv(layout.longest, window);
+  const uint64_t first = group_.TakeRounds(rounds);
+  for (size_t i = 0; i < rounds + kSets; ++i) {
+    if (i >= kSets) co_await group_.AllReach(&RankState::staged, first + i - kSets);
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer == me) continue;
+      const auto [owner, other] = i / kSets % 2 == 0 ? std::pair(me, peer) : std::pair(peer, me);
+      const Piece taken =
+          i >= kSets ? layout.recvs[peer].Slice((i - kSets) * window, window) : Piece();
+      const Piece given = layout.sends[peer].Slice(i * window, window);
+      swapped_.Swap({traffic.out + taken.offset, taken.bytes},
+                    segment.StageOf(owner, i % kSets) + CellIndex(owner, other) * window,
+                    {traffic.in + given.offset, given.bytes}, layout.longest);
+    }
+    if (i >= rounds) continue;
+    group_.Raise(&RankState::staged, first + i);
+    CopyOwnPiece(traffic, i * window, window);
     co_await Pause();
   }
 }

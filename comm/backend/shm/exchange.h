@@ -7,7 +7,7 @@
 #include "comm/backend/shm/group.h"
 #include "comm/backend/shm/stage_writer.h"
 #include "comm/core/layout.h"
-#include "comm/memory/host/reduce.h"
+#include "comm/memory/host/output_writer.h"
 
 namespace fusecomm::shm {
 
@@ -46,10 +46,16 @@ class Exchange {
   // Any length, window by window through the stages. The ranks must have agreed on the call.
   Task Stream(Traffic traffic);
 
+  // The same, faster if ranks both send and receive. It must be all that the call does with the
+  // stages, after a barrier.
+  Task StreamAlone(Traffic traffic);
+
   // Reads straight from the senders' bucket memory; `pieces` has each one's piece for this rank.
   Task ReadDirectly(Traffic traffic, std::span<const std::byte* const> pieces);
 
  private:
+  Task SwapInPairs(Traffic traffic);
+  void CopyOwnPiece(const Traffic& traffic, size_t start, size_t bytes);
   // Takes a window from `sources_`, to which it adds this rank's own piece.
   void Take(const Traffic& traffic, size_t start, size_t bytes);
 
@@ -57,6 +63,10 @@ class Exchange {
   std::vector<const std::byte*> sources_;
   // Except in rooted calls, a rank fills stages that it has just read, which costs less.
   std::array<StageWriter, 2> writers_;
+  kernels::OutputWriter own_;
+  kernels::OutputWriter received_;
+  kernels::OutputWriter swapped_;
+  kernels::OutputWriter reduced_;
 };
 
 // How much of each piece to stage in a round: what fits, or less, so that even a short stream

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "comm/backend/shm/exchange.h"
 #include "comm/memory/host/copy.h"
 #include "comm/memory/host/prefetch.h"
 
@@ -39,8 +40,7 @@ void Pipes::Enqueue(int receiver, Outgoing message) {
 bool Pipes::Progress() {
   bool worked = false;
   for (int peer = 0; peer < segment_.size(); ++peer) {
-    Writer& writer = writers_[peer];
-    worked |= WriteFront(peer, writer.short_messages) || WriteFront(peer, writer.bodies);
+    worked |= WriteShort(peer) || WriteBody(peer);
     worked |= Read(peer);
   }
   return ReadDirectly() || worked;
@@ -56,7 +56,8 @@ bool Pipes::ReadDirectly() {
   return true;
 }
 
-bool Pipes::WriteFront(int receiver, std::deque<Outgoing>& queue) {
+bool Pipes::WriteShort(int receiver) {
+  std::deque<Outgoing>& queue = writers_[receiver].short_messages;
   if (queue.empty() || !Write(receiver, queue.front())) return false;
   if (queue.front().is_written()) queue.pop_front();
   return true;
@@ -76,14 +77,13 @@ bool Pipes::HasRoom(int receiver, uint64_t ring_end) {
   return fits();
 }
 
-bool Pipes::MapRing(int sender, int receiver, Ring& ring, bool reserve) {
+bool Pipes::Map(size_t offset, size_t bytes, Ring& ring, bool reserve) {
   if (ring.data != nullptr) return true;
-  const size_t offset = segment_.RingOffset(sender, receiver);
   const size_t start = RoundDown(offset, kPageBytes);
-  const size_t bytes = RoundUp(segment_.ring_bytes(), kPageBytes);
-  absl::StatusOr<Mapping> mapped = segment_.file().Map(start, bytes);
+  const size_t length = RoundUp(bytes, kPageBytes);
+  absl::StatusOr<Mapping> mapped = segment_.file().Map(start, length);
   const absl::Status status = mapped.ok() && reserve
-                                  ? segment_.file().Reserve(start, bytes, mapped->data())
+                                  ? segment_.file().Reserve(start, length, mapped->data())
                                   : mapped.status();
   health_.Fail(WithContext(absl::StrCat("rank ", local_peers_.ranks()[segment_.rank()]), status));
   if (!status.ok()) return false;
@@ -92,44 +92,86 @@ bool Pipes::MapRing(int sender, int receiver, Ring& ring, bool reserve) {
   return true;
 }
 
+Frame& Pipes::NextFrame(int receiver) const {
+  return segment_.FrameOf(segment_.PipeBetween(segment_.rank(), receiver),
+                          writers_[receiver].posted);
+}
+
+void Pipes::Publish(int receiver, Outgoing& message, size_t place, size_t bytes) {
+  Frame& frame = NextFrame(receiver);
+  frame.envelope = message.envelope;
+  frame.place = static_cast<uint32_t>(place);
+  frame.bytes = static_cast<uint32_t>(bytes);
+  frame.number.store(++writers_[receiver].posted, std::memory_order_release);
+  local_peers_.NoteNews();
+  message.written += bytes;
+  if (message.is_written() && message.token != nullptr) listener_.Sent(message.token);
+}
+
 bool Pipes::Write(int receiver, Outgoing& message) {
   Writer& writer = writers_[receiver];
-  Frame& frame = segment_.FrameOf(segment_.PipeBetween(segment_.rank(), receiver), writer.posted);
+  Frame& frame = NextFrame(receiver);
   const size_t capacity = segment_.ring_bytes();
   const size_t total = message.envelope.payload_bytes();
-  constexpr size_t kLongestFragment = 64 * kKiB;
-  const size_t bytes = std::min({total - message.written, kLongestFragment, capacity / 4});
+  const size_t bytes = std::min(total - message.written, capacity / 4);
   const size_t ring_bytes =
       bytes > frame.small_payload.size() ? RoundUp(bytes, kCacheLineBytes) : 0;
   // A payload never wraps around the end of the ring.
   const bool wraps = (writer.ring_head & (capacity - 1)) + ring_bytes > capacity;
   const uint64_t start = wraps ? RoundUp(writer.ring_head, capacity) : writer.ring_head;
   if (!HasRoom(receiver, start + ring_bytes)) return false;
-  if (ring_bytes > 0 && !MapRing(segment_.rank(), receiver, writer.ring, true)) return false;
+  if (ring_bytes > 0 &&
+      !Map(segment_.RingOffset(segment_.rank(), receiver), capacity, writer.ring, true))
+    return false;
 
-  const auto offset = static_cast<uint32_t>(start & (capacity - 1));
+  const size_t offset = start & (capacity - 1);
   if (message.envelope.kind == Envelope::Kind::kOffer) {
     const auto origin = direct_reads_.OriginOf(message.payload, message.envelope.bytes);
     frame.small_payload = std::bit_cast<decltype(frame.small_payload)>(origin);
+  } else if (ring_bytes > 0) {
+    copier_.Write(writer.ring.data + offset, message.payload + message.written, bytes, total);
   } else {
-    writer.copier.Write(ring_bytes > 0 ? writer.ring.data + offset : frame.small_payload.data(),
-                        message.payload + message.written, bytes, total);
+    kernels::Copy(frame.small_payload.data(), message.payload + message.written, bytes);
   }
-  frame.envelope = message.envelope;
-  frame.ring_offset = offset;
-  frame.bytes = static_cast<uint32_t>(bytes);
   writer.frame_starts[writer.posted % kMostPipeFrames] = start;
   writer.ring_head = start + ring_bytes;
-  frame.number.store(++writer.posted, std::memory_order_release);
-  local_peers_.NoteNews();
+  Publish(receiver, message, offset, bytes);
   if (ring_bytes > 0 && offset + 2 * ring_bytes <= capacity)
     kernels::ClaimForNextWrite(writer.ring.data + offset + ring_bytes, ring_bytes);
-
-  message.written += bytes;
-  if (message.written == total && message.token != nullptr) listener_.Sent(message.token);
   // No sooner, or this rank might leave while the sender still waits to hear it.
   if (message.envelope.kind == Envelope::Kind::kTaken)
     listener_.BodyLanded(local_peers_.ranks()[receiver], message.envelope.id);
+  return true;
+}
+
+std::span<const std::byte> Pipes::NextFragment(const Outgoing& body) const {
+  const size_t total = body.envelope.bytes;
+  return {body.payload + body.written,
+          std::min(total - body.written, WindowBytes(total, segment_.chunk_bytes(), 1))};
+}
+
+void Pipes::PublishBody(int receiver, size_t chunk, size_t bytes) {
+  Writer& writer = writers_[receiver];
+  writer.frame_starts[writer.posted % kMostPipeFrames] = writer.ring_head;
+  Publish(receiver, writer.bodies.front(), chunk, bytes);
+  if (writer.bodies.front().is_written()) writer.bodies.pop_front();
+}
+
+bool Pipes::WriteBody(int receiver) {
+  Writer& writer = writers_[receiver];
+  if (writer.bodies.empty()) return false;
+  auto& is_busy = segment_.PipeBetween(segment_.rank(), receiver).chunk_is_busy;
+  size_t chunk = 0;
+  while (chunk < kPipeChunks && is_busy[chunk].load(std::memory_order_acquire)) ++chunk;
+  if (chunk == kPipeChunks || !HasRoom(receiver, writer.ring_head) ||
+      !Map(segment_.ChunksOffset(segment_.rank(), receiver), kPipeChunks * segment_.chunk_bytes(),
+           writer.chunks, true))
+    return false;
+  is_busy[chunk].store(true, std::memory_order_relaxed);
+  const std::span<const std::byte> fragment = NextFragment(writer.bodies.front());
+  copier_.Write(writer.chunks.data + chunk * segment_.chunk_bytes(), fragment.data(),
+                fragment.size(), writer.bodies.front().envelope.bytes);
+  PublishBody(receiver, chunk, fragment.size());
   return true;
 }
 
@@ -138,23 +180,24 @@ bool Pipes::Read(int sender) {
   Pipe& pipe = segment_.PipeBetween(sender, segment_.rank());
   const Frame& frame = segment_.FrameOf(pipe, reader.taken);
   if (frame.number.load(std::memory_order_acquire) != reader.taken + 1) return false;
-  const bool in_ring = frame.bytes > frame.small_payload.size();
-  if (in_ring && !MapRing(sender, segment_.rank(), reader.ring, false)) return false;
+  if (frame.envelope.kind == Envelope::Kind::kBody ? !ReadBody(sender, frame)
+                                                   : !ReadShort(sender, frame))
+    return false;
+  pipe.taken.Raise(++reader.taken);
+  local_peers_.NoteNews();
+  return true;
+}
 
-  const std::byte* payload =
-      in_ring ? reader.ring.data + frame.ring_offset : frame.small_payload.data();
+bool Pipes::ReadShort(int sender, const Frame& frame) {
+  Reader& reader = readers_[sender];
+  const bool in_ring = frame.bytes > frame.small_payload.size();
+  if (in_ring &&
+      !Map(segment_.RingOffset(sender, segment_.rank()), segment_.ring_bytes(), reader.ring, false))
+    return false;
+  const std::byte* payload = in_ring ? reader.ring.data + frame.place : frame.small_payload.data();
   const Envelope& envelope = frame.envelope;
   const int peer = local_peers_.ranks()[sender];
-  if (envelope.kind == Envelope::Kind::kBody) {
-    kernels::CopyOut(listener_.BodyTarget(peer, envelope.id) + reader.body_read, payload,
-                     frame.bytes, envelope.bytes);
-    reader.body_read += frame.bytes;
-    if (reader.body_read == envelope.bytes) {
-      reader.body_read = 0;
-      direct_reads_.NoteLanded(sender, envelope.id);
-      listener_.BodyLanded(peer, envelope.id);
-    }
-  } else if (frame.bytes == envelope.payload_bytes()) {
+  if (frame.bytes == envelope.payload_bytes()) {
     if (envelope.kind == Envelope::Kind::kOffer) {
       direct_reads_.NoteOffer(sender, envelope.id,
                               std::bit_cast<DirectReads::Origin>(frame.small_payload),
@@ -166,8 +209,39 @@ bool Pipes::Read(int sender) {
     if (reader.eager.size() == envelope.bytes)
       listener_.Delivered(peer, envelope, std::exchange(reader.eager, {}).data());
   }
-  pipe.taken.Raise(++reader.taken);
-  local_peers_.NoteNews();
+  return true;
+}
+
+bool Pipes::ReadBody(int sender, const Frame& frame) {
+  const int me = segment_.rank();
+  Reader& reader = readers_[sender];
+  Writer& writer = writers_[sender];
+  const bool is_own = frame.place >= kPipeChunks;
+  const size_t chunk = frame.place % kPipeChunks;
+  if (!is_own && !Map(segment_.ChunksOffset(sender, me), kPipeChunks * segment_.chunk_bytes(),
+                      reader.chunks, false))
+    return false;
+  const Envelope& envelope = frame.envelope;
+  const int peer = local_peers_.ranks()[sender];
+  const bool replies = sender != me && !writer.bodies.empty() && HasRoom(sender, writer.ring_head);
+  const std::span<const std::byte> reply =
+      replies ? NextFragment(writer.bodies.front()) : std::span<const std::byte>();
+  outputs_[replies ? 1 : 0].Swap(
+      {listener_.BodyTarget(peer, envelope.id) + reader.body_read, frame.bytes},
+      (is_own ? writer.chunks : reader.chunks).data + chunk * segment_.chunk_bytes(), reply,
+      envelope.bytes);
+  if (replies) {
+    PublishBody(sender, is_own ? chunk : kPipeChunks + chunk, reply.size());
+  } else {
+    Pipe& owners = is_own ? segment_.PipeBetween(me, sender) : segment_.PipeBetween(sender, me);
+    owners.chunk_is_busy[chunk].store(false, std::memory_order_release);
+  }
+  reader.body_read += frame.bytes;
+  if (reader.body_read == envelope.bytes) {
+    reader.body_read = 0;
+    direct_reads_.NoteLanded(sender, envelope.id);
+    listener_.BodyLanded(peer, envelope.id);
+  }
   return true;
 }
 

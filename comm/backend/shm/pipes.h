@@ -1,5 +1,7 @@
-// Send/recv among local ranks. Each ordered pair has a pipe: a ring of one-line frames, and a ring
-// of bytes for the payloads that do not fit in a frame.
+// Send/recv among local ranks. Each ordered pair has a pipe: a ring of one-line frames, a ring
+// of bytes for short payloads that do not fit in a frame, and a few chunks for the bodies of long
+// messages. A rank that reads a chunk, and has a body for its sender too, refills it in the same
+// pass and sends it back.
 #pragma once
 
 #include <array>
@@ -43,7 +45,7 @@ class Pipes final : public Link {
     std::deque<Outgoing> short_messages;
     std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
     Ring ring;
-    StageWriter copier;
+    Ring chunks;
     uint64_t posted = 0;
     uint64_t known_taken = 0;
     uint64_t ring_head = 0;
@@ -52,6 +54,7 @@ class Pipes final : public Link {
   };
   struct Reader {
     Ring ring;
+    Ring chunks;
     uint64_t taken = 0;
     size_t body_read = 0;
     std::vector<std::byte> eager;  // So far, of a message that is longer than a fragment.
@@ -62,17 +65,27 @@ class Pipes final : public Link {
 
   // Each writes or reads one frame, if it can.
   bool Write(int receiver, Outgoing& message);
-  bool WriteFront(int receiver, std::deque<Outgoing>& queue);
+  bool WriteShort(int receiver);
+  bool WriteBody(int receiver);
   bool Read(int sender);
+  bool ReadShort(int sender, const Frame& frame);
+  bool ReadBody(int sender, const Frame& frame);
 
+  std::span<const std::byte> NextFragment(const Outgoing& body) const;
+  Frame& NextFrame(int receiver) const;
+  // Sends the next frame, for `bytes` more of `message`, which are at `place`.
+  void Publish(int receiver, Outgoing& message, size_t place, size_t bytes);
+  void PublishBody(int receiver, size_t chunk, size_t bytes);
   bool HasRoom(int receiver, uint64_t ring_end);
-  bool MapRing(int sender, int receiver, Ring& ring, bool reserve);
+  bool Map(size_t offset, size_t bytes, Ring& ring, bool reserve);
 
   const Segment& segment_;
   LocalPeers& local_peers_;
   LinkListener& listener_;
   Health& health_;
   DirectReads direct_reads_;
+  StageWriter copier_;
+  std::array<kernels::OutputWriter, 2> outputs_;  // Without a chunk to send back, and with one.
   std::vector<Writer> writers_;
   std::vector<Reader> readers_;
 };

@@ -10,7 +10,7 @@ namespace {
 
 // A rank's pipes divide these between them, so that memory grows only with the number of ranks.
 constexpr size_t kFramesARank = 2048;
-constexpr size_t kRingBytesARank = 4 * kMiB;
+constexpr size_t kRingBytesARank = 2 * kMiB;  // And as much for chunks.
 
 // Small stages stay in a core's own cache. But when ranks take turns on a core, every round costs
 // a context switch, and large stages need fewer.
@@ -36,7 +36,7 @@ absl::StatusOr<Segment> Segment::Open(SharedFile file, size_t offset, int rank, 
   segment.size_ = size;
   segment.stage_bytes_ = StageBytes(size, crowded);
   segment.pipe_frames_ = std::min(kMostPipeFrames, std::bit_floor(kFramesARank / size));
-  segment.ring_bytes_ = std::min(512 * kKiB, std::bit_floor(kRingBytesARank / size));
+  segment.ring_bytes_ = std::min(256 * kKiB, std::bit_floor(kRingBytesARank / size));
   segment.block_bytes_ = RoundUp(sizeof(RankState) + size * segment.PipeBytes(), kPageBytes) +
                          kStageCount * segment.stage_bytes_;
   segment.rings_offset_ = offset + size * segment.block_bytes_;

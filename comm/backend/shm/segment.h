@@ -3,6 +3,7 @@
 // owner, unless its comment says otherwise.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -19,6 +20,7 @@ inline constexpr int kMaxLocalRanks = 256;
 inline constexpr size_t kSlotBytes = 16 * kKiB;
 inline constexpr size_t kStageCount = 4;
 inline constexpr size_t kMostPipeFrames = 64;
+inline constexpr size_t kPipeChunks = 4;
 
 inline constexpr size_t kOutOfBandBytes = 256 * kKiB;
 // Processors prefetch cache lines in pairs, so neighbours would still disturb each other.
@@ -66,7 +68,9 @@ struct RankState {
 struct alignas(kCacheLineBytes) Frame {
   std::atomic<uint64_t> number;  // Released last; acquired before the rest and the ring are read.
   Envelope envelope;
-  uint32_t ring_offset;
+  // Of the payload in the ring. For a body, the number of its chunk: the sender's come first, and
+  // then the receiver's.
+  uint32_t place;
   uint32_t bytes;
   std::array<std::byte, 24> small_payload;
 };
@@ -75,6 +79,8 @@ static_assert(sizeof(Frame) == kCacheLineBytes);
 // Messages from the block's owner to one peer. Its frames follow it.
 struct Pipe {
   Flag taken;  // Written by the receiver: frames that it is done with.
+  // Set by the owner when it fills a chunk. Released by whoever reads that and does not refill it.
+  alignas(kFlagSpacing) std::array<std::atomic<bool>, kPipeChunks> chunk_is_busy;
 };
 
 class Segment {
@@ -92,6 +98,7 @@ class Segment {
   // Of one pipe. Both are powers of two.
   size_t pipe_frames() const { return pipe_frames_; }
   size_t ring_bytes() const { return ring_bytes_; }
+  size_t chunk_bytes() const { return std::min(64 * kKiB, ring_bytes_ / kPipeChunks); }
 
   RankState& StateOf(int rank) const { return *reinterpret_cast<RankState*>(Block(rank)); }
   Pipe& PipeBetween(int sender, int receiver) const {
@@ -104,10 +111,12 @@ class Segment {
     return Block(rank + 1) - (kStageCount - round % kStageCount) * stage_bytes_;
   }
 
-  // In the file. A ring takes memory only once its sender uses it.
+  // In the file. A ring, or a pipe's chunks, take memory only once their sender uses them.
   size_t RingOffset(int sender, int receiver) const {
-    return rings_offset_ + sender * RoundUp(size_ * ring_bytes_, kPageBytes) +
-           receiver * ring_bytes_;
+    return rings_offset_ + static_cast<size_t>(sender * size_ + receiver) * 2 * ring_bytes_;
+  }
+  size_t ChunksOffset(int sender, int receiver) const {
+    return RingOffset(sender, receiver) + ring_bytes_;
   }
   size_t OutOfBandOffset() const { return RingOffset(size_, 0); }
   size_t ArenaOffset() const { return OutOfBandOffset() + size_ * kOutOfBandBytes; }

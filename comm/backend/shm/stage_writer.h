@@ -4,9 +4,8 @@
 // long as writing around the cache, while within a chip it is the faster way.
 #pragma once
 
-#include "comm/backend/shm/method_choice.h"
-#include "comm/core/numbers.h"
 #include "comm/memory/host/copy.h"
+#include "comm/memory/host/store_choice.h"
 
 namespace fusecomm::shm {
 
@@ -14,18 +13,12 @@ class StageWriter {
  public:
   // A piece of a buffer of `whole_bytes`.
   void Write(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
-    constexpr size_t kShortestTimed = 16 * kKiB;
-    if (bytes < kShortestTimed) return kernels::CopyIn(target, source, bytes, whole_bytes);
-    const bool streams = choice_.PicksAlternative(whole_bytes);
-    const Time start = Now();
-    streams ? kernels::CopyBy(kernels::CopyMethod::kStreaming, target, source, bytes)
-            : kernels::CopyIn(target, source, bytes, whole_bytes);
-    choice_.Note(whole_bytes, streams, bytes, Now() - start);
+    choice_.Run(bytes, whole_bytes,
+                [&](kernels::Stores stores) { kernels::CopyWith(stores, target, source, bytes); });
   }
 
  private:
-  // Streaming also slows the reader, which the writer cannot time.
-  MethodChoice choice_{/*margin=*/0.75F, /*uses_between_trials=*/256};
+  kernels::StoreChoice choice_{/*streaming_margin=*/0.7F};
 };
 
 }  // namespace fusecomm::shm

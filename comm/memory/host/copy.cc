@@ -5,7 +5,6 @@
 
 #include "comm/core/numbers.h"
 #include "comm/memory/host/prefetch.h"
-#include "comm/os/machine.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "comm/memory/host/copy.cc"
@@ -19,47 +18,86 @@ HWY_BEFORE_NAMESPACE();
 namespace fusecomm::kernels::HWY_NAMESPACE {
 namespace {
 
-template <CopyMethod kMethod>
-void CopyLines(std::byte* target, const std::byte* source, size_t bytes) {
-  const hn::CappedTag<uint32_t, kCacheLineBytes / sizeof(uint32_t)> d;
+// Half a line, or less. Wider vectors gain nothing here, and slow some processors' clocks.
+using Tag = hn::CappedTag<uint32_t, kCacheLineBytes / 2 / sizeof(uint32_t)>;
+
+// `target` starts a line.
+template <Stores kStores>
+HWY_INLINE void CopyLine(std::byte* target, const std::byte* source) {
+  const Tag d;
   const size_t step = hn::Lanes(d) * sizeof(uint32_t);
-  size_t line = std::min(bytes, -reinterpret_cast<uintptr_t>(target) % kCacheLineBytes);
-  Copy(target, source, line);
-  for (; line + kCacheLineBytes <= bytes; line += kCacheLineBytes) {
-    if (const size_t ahead = line + kPrefetchAheadBytes;
-        kMethod != CopyMethod::kStreaming && ahead < bytes) {
-      PrefetchForWrite(target + ahead);
-      kMethod == CopyMethod::kPrefetchingBoth ? PrefetchForWrite(source + ahead)
-                                              : hwy::Prefetch(source + ahead);
-    }
-    for (size_t at = line; at < line + kCacheLineBytes; at += step) {
-      const auto value = LoadAnywhere(d, source + at);
-      auto* const place = reinterpret_cast<uint32_t*>(target + at);
-      kMethod == CopyMethod::kStreaming ? hn::Stream(value, d, place) : hn::Store(value, d, place);
-    }
+  for (size_t at = 0; at < kCacheLineBytes; at += 2 * step) {
+    const auto first = LoadAnywhere(d, source + at);
+    const auto second = LoadAnywhere(d, source + at + step);
+    StoreOrStream(first, target + at, kStores == Stores::kStreamed);
+    StoreOrStream(second, target + at + step, kStores == Stores::kStreamed);
   }
-  Copy(target + line, source + line, bytes - line);
-  if (kMethod == CopyMethod::kStreaming) hwy::FlushStream();
 }
 
-void CopyAndFetchOnTarget(std::byte* target, const std::byte* source, size_t bytes,
-                          const std::byte* next) {
-  const hn::CappedTag<uint32_t, kCacheLineBytes / sizeof(uint32_t)> d;
-  size_t line = 0;
-  for (; line + kCacheLineBytes <= bytes; line += kCacheLineBytes) {
-    __builtin_prefetch(next + line, /*rw=*/0, /*locality=*/2);
-    for (size_t at = line; at < line + kCacheLineBytes; at += hn::Lanes(d) * sizeof(uint32_t))
-      StoreAnywhere(LoadAnywhere(d, source + at), target + at);
+// Calls `whole(at)` for each line that lies wholly in the target, and `part(at, bytes)` for the
+// ends. With kPrefetched, `prefetch(at)` runs ahead, but not past the end: that may be another
+// core's work.
+template <Stores kStores>
+HWY_INLINE void ForEachLine(const std::byte* target, size_t bytes, auto part, auto prefetch,
+                            auto whole) {
+  size_t at = std::min(bytes, BytesToNextLine(target));
+  part(0, at);
+  if constexpr (kStores == Stores::kPrefetched) {
+    for (; at + kPrefetchAheadBytes < bytes; at += kCacheLineBytes) {
+      prefetch(at + kPrefetchAheadBytes);
+      whole(at);
+    }
   }
-  Copy(target + line, source + line, bytes - line);
+#pragma GCC unroll 2
+  for (; at + kCacheLineBytes <= bytes; at += kCacheLineBytes) whole(at);
+  part(at, bytes - at);
+  if constexpr (kStores == Stores::kStreamed) hwy::FlushStream();
 }
 
-void CopyOnTarget(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
-  // In the order of CopyMethod.
-  static constexpr std::array kByMethod = {CopyLines<CopyMethod::kStreaming>,
-                                           CopyLines<CopyMethod::kPrefetchingTarget>,
-                                           CopyLines<CopyMethod::kPrefetchingBoth>};
-  kByMethod[static_cast<size_t>(method)](target, source, bytes);
+template <Stores kStores>
+void CopyAs(std::byte* target, const std::byte* source, size_t bytes) {
+  ForEachLine<kStores>(
+      target, bytes,
+      [=](size_t at, size_t length) HWY_ATTR { Copy(target + at, source + at, length); },
+      [=](size_t at) HWY_ATTR {
+        PrefetchForWrite(target + at);
+        hwy::Prefetch(source + at);
+      },
+      [=](size_t at) HWY_ATTR { CopyLine<kStores>(target + at, source + at); });
+}
+
+template <Stores kStores>
+void SwapAs(std::byte* target, std::byte* cell, const std::byte* source, size_t bytes) {
+  const Tag d;
+  const size_t step = hn::Lanes(d) * sizeof(uint32_t);
+  ForEachLine<kStores>(
+      target, bytes,
+      [=](size_t at, size_t length) HWY_ATTR {
+        Copy(target + at, cell + at, length);
+        Copy(cell + at, source + at, length);
+      },
+      [=](size_t at) HWY_ATTR {
+        PrefetchForWrite(target + at);
+        PrefetchForWrite(cell + at);
+      },
+      [=](size_t line) HWY_ATTR {
+        CopyLine<kStores>(target + line, cell + line);
+        for (size_t at = line; at < line + kCacheLineBytes; at += step)
+          StoreAnywhere(LoadAnywhere(d, source + at), cell + at);
+      });
+}
+
+void CopyOnTarget(Stores stores, std::byte* target, const std::byte* source, size_t bytes) {
+  static constexpr std::array kByStores = {CopyAs<Stores::kPlain>, CopyAs<Stores::kPrefetched>,
+                                           CopyAs<Stores::kStreamed>};
+  kByStores[static_cast<size_t>(stores)](target, source, bytes);
+}
+
+void SwapOnTarget(Stores stores, std::byte* target, std::byte* cell, const std::byte* source,
+                  size_t bytes) {
+  static constexpr std::array kByStores = {SwapAs<Stores::kPlain>, SwapAs<Stores::kPrefetched>,
+                                           SwapAs<Stores::kStreamed>};
+  kByStores[static_cast<size_t>(stores)](target, cell, source, bytes);
 }
 
 }  // namespace
@@ -70,38 +108,15 @@ HWY_AFTER_NAMESPACE();
 namespace fusecomm::kernels {
 
 HWY_EXPORT(CopyOnTarget);
-HWY_EXPORT(CopyAndFetchOnTarget);
+HWY_EXPORT(SwapOnTarget);
 
-void CopyBy(CopyMethod method, std::byte* target, const std::byte* source, size_t bytes) {
-  if (target != source) HWY_DYNAMIC_DISPATCH(CopyOnTarget)(method, target, source, bytes);
+void CopyWith(Stores stores, std::byte* target, const std::byte* source, size_t bytes) {
+  if (target != source) HWY_DYNAMIC_DISPATCH(CopyOnTarget)(stores, target, source, bytes);
 }
 
-void CopyIn(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
-  // Within a core's own cache, memcpy is faster.
-  static const size_t kLargestNear = LastLevelCacheBytes() / 16;
-  if (whole_bytes <= kLargestNear || !WritePrefetchPays()) return Copy(target, source, bytes);
-  CopyBy(CopyMethod::kPrefetchingTarget, target, source, bytes);
-}
-
-void CopyOut(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
-  static const size_t kLargestCached = LastLevelCacheBytes() / 4;
-  // Where write prefetching pays, it also beats streaming.
-  if (whole_bytes <= kLargestCached || WritePrefetchPays())
-    return CopyIn(target, source, bytes, whole_bytes);
-  CopyBy(CopyMethod::kStreaming, target, source, bytes);
-}
-
-void CopyInAndFetch(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes,
-                    const std::byte* next) {
-  static const size_t kLargestCached = LastLevelCacheBytes() / 2;
-  if (whole_bytes <= kLargestCached || WritePrefetchPays())
-    return CopyIn(target, source, bytes, whole_bytes);
-  HWY_DYNAMIC_DISPATCH(CopyAndFetchOnTarget)(target, source, bytes, next);
-}
-
-void CopyAndPrefetch(std::byte* target, const std::byte* source, size_t bytes) {
-  if (!WritePrefetchPays()) return Copy(target, source, bytes);
-  CopyBy(CopyMethod::kPrefetchingBoth, target, source, bytes);
+void SwapWith(Stores stores, std::byte* target, std::byte* cell, const std::byte* source,
+              size_t bytes) {
+  HWY_DYNAMIC_DISPATCH(SwapOnTarget)(stores, target, cell, source, bytes);
 }
 
 }  // namespace fusecomm::kernels

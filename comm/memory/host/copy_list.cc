@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "comm/memory/host/copy.h"
-#include "comm/memory/host/reduce.h"
+#include "comm/memory/host/output_writer.h"
 
 namespace fusecomm::kernels {
 namespace {
@@ -26,6 +25,7 @@ void WidenAndAdd(DType dtype, const std::byte* from, std::byte* to, size_t count
 }
 
 void RunWindow(const CopyList& copies, const CopyList::Entry& entry, size_t start, size_t count) {
+  thread_local OutputWriter writer;  // What it learns is about the core.
   std::byte* const to = entry.to + start * ElementBytes(copies.to);
   if (entry.from == nullptr) {
     std::fill_n(to, count * ElementBytes(copies.to), std::byte{0});
@@ -33,8 +33,9 @@ void RunWindow(const CopyList& copies, const CopyList::Entry& entry, size_t star
   }
   const std::byte* const from = entry.from + start * ElementBytes(copies.from);
   if (copies.from == copies.to) {
-    return copies.add ? Add(copies.to, from, to, count)
-                      : CopyOut(to, from, count * ElementBytes(copies.to), copies.bytes_until_read);
+    return copies.add
+               ? Add(copies.to, from, to, count)
+               : writer.Copy(to, from, count * ElementBytes(copies.to), copies.bytes_until_read);
   }
   return copies.add ? WidenAndAdd(copies.from, from, to, count)
                     : Convert(copies.from, from, copies.to, to, count);

@@ -39,6 +39,17 @@ HWY_INLINE void StoreAnywhere(V value, std::byte* to) {
   hn::StoreU(hn::BitCast(bytes, value), bytes, reinterpret_cast<uint8_t*>(to));
 }
 
+// If `streamed`, `to` is aligned to the vector. One that is too short for that is stored as usual.
+template <class V>
+HWY_INLINE void StoreOrStream(V value, std::byte* to, bool streamed) {
+  if constexpr (hn::DFromV<V>().MaxBytes() >= 16) {
+    const hn::Repartition<uint32_t, hn::DFromV<V>> words;
+    if (streamed)
+      return hn::Stream(hn::BitCast(words, value), words, reinterpret_cast<uint32_t*>(to));
+  }
+  StoreAnywhere(value, to);
+}
+
 template <typename T, class D>
 HWY_INLINE hn::Vec<D> LoadWide(D d, const std::byte* from) {
   if constexpr (std::is_same_v<T, hwy::float16_t> && kEmulatesFloat16) {

@@ -13,6 +13,7 @@
 #include "hwy/foreach_target.h"
 
 #include "comm/memory/host/lanes-inl.h"
+#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -67,13 +68,18 @@ HWY_INLINE bool AnyNonFinite(V bits) {
   return !hn::AllFalse(u, hn::Eq(hn::And(hn::BitCast(u, bits), exponent), exponent));
 }
 
+// What lies past the `end` of a pass may be another core's work.
+HWY_INLINE size_t EndOfPrefetch(Stores stores, size_t end) {
+  return stores == Stores::kPrefetched && end > kPrefetchAheadBytes ? end - kPrefetchAheadBytes : 0;
+}
+
 // Reduces whole vectors from byte `at`, and returns where it stopped. If `kWatched`, that may be
 // before a result that is not finite.
 template <typename T, Op kOp, bool kWatched, class D>
 HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Targets targets,
-                            size_t at, size_t end) {
+                            size_t at, size_t end, Stores stores = Stores::kPlain) {
   const size_t step = hn::Lanes(d) * sizeof(T);
-  const size_t prefetch_end = EndOfPrefetch(end);
+  const size_t prefetch_end = EndOfPrefetch(stores, end);
   for (; at + step <= end; at += step) {
     if (at < prefetch_end) {
       for (const std::byte* target : targets) PrefetchForWrite(target + at + kPrefetchAheadBytes);
@@ -88,7 +94,8 @@ HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Ta
     if constexpr (kWatched) {
       if (HWY_UNLIKELY(AnyNonFinite<T>(result))) break;
     }
-    for (std::byte* target : targets) StoreAnywhere(result, target + at);
+    StoreOrStream(result, targets.front() + at, stores == Stores::kStreamed);
+    for (std::byte* target : targets.subspan(1)) StoreAnywhere(result, target + at);
   }
   return at;
 }
@@ -121,15 +128,14 @@ HWY_INLINE auto CombinePair(D d, const std::byte* left, const std::byte* right,
 // Two sources and at most two targets, with every pointer in a register.
 template <typename T, Op kOp, bool kWatched, class D>
 HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, Targets targets,
-                             size_t end) {
+                             size_t at, size_t end, Stores stores) {
   const size_t step = hn::Lanes(d) * sizeof(T) * (std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1);
   const std::byte* const left = sources[0];
   const std::byte* const right = sources[1];
   std::byte* const first = targets.front();
   std::byte* const second = targets.back();
   const auto multiplier = hn::Set(d, static_cast<Wide<T>>(reduction.multiplier));
-  const size_t prefetch_end = EndOfPrefetch(end);
-  size_t at = 0;
+  const size_t prefetch_end = EndOfPrefetch(stores, end);
   for (; at + step <= end; at += step) {
     if (at < prefetch_end) {
       PrefetchForWrite(first + at + kPrefetchAheadBytes);
@@ -139,7 +145,7 @@ HWY_INLINE size_t ReducePair(D d, const Reduction& reduction, Sources sources, T
     if constexpr (kWatched) {
       if (HWY_UNLIKELY(AnyNonFinite<T>(result))) break;
     }
-    StoreAnywhere(result, first + at);
+    StoreOrStream(result, first + at, stores == Stores::kStreamed);
     if (second != first) StoreAnywhere(result, second + at);
   }
   return at;
@@ -175,12 +181,25 @@ size_t ReduceAs(const Reduction& reduction, Sources sources, Targets targets, si
       return count;
     }
   }
+  // Streaming starts at a cache line, which an element that is not aligned never does.
+  Stores stores = reduction.stores;
+  size_t head = 0;
+  if (stores == Stores::kStreamed) {
+    head = BytesToNextLine(targets.front());
+    if (head % sizeof(T) != 0 || head > bytes)
+      std::tie(stores, head) = std::pair(Stores::kPlain, 0);
+  }
+  const auto one_by_one = [&](size_t at, size_t end) HWY_ATTR {
+    return ReduceAny<T, kOp, kWatched>(hn::CappedTag<Wide<T>, 1>(), reduction, sources, targets, at,
+                                       end);
+  };
+  size_t done = one_by_one(0, head);
+  if (done < head) return done / sizeof(T);
   const bool pair = sources.size() == 2 && targets.size() <= 2 && reduction.divisor == 1;
-  const size_t done =
-      pair ? ReducePair<T, kOp, kWatched>(full, reduction, sources, targets, bytes)
-           : ReduceAny<T, kOp, kWatched>(full, reduction, sources, targets, 0, bytes);
-  const size_t end = ReduceAny<T, kOp, kWatched>(hn::CappedTag<Wide<T>, 1>(), reduction, sources,
-                                                 targets, done, bytes);
+  done = pair ? ReducePair<T, kOp, kWatched>(full, reduction, sources, targets, head, bytes, stores)
+              : ReduceAny<T, kOp, kWatched>(full, reduction, sources, targets, head, bytes, stores);
+  if (stores == Stores::kStreamed) hwy::FlushStream();
+  const size_t end = one_by_one(done, bytes);
   return end / sizeof(T);
 }
 

@@ -6,6 +6,7 @@
 
 #include "comm/core/copy_list.h"
 #include "comm/core/non_finite.h"
+#include "comm/memory/host/stores.h"
 
 namespace fusecomm::kernels {
 
@@ -15,7 +16,8 @@ struct Reduction {
   double multiplier = 1;
   int divisor = 1;
   NonFiniteWatcher* watcher = nullptr;
-  const int* ranks = nullptr;  // Whose input each source is. Null if they are partial sums.
+  const int* ranks = nullptr;      // Whose input each source is. Null if they are partial sums.
+  Stores stores = Stores::kPlain;  // Only the first target is streamed.
 
   // `op` over `ranks` ranks, times `scale`.
   static Reduction Of(DType dtype, Op op, double scale, int ranks);
@@ -24,6 +26,9 @@ struct Reduction {
   Reduction Unscaled() const { return {dtype, op, 1, 1, watcher, ranks}; }
   Reduction WatchedBy(NonFiniteWatcher* its_watcher, const int* its_ranks) const {
     return {dtype, op, multiplier, divisor, its_watcher, its_ranks};
+  }
+  Reduction With(Stores its_stores) const {
+    return {dtype, op, multiplier, divisor, watcher, ranks, its_stores};
   }
 };
 

@@ -155,17 +155,52 @@ TEST_CASE("sums of squares") {
   });
 }
 
-TEST_CASE("every way of copying works at any alignment") {
-  using enum kernels::CopyMethod;
-  const kernels::CopyMethod method = GENERATE(kStreaming, kPrefetchingTarget, kPrefetchingBoth);
-  const Bytes source = RandomElements(DType::kUint8, 3000, 2);
+TEST_CASE("every way of copying and swapping works at any alignment") {
+  const kernels::Stores stores = GENERATE(from_range(kernels::kAllStores));
+  const Bytes source = RandomElements(DType::kUint8, 3100, 2);
+  const Bytes old_cell = RandomElements(DType::kUint8, 3100, 3);
   OnEveryTarget([&] {
     for (size_t offset = 0; offset < 70; ++offset) {
+      const size_t bytes = offset * 43;
       Bytes target(3100);
       Bytes expected = target;
-      kernels::CopyBy(method, &target[offset], &source[1], offset * 43);
-      std::copy_n(&source[1], offset * 43, &expected[offset]);
+      kernels::CopyWith(stores, &target[offset], &source[1], bytes);
+      std::copy_n(&source[1], bytes, &expected[offset]);
       REQUIRE(target == expected);
+
+      Bytes cell = old_cell;
+      Bytes expected_cell = old_cell;
+      kernels::SwapWith(stores, &target[offset], &cell[offset / 2], &source[3], bytes);
+      std::copy_n(&old_cell[offset / 2], bytes, &expected[offset]);
+      std::copy_n(&source[3], bytes, &expected_cell[offset / 2]);
+      REQUIRE(target == expected);
+      REQUIRE(cell == expected_cell);
+    }
+  });
+}
+
+TEST_CASE("every way of storing a sum gives the reference's bits, at any alignment") {
+  const kernels::Stores stores = GENERATE(from_range(kernels::kAllStores));
+  const DType dtype = GENERATE(DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16,
+                               DType::kInt8, DType::kInt64);
+  OnEveryTarget([&] {
+    for (size_t offset = 0; offset < 70; ++offset) {
+      const size_t count = offset * 19 % 1300;
+      std::vector<Bytes> inputs;
+      std::vector<const std::byte*> sources;
+      while (inputs.size() < 2 + offset / 8 % 2)
+        sources.push_back(
+            inputs.emplace_back(RandomElements(dtype, count, 3 * offset + inputs.size())).data());
+      const Bytes sum =
+          ReferenceReduce(dtype, Op::kSum, 1, inputs, std::string(inputs.size(), 'a'));
+      Bytes first(sum.size() + 200);
+      Bytes second(sum.size());
+      Bytes expected = first;
+      std::ranges::copy(sum, &expected[offset]);
+      kernels::Reduce(kernels::Reduction{dtype, Op::kSum}.With(stores), sources,
+                      std::array{&first[offset], second.data()}, count);
+      REQUIRE(first == expected);
+      REQUIRE(second == sum);
     }
   });
 }

@@ -89,9 +89,11 @@ install_binary tools/fusecomm bin/fusecomm
 install_binary capi/libfusecomm.so.0 "lib/libfusecomm.so.$version"
 rename_bundled_symbols "$target/bin/fusecomm" "$target/lib/libfusecomm.so.$version"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
-install -m 755 "$binaries/python/$python_module" "$private"
-patchelf --add-needed libfusecomm.so.0 "$private/$python_module"
-patchelf --set-rpath "\$ORIGIN/.." "$private/$python_module"
+for module in "python/$python_module" integrations/jax/libfusecomm-jax.so; do
+  install -m 755 "$binaries/$module" "$private"
+  patchelf --add-needed libfusecomm.so.0 "$private/${module##*/}"
+  patchelf --set-rpath "\$ORIGIN/.." "$private/${module##*/}"
+done
 bundle libucp.so.0 # For machines without a UCX of their own.
 bundle_rdma
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"

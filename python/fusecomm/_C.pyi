@@ -91,7 +91,7 @@ class Comm:
         """
 
     @staticmethod
-    def create(timeout: float, log: int, store: object | None = None, rank: int = 0, size: int = 0, gpu: int | None = None, sharp: Sharp = Sharp.DEFAULT, reproducible: bool = False) -> Comm:
+    def create(timeout: float, log: int, store: object | None = None, rank: int = 0, size: int = 0, gpu: int | None = None, sharp: Sharp = Sharp.DEFAULT, reproducible: bool = False, rendezvous: str = '') -> Comm:
         """`log` is a file descriptor."""
 
     @staticmethod

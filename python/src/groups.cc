@@ -45,13 +45,14 @@ struct StoreBridge {
 };
 
 Comm Create(double timeout, Address log, nb::handle store, int rank, int size, Ordinal gpu,
-            Sharp sharp, bool reproducible) {
+            Sharp sharp, bool reproducible, const std::string& rendezvous) {
   StoreBridge bridge{store};
   const fusecomm_store callbacks{sizeof(callbacks), &bridge, StoreBridge::Set, StoreBridge::Get};
   fusecomm_comm_options options = OptionsOf(timeout, log, gpu);
   options.store = store.is_none() ? nullptr : &callbacks;
   options.rank = rank;
   options.world_size = size;
+  options.rendezvous = rendezvous.empty() ? nullptr : rendezvous.c_str();
   options.sharp = static_cast<fusecomm_sharp>(sharp);
   options.reproducible = reproducible ? 1 : 0;
   fusecomm_comm* comm = nullptr;
@@ -102,7 +103,7 @@ void BindGroups(nb::module_& module, nb::class_<Comm>& comm) {
       .value("DATA_PARALLEL", Sharp{FUSECOMM_SHARP_DATA_PARALLEL});
   comm.def_static("create", Create, "timeout"_a, "log"_a, "store"_a = nb::none(), "rank"_a = 0,
                   "size"_a = 0, "gpu"_a = nb::none(), "sharp"_a = Sharp{}, "reproducible"_a = false,
-                  "`log` is a file descriptor.")
+                  "rendezvous"_a = "", "`log` is a file descriptor.")
       .def_static(
           "borrow",
           [](nb::handle capsule, nb::object owner) {

@@ -57,16 +57,17 @@ def initialize(
         if world.size > 1:
             _native.attach()
         jax.config.update("jax_cpu_collectives_implementation", "mpi" if world.size > 1 else None)
+        options |= _coordinator.addresses(world, address, options)
         jax.distributed.initialize(
             num_processes=world.size,
             process_id=world.rank,
             local_device_ids=local_device_ids,
             cluster_detection_method="deactivate",
-            **options | _coordinator.addresses(world, address, options),
+            **options,
         )
         if world.size > 1:
             _native.start(world, _device_of_each_process(world.size))
-            _exit.register(options.get("shutdown_timeout_seconds", 0))
+            _exit.register(options["coordinator_address"], options.get("shutdown_timeout_seconds", 0))
 
 
 def _meet(address: str | None, size: int | None, rank: int | None, timeout: float = 0) -> _C.Comm:

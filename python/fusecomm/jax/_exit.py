@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import math
 import os
+import subprocess
 import sys
 
 import jax
@@ -11,15 +12,16 @@ import jax.numpy as jnp
 from jax._src.distributed import global_state
 
 from fusecomm import _closing
-from fusecomm.jax import _native
+from fusecomm.jax import _grace, _native
 
 
-def register(seconds: float) -> None:
+def register(coordinator: str, seconds: float) -> None:
     """At its exit, this process will wait `seconds` for the others; 0 is FUSECOMM_TIMEOUT."""
-    atexit.register(_leave, os.getpid(), seconds)
+    holder = _grace.hold_connections(coordinator) if jax.process_index("cpu") == 0 else None
+    atexit.register(_leave, os.getpid(), seconds, holder)
 
 
-def _leave(owner: int, seconds: float) -> None:
+def _leave(owner: int, seconds: float, holder: subprocess.Popen[bytes] | None) -> None:
     if os.getpid() != owner:
         return
     have_all_left = False
@@ -34,6 +36,9 @@ def _leave(owner: int, seconds: float) -> None:
     finally:
         if not have_all_left:
             _abandon_coordinator()
+        elif holder is not None:
+            with holder:
+                holder.kill()
 
 
 def _finish_computations() -> None:

@@ -1,0 +1,135 @@
+"""Times JAX's collectives on fusecomm and on JAX's own Gloo. Run it with a Python that has JAX:
+
+time_jax.py [--processes N] [--rounds N] [--bytes N...] [--cases NAME...]
+"""
+
+import argparse
+import functools
+import importlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+COLLECTIVES = ["psum", "all_gather", "psum_scatter", "all_to_all", "ppermute"]
+STEPS = ["data_parallel_step", "sharded_step"]
+SECONDS_A_CASE = 0.25
+jax: Any = importlib.import_module("jax")
+Spec = jax.sharding.PartitionSpec
+
+
+def placed(mesh: Any, spec: Any, array: Any) -> Any:
+    sharding = jax.sharding.NamedSharding(mesh, spec)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def collective(name: str, size: int, mesh: Any) -> Callable[[], Any]:
+    """Each process gives `size` bytes of float32."""
+    ring = [(rank, (rank + 1) % mesh.size) for rank in range(mesh.size)]
+    body = {
+        "psum": lambda x: jax.lax.psum(x, "x"),
+        "all_gather": lambda x: jax.lax.all_gather(x, "x", tiled=True),
+        "psum_scatter": lambda x: jax.lax.psum_scatter(x, "x", tiled=True),
+        "all_to_all": lambda x: jax.lax.all_to_all(x, "x", 0, 0, tiled=True),
+        "ppermute": lambda x: jax.lax.ppermute(x, "x", ring),
+    }[name]
+    run = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=Spec("x"), out_specs=Spec("x")))
+    data = placed(mesh, Spec("x"), np.ones(size // 4 // mesh.size * mesh.size**2, np.float32))
+    return lambda: run(data)
+
+
+def training_step(name: str, mesh: Any) -> Callable[[], Any]:
+    """Four layers of 1024 x 1024 with 32 examples in each process."""
+    spec = Spec("x") if name == "sharded_step" else Spec()
+    width = 1024 // mesh.size * mesh.size
+    weights = [placed(mesh, spec, np.eye(width, dtype=np.float32)) for _ in range(4)]
+    batch = placed(mesh, Spec("x"), np.ones((32 * mesh.size, width), np.float32))
+
+    def loss(weights: Any, x: Any) -> Any:
+        for weight in weights:
+            x = jax.numpy.tanh(x @ weight)
+        return (x**2).mean()
+
+    def step(weights: Any, x: Any) -> Any:
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+    run = jax.jit(step, out_shardings=weights[0].sharding)
+    return lambda: run(weights, batch)
+
+
+def median_seconds(call: Callable[[], Any], calls: int) -> float:
+    """Of calls that each wait for their result, on the slowest process."""
+    seconds = np.zeros(calls, np.float32)
+    for index in range(calls):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds[index] = time.perf_counter() - start
+    utilities = importlib.import_module("jax.experimental.multihost_utils")
+    return float(utilities.process_allgather(np.median(seconds)).max())
+
+
+def time_case(library: str, coordinator: str, name: str, size: int) -> None:
+    if library == "fusecomm":
+        importlib.import_module("fusecomm.jax").initialize()
+    else:
+        # Gloo would listen on the host's public address.
+        jaxlib: Any = importlib.import_module("jaxlib._jax")
+        jaxlib.make_gloo_tcp_collectives = functools.partial(
+            jaxlib.make_gloo_tcp_collectives, hostname="127.0.0.1"
+        )
+        jax.distributed.initialize(
+            coordinator,
+            int(os.environ["WORLD_SIZE"]),
+            int(os.environ["RANK"]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    call = training_step(name, mesh) if name in STEPS else collective(name, size, mesh)
+    calls = min(max(int(SECONDS_A_CASE / median_seconds(call, 5)), 10), 5000)
+    seconds = median_seconds(call, calls)
+    if jax.process_index() == 0:
+        os.write(1, f"\ntimed {seconds}\n".encode())
+
+
+def run_case(processes: int, library: str, name: str, size: int) -> float:
+    """In a job of its own, since small calls shrink Gloo's socket buffers for later large ones."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    case = json.dumps([library, coordinator, name, size])
+    command = ["fusecomm", "run", "-n", str(processes), "--", sys.executable, __file__]
+    output = subprocess.check_output([*command, "--case", case], text=True)
+    return float(output.split("timed ")[1].split()[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--bytes", type=int, nargs="+", default=[4 << 10, 1 << 20, 32 << 20])
+    parser.add_argument("--cases", nargs="+", choices=COLLECTIVES + STEPS)
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.case:
+        return time_case(*json.loads(options.case))
+
+    print("| Case | Bytes | Gloo, us | fusecomm, us | Ratio |\n|---|---|---|---|---|")
+    for name in options.cases or COLLECTIVES + STEPS:
+        for size in [0] if name in STEPS else options.bytes:
+            rounds = [
+                [run_case(options.processes, each, name, size) for each in ("gloo", "fusecomm")]
+                for _ in range(options.rounds)
+            ]
+            gloo, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+            print(f"| {name} | {size or ''} | {gloo:.1f} | {ours:.1f} | {gloo / ours:.2f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -128,7 +128,10 @@ def main() -> None:
                 for _ in range(options.rounds)
             ]
             gloo, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-            print(f"| {name} | {size or ''} | {gloo:.1f} | {ours:.1f} | {gloo / ours:.2f}x |", flush=True)
+            print(
+                f"| {name} | {size or ''} | {gloo:.1f} | {ours:.1f} | {gloo / ours:.2f}x |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

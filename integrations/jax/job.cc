@@ -111,15 +111,19 @@ std::string Job::Explain(const std::string& message, std::span<const int> member
   return WithWorldRanks(message, members);
 }
 
-// Every failure reaches the world, and start-up has been logged already. That leaves stalls.
+// Logs stalls, and the job's failure, which always reaches the world. Start-up has been logged.
 void Job::Log(fusecomm_log_level level, const char* message, void* context) {
   const auto* const group = static_cast<const Group*>(context);
+  // Without the tag of this rank's number in the group, and the calls that formed groups.
   std::string text = message;
+  text.erase(0, text.find(' ') + 1);
+  text = text.substr(0, text.find(". The last calls here"));
   if (level == FUSECOMM_LOG_WARNING && text.find(" has waited ") != std::string::npos) {
-    text = text.substr(text.find(' ') + 1);  // Without this rank's number in the group.
-    text = group != nullptr ? WithWorldRanks(text, group->members)
-                            : kOnlySome + ("a group: " + text);
-  } else if (group != nullptr || level != FUSECOMM_LOG_ERROR) {
+    text =
+        group != nullptr ? WithWorldRanks(text, group->members) : kOnlySome + ("a group: " + text);
+  } else if (level == FUSECOMM_LOG_ERROR && group == nullptr) {
+    text = kCause + Explain(text, {});
+  } else {
     return;
   }
   fusecomm_log_to_descriptor(level, text.c_str(), std::bit_cast<void*>(TheJob().log_));

@@ -56,7 +56,7 @@ class Job {
   // Needs `lifetime_`.
   void Fail(const std::string& message);
 
-  std::shared_mutex lifetime_;  // Shared to use a communicator, and exclusive to destroy one.
+  std::shared_mutex lifetime_;      // Shared to use a communicator, and exclusive to destroy one.
   fusecomm_comm* world_ = nullptr;  // Only for forming groups.
   fusecomm_comm* exit_ = nullptr;   // It outlasts the others, whose end tells peers not to wait.
   std::vector<int64_t> devices_;

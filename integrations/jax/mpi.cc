@@ -143,7 +143,8 @@ int Sendrecv(void* in, int, Handle, int target, int send_tag, void* out, int, Ha
 void BindMpi(const Symbols& jaxlib) {
   const auto set = [&](const std::string& name, auto value) {
     const Symbol variable = jaxlib.Find(name);
-    if (variable.bytes != sizeof(value)) throw std::runtime_error("its " + name + " has another type");
+    if (variable.bytes != sizeof(value))
+      throw std::runtime_error("its " + name + " has another type");
     *static_cast<decltype(value)*>(variable.address) = value;
   };
   set("MPI_SUCCESS", kSuccess);

@@ -49,24 +49,40 @@ enum PrimitiveType : int {
   kC128 = 18,
 };
 
-// The types that are not listed have 8 bits or fewer. XLA moves them as bytes, and never reduces them.
+// The types that are not listed have 8 bits or fewer. XLA moves them as bytes, and never reduces
+// them.
 fusecomm_dtype DTypeOf(PrimitiveType type) {
   switch (type) {
-    case kPred: return FUSECOMM_BOOL;
-    case kS8: return FUSECOMM_INT8;
-    case kS16: return FUSECOMM_INT16;
-    case kS32: return FUSECOMM_INT32;
-    case kS64: return FUSECOMM_INT64;
-    case kU16: return FUSECOMM_UINT16;
-    case kU32: return FUSECOMM_UINT32;
-    case kU64: return FUSECOMM_UINT64;
-    case kF16: return FUSECOMM_FLOAT16;
-    case kBF16: return FUSECOMM_BFLOAT16;
-    case kF32: return FUSECOMM_FLOAT32;
-    case kF64: return FUSECOMM_FLOAT64;
-    case kC64: return FUSECOMM_COMPLEX64;
-    case kC128: return FUSECOMM_COMPLEX128;
-    default: return FUSECOMM_UINT8;
+    case kPred:
+      return FUSECOMM_BOOL;
+    case kS8:
+      return FUSECOMM_INT8;
+    case kS16:
+      return FUSECOMM_INT16;
+    case kS32:
+      return FUSECOMM_INT32;
+    case kS64:
+      return FUSECOMM_INT64;
+    case kU16:
+      return FUSECOMM_UINT16;
+    case kU32:
+      return FUSECOMM_UINT32;
+    case kU64:
+      return FUSECOMM_UINT64;
+    case kF16:
+      return FUSECOMM_FLOAT16;
+    case kBF16:
+      return FUSECOMM_BFLOAT16;
+    case kF32:
+      return FUSECOMM_FLOAT32;
+    case kF64:
+      return FUSECOMM_FLOAT64;
+    case kC64:
+      return FUSECOMM_COMPLEX64;
+    case kC128:
+      return FUSECOMM_COMPLEX128;
+    default:
+      return FUSECOMM_UINT8;
   }
 }
 

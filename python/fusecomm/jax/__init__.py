@@ -67,7 +67,9 @@ def initialize(
         )
         if world.size > 1:
             _native.start(world, _device_of_each_process(world.size))
-            _exit.register(options["coordinator_address"], options.get("shutdown_timeout_seconds", 0))
+            _exit.register(
+                options["coordinator_address"], options.get("shutdown_timeout_seconds", 0)
+            )
 
 
 def _meet(address: str | None, size: int | None, rank: int | None, timeout: float = 0) -> _C.Comm:

@@ -25,7 +25,9 @@ _TEXT_BYTES = 4096
 def addresses(world: _C.Comm, given: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Collective. The arguments of jax.distributed.initialize() that place the coordinator."""
     is_placed_by_user = any(
-        options.get(name) or os.environ.get(f"JAX_{name.upper()}") or jax.config.values.get(f"jax_{name}")
+        options.get(name)
+        or os.environ.get(f"JAX_{name.upper()}")
+        or jax.config.values.get(f"jax_{name}")
         for name in ("coordinator_bind_address", "mtls_cert_file")
     )
     if is_placed_by_user:

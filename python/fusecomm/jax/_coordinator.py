@@ -77,8 +77,8 @@ def _tcp_address(world: _C.Comm, given: str | None) -> str:
                 port = trial.getsockname()[1]
         except OSError as error:
             raise Error(
-                f"JAX's coordinator cannot listen on {host}, port {port}: {error.strerror}. If that "
-                "address is translated to this host's, give coordinator_address and "
+                f"JAX's coordinator cannot listen on {host}, port {port}: {error.strerror}. If "
+                "that address is translated to this host's, give coordinator_address and "
                 "coordinator_bind_address",
                 "system error",
             ) from error

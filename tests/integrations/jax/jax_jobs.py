@@ -19,18 +19,16 @@ def psum(processes=None, count=4, before=lambda x: x):
     '''Adds up index + 1 of the listed processes.'''
     devices = [jax.devices()[each] for each in processes or range(jax.process_count())]
     mesh = Mesh(np.array(devices), ("x",))
-    own = jax.device_put(np.full(count, jax.process_index() + 1, np.float32), jax.local_devices()[0])
+    own = jax.device_put(np.full(count, rank + 1, np.float32), jax.local_devices()[0])
     shape, sharding = (count * mesh.size,), NamedSharding(mesh, P("x"))
-    add = jax.shard_map(lambda x: jax.lax.psum(before(x), "x"), mesh=mesh, in_specs=P("x"), out_specs=P())
+    body = lambda x: jax.lax.psum(before(x), "x")
+    add = jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P())
     return jax.jit(add)(jax.make_array_from_single_device_arrays(shape, sharding, [own]))
 
 def first(array):
     return float(np.asarray(array.addressable_data(0))[0])
 """
-INITIALIZE = """
-fusecomm.jax.initialize()
-rank = jax.process_index()
-"""
+INITIALIZE = "fusecomm.jax.initialize()\nrank = jax.process_index()\n"
 
 
 def program(body, start=INITIALIZE):

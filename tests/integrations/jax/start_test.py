@@ -60,7 +60,8 @@ def test_the_variables_of_srun_start_a_job():
 def test_the_arguments_of_jax_need_no_launcher():
     port = free_port()
     start = f"""
-fusecomm.jax.initialize("127.0.0.1:{port}", 2, int(os.environ["INDEX"]), initialization_timeout=60)
+rank = int(os.environ["INDEX"])
+fusecomm.jax.initialize("127.0.0.1:{port}", 2, rank, initialization_timeout=60)
 """
     body = SUM_AND_LISTENERS + "jax.distributed.shutdown()"
     processes = run_each(program(body, start), [{"INDEX": "0"}, {"INDEX": "1"}])
@@ -91,8 +92,8 @@ def test_a_jaxlib_that_is_not_as_expected_is_refused():
     body = """
     from fusecomm._library import LIBRARY
     from fusecomm.jax._native import _library
-    print(_library.fusecomm_jax_attach(os.fsencode(LIBRARY)).decode())
-    print(_library.fusecomm_jax_attach(os.fsencode(LIBRARY.parent / "fusecomm/_C.abi3.so")).decode())
+    for other in (LIBRARY, _library._name):
+        print(_library.fusecomm_jax_attach(os.fsencode(other)).decode())
     """
     (done,) = run_each(program(body, start=""), [{}])
     assert re.search("has no symbol like xla::.*\n.* stripped of its symbol table", done.stdout)

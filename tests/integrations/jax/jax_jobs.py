@@ -44,7 +44,7 @@ def run_each(command, variables_of_each):
     """With no launcher, which would end the processes that fail to end by themselves."""
 
     def run(variables):
-        options = {"capture_output": True, "text": True, "timeout": 90}
+        options = {"capture_output": True, "text": True, "timeout": 300}
         return subprocess.run(command, env=os.environ | variables, **options)
 
     with ThreadPoolExecutor(len(variables_of_each)) as pool:

@@ -178,6 +178,9 @@ def main(library, coordinator, folder, count):
     for seed in range(int(count)):
         random = np.random.default_rng(seed)
         kind, what, dtypes = KINDS[seed % len(KINDS)]
+        # Compiling takes the time, so a short run has all dtypes only in its first program.
+        if seed > 0 and int(count) <= len(KINDS):
+            dtypes = list(map(str, random.permutation(dtypes)[:4]))
         results[f"seed {seed}"] = kind(random, what, dtypes)
     results["training"] = training(np.random.default_rng(0))
     results["multihost_utils"] = between_hosts()

@@ -94,6 +94,10 @@ for module in "python/$python_module" integrations/jax/libfusecomm-jax.so; do
   patchelf --add-needed libfusecomm.so.0 "$private/${module##*/}"
   patchelf --set-rpath "\$ORIGIN/.." "$private/${module##*/}"
 done
+install -D -m 755 "$binaries/integrations/mpi/preload.so" "$private/mpi/libfusecomm_mpi_preload.so"
+install -m 755 "$binaries/integrations/mpi/collectives.so" "$private/mpi/libfusecomm_mpi.so"
+patchelf --add-needed libfusecomm.so.0 "$private/mpi/libfusecomm_mpi.so"
+patchelf --set-rpath "\$ORIGIN/../.." "$private/mpi/libfusecomm_mpi.so"
 bundle libucp.so.0 # For machines without a UCX of their own.
 bundle_rdma
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"

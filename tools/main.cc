@@ -23,6 +23,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"bench", "Time and check a collective, with the flags and columns of nccl-tests",
      MakeBenchCommand},
     {"run", "Start local ranks of a program: run -n N -- PROGRAM ARGS", MakeRunCommand},
+    {"mpi", "Under mpirun: run an MPI program with its collectives on fusecomm", MakeMpiCommand},
     {"status", "Show what each rank of a running job is doing, and who waits for whom",
      MakeStatusCommand},
     {"pipeline", "Simulate, draw or run a pipeline schedule, with overlap off and on",

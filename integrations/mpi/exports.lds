@@ -1,0 +1,4 @@
+{
+  global: fusecomm_mpi_start;
+  local: *;
+};

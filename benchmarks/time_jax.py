@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +20,8 @@ import numpy as np
 COLLECTIVES = ["psum", "all_gather", "psum_scatter", "all_to_all", "ppermute"]
 STEPS = ["data_parallel_step", "sharded_step"]
 SECONDS_A_CASE = 0.25
+# With each process bound to its share of the cores, and without. Gloo's better time counts.
+JOBS = [(library, flags) for library in ("gloo", "fusecomm") for flags in ([], ["--no-bind"])]
 jax: Any = importlib.import_module("jax")
 Spec = jax.sharding.PartitionSpec
 
@@ -99,12 +100,12 @@ def time_case(library: str, coordinator: str, name: str, size: int) -> None:
         os.write(1, f"\ntimed {seconds}\n".encode())
 
 
-def run_case(processes: int, library: str, name: str, size: int) -> float:
+def run_case(processes: int, library: str, flags: list[str], name: str, size: int) -> float:
     """In a job of its own, since small calls shrink Gloo's socket buffers for later large ones."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     case = json.dumps([library, coordinator, name, size])
-    command = ["fusecomm", "run", "-n", str(processes), "--", sys.executable, __file__]
+    command = ["fusecomm", "run", "-n", str(processes), *flags, "--", sys.executable, __file__]
     output = subprocess.check_output([*command, "--case", case], text=True)
     return float(output.split("timed ")[1].split()[0])
 
@@ -120,18 +121,17 @@ def main() -> None:
     if options.case:
         return time_case(*json.loads(options.case))
 
-    print("| Case | Bytes | Gloo, us | fusecomm, us | Ratio |\n|---|---|---|---|---|")
+    print("| Case | Bytes | Gloo, us | fusecomm, us | Ratio | Unbound, us | Ratio |")
+    print("|---|---|---|---|---|---|---|")
     for name in options.cases or COLLECTIVES + STEPS:
         for size in [0] if name in STEPS else options.bytes:
             rounds = [
-                [run_case(options.processes, each, name, size) for each in ("gloo", "fusecomm")]
+                [run_case(options.processes, *job, name, size) for job in JOBS]
                 for _ in range(options.rounds)
             ]
-            gloo, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-            print(
-                f"| {name} | {size or ''} | {gloo:.1f} | {ours:.1f} | {gloo / ours:.2f}x |",
-                flush=True,
-            )
+            *gloo, bound, unbound = np.median(rounds, axis=0) * 1e6
+            cells = [f"{each:.0f} | {min(gloo) / each:.1f}x" for each in (bound, unbound)]
+            print(f"| {name} | {size or ''} | {min(gloo):.0f} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

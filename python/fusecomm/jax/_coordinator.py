@@ -4,7 +4,6 @@ It admits anyone who can reach it, and by default listens on every interface. So
 a Unix socket that only this user can open, and otherwise the one address that the others need.
 """
 
-import atexit
 import ctypes
 import os
 import shutil
@@ -18,6 +17,7 @@ import jax
 
 from fusecomm import _C
 from fusecomm.errors import Error
+from fusecomm.jax import _exit
 
 _TEXT_BYTES = 4096
 
@@ -47,8 +47,7 @@ def _private_socket(world: _C.Comm) -> str:
     folder = ""
     if world.rank == 0:
         folder = tempfile.mkdtemp(prefix="fusecomm-jax-")
-        owner = os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        _exit.handlers.callback(shutil.rmtree, folder, ignore_errors=True)
     # Through a descriptor, since a socket's path may have only 107 bytes.
     descriptor = os.open(_broadcast(world, folder, 0), os.O_PATH)
     return f"unix:/proc/self/fd/{descriptor}/coordinator"

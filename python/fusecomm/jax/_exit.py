@@ -1,6 +1,7 @@
 """How a process leaves the job. This runs before JAX's own exit handlers."""
 
 import atexit
+import contextlib
 import ctypes
 import math
 import os
@@ -14,16 +15,19 @@ from jax._src.distributed import global_state
 from fusecomm import _closing
 from fusecomm.jax import _grace, _native
 
+# Registered on import, so that the program's own exit handlers can still use collectives.
+handlers = contextlib.ExitStack()
+atexit.register(handlers.close)
+os.register_at_fork(after_in_child=handlers.pop_all)
+
 
 def register(coordinator: str, seconds: float) -> None:
     """At its exit, this process will wait `seconds` for the others; 0 is FUSECOMM_TIMEOUT."""
     holder = _grace.hold_connections(coordinator) if jax.process_index("cpu") == 0 else None
-    atexit.register(_leave, os.getpid(), seconds, holder)
+    handlers.callback(_leave, seconds, holder)
 
 
-def _leave(owner: int, seconds: float, holder: subprocess.Popen[bytes] | None) -> None:
-    if os.getpid() != owner:
-        return
+def _leave(seconds: float, holder: subprocess.Popen[bytes] | None) -> None:
     have_all_left = False
     try:
         if _closing.patience() == math.inf:
@@ -46,6 +50,8 @@ def _finish_computations() -> None:
 
     A device runs computations in order, except for tiny ones. So we wait for one more.
     """
+    # The program's mesh may be one without this process.
+    (getattr(jax, "set_mesh", None) or jax.sharding.set_mesh)(None)
     with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.disable_jit(False):
         jax.jit(lambda: jnp.cumsum(jnp.arange(1 << 16)))().block_until_ready()
 

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from jax_jobs import assert_clean, program, run_job
+from jax_jobs import INITIALIZE, assert_clean, program, run_job
 
 
 def assert_raised(process, pattern):
@@ -106,9 +106,23 @@ def test_the_exit_waits_for_computations_that_others_need_and_leaves_nothing(tmp
         psum(count=1 << 18, before=slowly)
     else:
         assert first(psum(count=1 << 18, before=slowly)) == 3
+    (getattr(jax, "set_mesh", None) or jax.sharding.set_mesh)(Mesh(jax.devices()[:1], ("y",)))
     """
     processes = run_job(2, program(body), TMPDIR=str(tmp_path))
     assert_clean(processes)
     assert list(tmp_path.iterdir()) == []
     (child,) = processes[0].stdout.split()
     assert not Path("/proc", child).exists()
+
+
+def test_exit_handlers_may_use_collectives_and_a_forked_child_leaves_the_job_alone():
+    start = "import atexit\natexit.register(lambda: print(first(psum())))\n" + INITIALIZE
+    body = """
+    psum().block_until_ready()
+    if (child := os.fork()) == 0:
+        fusecomm.jax._exit.handlers.close()  # JAX's own handlers would hang in a child.
+        os._exit(0)
+    os.waitpid(child, 0)
+    """
+    for process in run_job(2, program(body, start)):
+        assert (process.returncode, process.stdout) == (0, "3.0\n"), process.stderr

@@ -120,7 +120,7 @@ def long_then_short():
     data = placed(np.arange(mesh.size, dtype=np.float32), mesh, P("x"))
 
     def late(x):
-        turns = lax.axis_index("x") * 100_000
+        turns = x[0].astype(int) * 100_000
         return lax.psum(lax.fori_loop(0, turns, lambda _, y: (y * 3 + 1) % 7, x), "x")
 
     long, short = (

@@ -50,9 +50,9 @@ def _finish_computations() -> None:
 
     A device runs computations in order, except for tiny ones. So we wait for one more.
     """
-    # The program's mesh may be one without this process.
-    (getattr(jax, "set_mesh", None) or jax.sharding.set_mesh)(None)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.disable_jit(False):
+    set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.set_mesh  # It has moved in JAX 0.7.
+    set_mesh(jax.sharding.Mesh(jax.local_devices(backend="cpu"), ("own",)))
+    with jax.disable_jit(False):
         jax.jit(lambda: jnp.cumsum(jnp.arange(1 << 16)))().block_until_ready()
 
 

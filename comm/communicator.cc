@@ -11,7 +11,7 @@ namespace {
 // From this size on, waking the progress thread costs little beside the work itself.
 constexpr size_t kLargeBytes = 64 * kKiB;
 
-absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started, void* stream) {
+[[gnu::noinline]] absl::Status WaitFor(const absl::StatusOr<RequestPtr>& started, void* stream) {
   FUSECOMM_RETURN_IF_ERROR(started.status());
   // What is captured in a graph has finished at once, and only the stream can wait for it.
   return (*started)->finished() ? (*started)->OrderStream(stream) : (*started)->Wait();
@@ -102,7 +102,9 @@ absl::Status Communicator::Check(std::span<const Message> messages) const {
   return absl::OkStatus();
 }
 
-absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
+// A small call is mostly calls of short functions. So the blocking paths are flattened, up to the
+// functions that only slow calls reach.
+[[gnu::flatten]] absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
   if (BackendFor(options.location.memory).on_stream()) [[unlikely]]
     return WaitFor(Start(call, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(call));
@@ -113,7 +115,8 @@ absl::Status Communicator::Run(const Call& call, const CallOptions& options) {
   return operation.status();
 }
 
-absl::Status Communicator::Run(std::span<const Message> messages, const CallOptions& options) {
+[[gnu::flatten]] absl::Status Communicator::Run(std::span<const Message> messages,
+                                                const CallOptions& options) {
   if (BackendFor(options.location.memory).on_stream()) [[unlikely]]
     return WaitFor(Start(messages, options), options.location.stream);
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
@@ -148,7 +151,8 @@ absl::StatusOr<RequestPtr> Communicator::Launch(std::shared_ptr<OwningOperation>
   return operation;
 }
 
-absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptions& options) {
+[[gnu::noinline]] absl::StatusOr<RequestPtr> Communicator::Start(const Call& call,
+                                                                 const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(call));
   if (Reduces(call.collective) && BackendFor(options.location.memory).on_stream())
     FUSECOMM_RETURN_IF_ERROR(RequireArithmetic(call.dtype, "on a GPU"));
@@ -156,8 +160,8 @@ absl::StatusOr<RequestPtr> Communicator::Start(const Call& call, const CallOptio
                 call.bytes() >= kLargeBytes || !call.counts.empty());
 }
 
-absl::StatusOr<RequestPtr> Communicator::Start(std::span<const Message> messages,
-                                               const CallOptions& options) {
+[[gnu::noinline]] absl::StatusOr<RequestPtr> Communicator::Start(std::span<const Message> messages,
+                                                                 const CallOptions& options) {
   FUSECOMM_RETURN_IF_ERROR(Check(messages));
 
   const bool is_large = std::ranges::any_of(

@@ -34,7 +34,7 @@ absl::Status CheckFit(const Message& recv, const CallOptions& options, int sende
                   Name(recv.dtype));
 }
 
-std::string Describe(const Message& message) {
+[[gnu::cold, gnu::noinline]] std::string Describe(const Message& message) {
   return absl::StrCat(
       message.is_send ? "send to " : "recv from ",
       message.peer == kAnySource ? "any rank" : absl::StrCat("rank ", message.peer),

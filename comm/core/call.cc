@@ -77,7 +77,7 @@ absl::Status ValidateOverlap(const Call& call, const Extents& extents) {
 }
 
 // For buffers with gaps, which may even interleave. Only this rank's own part may be in place.
-absl::Status ValidateDisplacedParts(const Call& call, int rank, int size) {
+[[gnu::noinline]] absl::Status ValidateDisplacedParts(const Call& call, int rank, int size) {
   for (const size_t* displacements : {call.in_displacements, call.out_displacements}) {
     for (int peer = 0; peer < size && displacements != nullptr; ++peer) {
       if (displacements[peer] > kMaxBufferBytes / ElementBytes(call.dtype))

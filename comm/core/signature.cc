@@ -50,35 +50,23 @@ constexpr auto kFields = std::to_array<Field>({
      [](const Signature& s) { return std::string(s.details.is_on_device ? "device" : "host"); }},
     {"label", ShowLabel},
     {"count", ShowCounts},
-    {"dtype", [](const Signature& s) { return std::string(Name(DType{s.key.dtype})); }},
-    {"op", [](const Signature& s) { return std::string(Name(Op{s.key.op})); }},
-    {"root", [](const Signature& s) { return absl::StrCat(s.key.root); }},
+    {"dtype",
+     [](const Signature& s) { return std::string(Name(static_cast<DType>(s.key.dtype))); }},
+    {"op", [](const Signature& s) { return std::string(Name(static_cast<Op>(s.key.op))); }},
+    {"root", [](const Signature& s) { return absl::StrCat(int64_t{s.key.root}); }},
     {"scale", ShowScale},
-    {"sequence number", [](const Signature& s) { return absl::StrCat(int{s.key.sequence}); }},
+    {"sequence number", [](const Signature& s) { return absl::StrCat(uint64_t{s.key.sequence}); }},
     {"counts", [](const Signature& s) { return absl::StrCat("hash ", s.key.details_hash); }},
 });
 
 }  // namespace
 
-CallKey KeyOf(const Call& call, uint64_t sequence) {
-  if (call.stands_for != nullptr) [[unlikely]] {
-    CallKey key = KeyOf(*call.stands_for, sequence);
-    key.details_hash = MixHash(key.details_hash, 1) | 1;
-    return key;
-  }
-  uint64_t details_hash = 0;
-  if (call.scale != 1 || !call.label.empty() || !AgreedParts(call).empty()) [[unlikely]] {
-    details_hash = MixHash(MixHash(0, std::bit_cast<uint64_t>(call.scale)), call.label);
-    for (const size_t count : AgreedParts(call)) details_hash = MixHash(details_hash, count);
-    details_hash |= 1;
-  }
-  return {.count = call.count,
-          .details_hash = details_hash,
-          .root = call.root,
-          .collective = call.collective,
-          .dtype = static_cast<uint8_t>(call.dtype),
-          .op = static_cast<uint8_t>(call.op),
-          .sequence = static_cast<uint8_t>(sequence)};
+uint64_t DetailsHashOf(const Call& own) {
+  if (own.stands_for != nullptr) return MixHash(DetailsHashOf(*own.stands_for), 1) | 1;
+  if (own.scale == 1 && own.label.empty() && AgreedParts(own).empty()) return 0;
+  uint64_t hash = MixHash(MixHash(0, std::bit_cast<uint64_t>(own.scale)), own.label);
+  for (const size_t count : AgreedParts(own)) hash = MixHash(hash, count);
+  return hash | 1;
 }
 
 CallDetails DetailsOf(const Call& own) {

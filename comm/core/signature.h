@@ -13,11 +13,12 @@ namespace fusecomm {
 struct CallKey {
   uint64_t count;
   uint64_t details_hash;  // Of scale, label and uneven parts; 0 without any of them.
-  int32_t root;
-  Collective collective;
-  uint8_t dtype;
-  uint8_t op;
-  uint8_t sequence;  // The low bits: ranks that agreed so far cannot be further apart.
+  // One word, written at once: a wide load of narrow stores would wait for all earlier stores.
+  int64_t root : 32;
+  Collective collective : 8;
+  uint64_t dtype : 8;
+  uint64_t op : 8;
+  uint64_t sequence : 8;  // The low bits: ranks that agreed so far cannot be further apart.
 
   bool operator==(const CallKey&) const = default;
 };
@@ -37,7 +38,21 @@ struct Signature {
   CallDetails details;
 };
 
-CallKey KeyOf(const Call& call, uint64_t sequence);
+uint64_t DetailsHashOf(const Call& own);
+
+inline CallKey KeyOf(const Call& own, uint64_t sequence) {
+  const Call& call = own.stands_for != nullptr ? *own.stands_for : own;
+  const bool has_details =
+      &call != &own || call.scale != 1 || !call.label.empty() || !call.counts.empty();
+  return {.count = call.count,
+          .details_hash = has_details ? DetailsHashOf(own) : 0,
+          .root = call.root,
+          .collective = call.collective,
+          .dtype = static_cast<uint8_t>(call.dtype),
+          .op = static_cast<uint8_t>(call.op),
+          .sequence = static_cast<uint8_t>(sequence)};
+}
+
 CallDetails DetailsOf(const Call& own);
 
 // Names the first field in which `signatures` differ, and each value with the `ranks` that have it.

@@ -172,7 +172,7 @@ bool Engine::Turn(Time now) {
 
 Engine::ThreadHooks& Engine::HooksOfThisThread() { return hooks; }
 
-bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
+[[gnu::noinline]] bool Engine::WaitUntil(absl::FunctionRef<bool()> done, Time deadline) {
   constexpr milliseconds kTimeBetweenChecks(100);
   const Hook& interrupt_check = hooks.interrupt_check;
   while (deadline == Time::max() && interrupt_check.function != nullptr) {

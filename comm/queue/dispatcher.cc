@@ -12,7 +12,7 @@ Dispatcher::Dispatcher(Engine& engine, Monitor& monitor, int rank, int size)
   for (auto& queue : queues_) queue = std::make_unique<OperationQueue>(rank, shared_);
 }
 
-void Dispatcher::Admit(Request& request) {
+[[gnu::noinline]] void Dispatcher::Admit(Request& request) {
   auto& operation = static_cast<Operation&>(request);
   if (state_.load(std::memory_order_relaxed) == State::kLeft) [[unlikely]] {
     return shared_.engine.Finish(
@@ -42,7 +42,7 @@ void Dispatcher::AdmitBlocking(Request& request, int polls) {
 }
 
 // No exception may reach the engine, whose lock is held and whose requests are pending.
-bool Dispatcher::Progress() try {
+[[gnu::noinline]] bool Dispatcher::Progress() try {
   if (!health().ok() || closing_) [[unlikely]]
     return ProgressLeaving();
   if (pending() == 0) return false;

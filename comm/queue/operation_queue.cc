@@ -21,7 +21,7 @@ void OperationQueue::Admit(Operation& operation) {
   if (operation.stands_for == nullptr) shared_.monitor.Started(operation);
 }
 
-bool OperationQueue::RunSmall(Operation& operation, int polls) {
+[[gnu::flatten]] bool OperationQueue::RunSmall(Operation& operation, int polls) {
   SmallCollectives* const small = backend().parts().small;
   if (small == nullptr || operation.options->prerequisite != nullptr ||
       !small->BeginSmall(operation))

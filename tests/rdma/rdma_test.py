@@ -6,8 +6,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
-import machine
 import pytest
+
+import emulated_machine as machine
 
 reason = machine.why_not()
 pytestmark = pytest.mark.skipif(bool(reason), reason=str(reason))

@@ -9,12 +9,12 @@ Task SharedMemoryBackend::Run(const Operation& operation) {
                                          : RunCollective(*operation.call, operation.sequence);
 }
 
-bool SharedMemoryBackend::BeginSmall(const Operation& operation) {
+[[gnu::flatten]] bool SharedMemoryBackend::BeginSmall(const Operation& operation) {
   return !operation.options->has_copies() &&
          host_.collectives.one_shot().Begin(*operation.call, operation.sequence);
 }
 
-Task SharedMemoryBackend::FinishSmall(const Operation& operation, int polls) {
+[[gnu::flatten]] Task SharedMemoryBackend::FinishSmall(const Operation& operation, int polls) {
   // Waking sleepers takes a fence, which costs nothing while this rank waits anyway.
   for (bool first = true; !host_.group.AllAgree(); first = false) {
     if (first) Notify();

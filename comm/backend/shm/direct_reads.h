@@ -36,6 +36,8 @@ class DirectReads {
   }
 
   void NoteOffer(int sender, uint32_t id, const Origin& origin, size_t bytes);
+  // Whether one has yet to land.
+  bool HasOfferFrom(int sender) const { return !senders_[sender].messages.empty(); }
   // Returns whether it will read the message. If not, call NoteLanded() once that has come.
   bool Begin(int sender, uint32_t id, std::byte* target);
   void NoteLanded(int sender, uint32_t id);

@@ -80,7 +80,7 @@ Task Exchange::StreamAlone(Traffic traffic) {
 // A rank refills each cell, in the pass that empties it, with what it has for the cell's sender.
 // Two sets of cells take turns, so that neither rank waits for the other's current pass.
 Task Exchange::SwapInPairs(Traffic traffic) {
-  constexpr size_t kSets = 2;
+  constexpr size_t kSets = std::tuple_size_v<decltype(fills_)>;
   const Layout& layout = *traffic.layout;
   const Segment& segment = group_.segment();
   const int me = group_.rank();
@@ -90,9 +90,10 @@ Task Exchange::SwapInPairs(Traffic traffic) {
   const uint64_t first = group_.TakeRounds(rounds);
   for (size_t i = 0; i < rounds + kSets; ++i) {
     if (i >= kSets) co_await group_.AllReach(&RankState::staged, first + i - kSets);
+    const uint64_t fills = fills_[i % kSets];
     for (int peer = 0; peer < size; ++peer) {
       if (peer == me) continue;
-      const auto [owner, other] = i / kSets % 2 == 0 ? std::pair(me, peer) : std::pair(peer, me);
+      const auto [owner, other] = fills % 2 == 0 ? std::pair(me, peer) : std::pair(peer, me);
       const Piece taken =
           i >= kSets ? layout.recvs[peer].Slice((i - kSets) * window, window) : Piece();
       const Piece given = layout.sends[peer].Slice(i * window, window);
@@ -101,6 +102,7 @@ Task Exchange::SwapInPairs(Traffic traffic) {
                     {traffic.in + given.offset, given.bytes}, layout.longest);
     }
     if (i >= rounds) continue;
+    ++fills_[i % kSets];
     group_.Raise(&RankState::staged, first + i);
     CopyOwnPiece(traffic, i * window, window);
     co_await Pause();

@@ -63,6 +63,8 @@ class Exchange {
   std::vector<const std::byte*> sources_;
   // Except in rooted calls, a rank fills stages that it has just read, which costs less.
   std::array<StageWriter, 2> writers_;
+  // Of each set of swapped cells. The next call too begins with the cells that it has read last.
+  std::array<uint64_t, 2> fills_{};
   kernels::OutputWriter own_;
   kernels::OutputWriter received_;
   kernels::OutputWriter swapped_;

@@ -9,11 +9,12 @@ void Group::Arrive(const Call& call, uint64_t sequence) {
   int& next_shift = slot_shifts_[(epoch_ + 1) % 2];
   next_shift = Shifted(next_shift, 1);
   sequence_ = sequence;
-  key_ = KeyOf(call, sequence);
-  agreeing_ = 0;
-  if (key_.details_hash != 0) slot.details = DetailsOf(call);
-  slot.key = key_;
+  const CallKey key = KeyOf(call, sequence);
+  if (key.details_hash != 0) segment_.StateOf(rank()).details[epoch_ % 2] = DetailsOf(call);
+  slot.key = key;
   slot.epoch.store(epoch_, std::memory_order_release);
+  key_ = key;
+  agreeing_ = 0;
   local_peers_.NoteNews();
 }
 
@@ -37,7 +38,9 @@ void Group::FailOnMismatch() {
     const Slot& slot = SlotOf(peer, epoch_);
     if (slot.epoch.load(std::memory_order_acquire) != epoch_) continue;
     ranks.push_back(local_peers_.ranks()[peer]);
-    signatures.push_back({slot.key, slot.key.details_hash != 0 ? slot.details : CallDetails()});
+    signatures.push_back({slot.key, slot.key.details_hash != 0
+                                        ? segment_.StateOf(peer).details[epoch_ % 2]
+                                        : CallDetails()});
   }
   health_.Fail(DescribeMismatch(sequence_, ranks, signatures));
 }

@@ -25,6 +25,13 @@ const std::byte* OneShot::CellFrom(int sender) const {
   return group_.Payload(sender, payload_bytes_) + cell * cell_bytes_;
 }
 
+const std::byte* OneShot::OwnCell(const Call& call) const {
+  const std::byte* part = call.in_bytes();
+  const bool has_parts = personal_ && (call.collective != Collective::kScatter || Sends(call));
+  for (int rank = 0; has_parts && rank < group_.rank(); ++rank) part += PartBytes(call, rank);
+  return part;
+}
+
 bool OneShot::Begin(const Call& call, uint64_t sequence) {
   // In an all-reduce every rank reads everything, which pays only while that is little.
   constexpr size_t kMostReadInAllReduce = 64 * kKiB;
@@ -54,6 +61,10 @@ bool OneShot::Begin(const Call& call, uint64_t sequence) {
     }
   }
   group_.Arrive(call, sequence);
+  // Here, it overlaps the wait for the others.
+  for (int sender = 0; sender < size; ++sender)
+    sources_[sender] = sender == me ? OwnCell(call) : CellFrom(sender);
+  if (Reduces(collective)) reduction_ = group_.ReductionOf(call);
   return true;
 }
 
@@ -63,29 +74,20 @@ void OneShot::Finish(const Call& call) {
   const Collective collective = call.collective;
   const int me = group_.rank();
   const int size = group_.size();
-  const auto own_cell = [&] {
-    const std::byte* part = call.in_bytes();
-    for (int rank = 0; personal_ && rank < me; ++rank) part += PartBytes(call, rank);
-    return part;
-  };
-
   if (collective == kBroadcast || collective == kScatter) {
-    kernels::Copy(call.out_bytes(), me == call.root ? own_cell() : CellFrom(call.root),
-                  cell_bytes_);
+    kernels::Copy(call.out_bytes(), sources_[call.root], cell_bytes_);
   } else if (IsRooted(collective) && me != call.root) {
     // Nothing comes to this rank.
   } else if (Reduces(collective)) {
-    for (int sender = 0; sender < size; ++sender)
-      sources_[sender] = sender == me ? own_cell() : CellFrom(sender);
     std::byte* const out = call.out_bytes();
-    kernels::Reduce(group_.ReductionOf(call), sources_, {&out, 1},
+    kernels::Reduce(reduction_, sources_, {&out, 1},
                     call.counts.empty() ? call.count : call.counts[me]);
   } else {
     std::byte* part = call.out_bytes();
     for (int sender = 0; sender < size; part += PartBytes(call, sender++)) {
       if (call.out_displacements != nullptr)
         part = call.out_bytes() + call.out_displacements[sender] * ElementBytes(call.dtype);
-      kernels::Copy(part, sender == me ? own_cell() : CellFrom(sender), PartBytes(call, sender));
+      kernels::Copy(part, sources_[sender], PartBytes(call, sender));
     }
   }
   if (Sends(call)) group_.ClaimNextPayload(payload_bytes_);

@@ -25,6 +25,7 @@ class OneShot {
   bool Sends(const Call& call) const;
   // What `sender` has for this rank.
   const std::byte* CellFrom(int sender) const;
+  const std::byte* OwnCell(const Call& call) const;
 
   Group& group_;
   std::vector<const std::byte*> sources_;
@@ -32,6 +33,7 @@ class OneShot {
   bool personal_ = false;
   size_t cell_bytes_ = 0;
   size_t payload_bytes_ = 0;
+  kernels::Reduction reduction_{};
 };
 
 }  // namespace fusecomm::shm

@@ -28,7 +28,7 @@ void Pipes::Post(int peer, const Envelope& envelope, const std::byte* payload, v
   }
 }
 
-void Pipes::Enqueue(int receiver, Outgoing message) {
+[[gnu::flatten]] void Pipes::Enqueue(int receiver, Outgoing message) {
   Writer& writer = writers_[receiver];
   if (message.envelope.kind == Envelope::Kind::kBody) {
     writer.bodies.push_back(message);
@@ -77,8 +77,7 @@ bool Pipes::HasRoom(int receiver, uint64_t ring_end) {
   return fits();
 }
 
-bool Pipes::Map(size_t offset, size_t bytes, Ring& ring, bool reserve) {
-  if (ring.data != nullptr) return true;
+[[gnu::noinline]] bool Pipes::MapFirst(size_t offset, size_t bytes, Ring& ring, bool reserve) {
   const size_t start = RoundDown(offset, kPageBytes);
   const size_t length = RoundUp(bytes, kPageBytes);
   absl::StatusOr<Mapping> mapped = segment_.file().Map(start, length);
@@ -129,7 +128,7 @@ bool Pipes::Write(int receiver, Outgoing& message) {
     const auto origin = direct_reads_.OriginOf(message.payload, message.envelope.bytes);
     frame.small_payload = std::bit_cast<decltype(frame.small_payload)>(origin);
   } else if (ring_bytes > 0) {
-    copier_.Write(writer.ring.data + offset, message.payload + message.written, bytes, total);
+    copiers_[0].Write(writer.ring.data + offset, message.payload + message.written, bytes, total);
   } else {
     kernels::Copy(frame.small_payload.data(), message.payload + message.written, bytes);
   }
@@ -144,10 +143,14 @@ bool Pipes::Write(int receiver, Outgoing& message) {
   return true;
 }
 
-std::span<const std::byte> Pipes::NextFragment(const Outgoing& body) const {
+// Short fragments let the receiver begin early, which is no gain if it is busy sending.
+std::span<const std::byte> Pipes::NextFragment(int receiver) const {
+  const Outgoing& body = writers_[receiver].bodies.front();
   const size_t total = body.envelope.bytes;
-  return {body.payload + body.written,
-          std::min(total - body.written, WindowBytes(total, segment_.chunk_bytes(), 1))};
+  const size_t most = direct_reads_.HasOfferFrom(receiver)
+                          ? segment_.chunk_bytes()
+                          : WindowBytes(total, segment_.chunk_bytes(), 1);
+  return {body.payload + body.written, std::min(total - body.written, most)};
 }
 
 void Pipes::PublishBody(int receiver, size_t chunk, size_t bytes) {
@@ -157,21 +160,42 @@ void Pipes::PublishBody(int receiver, size_t chunk, size_t bytes) {
   if (writer.bodies.front().is_written()) writer.bodies.pop_front();
 }
 
+// The best is one that this rank has read last, since its lines are already here.
+std::optional<size_t> Pipes::ClaimChunk(int receiver) const {
+  using enum ChunkState;
+  auto& own = segment_.PipeBetween(segment_.rank(), receiver).chunks;
+  auto& theirs = segment_.PipeBetween(receiver, segment_.rank()).chunks;
+  for (const auto& [states, wanted] :
+       {std::pair(&own, kWithOwner), std::pair(&theirs, kWithReceiver),
+        std::pair(&own, kWithReceiver)}) {
+    for (size_t chunk = 0; chunk < kPipeChunks; ++chunk) {
+      std::atomic<ChunkState>& state = (*states)[chunk];
+      if (ChunkState seen = state.load(std::memory_order_relaxed);
+          seen == wanted && state.compare_exchange_strong(seen, kBusy, std::memory_order_acquire))
+        return states == &own ? chunk : kPipeChunks + chunk;
+    }
+  }
+  return std::nullopt;
+}
+
+std::byte* Pipes::ChunkAt(int peer, bool is_own, size_t chunk) const {
+  return (is_own ? writers_[peer].chunks : readers_[peer].chunks).data +
+         chunk % kPipeChunks * segment_.chunk_bytes();
+}
+
 bool Pipes::WriteBody(int receiver) {
   Writer& writer = writers_[receiver];
-  if (writer.bodies.empty()) return false;
-  auto& is_busy = segment_.PipeBetween(segment_.rank(), receiver).chunk_is_busy;
-  size_t chunk = 0;
-  while (chunk < kPipeChunks && is_busy[chunk].load(std::memory_order_acquire)) ++chunk;
-  if (chunk == kPipeChunks || !HasRoom(receiver, writer.ring_head) ||
+  if (writer.bodies.empty() || !HasRoom(receiver, writer.ring_head) ||
       !Map(segment_.ChunksOffset(segment_.rank(), receiver), kPipeChunks * segment_.chunk_bytes(),
            writer.chunks, true))
     return false;
-  is_busy[chunk].store(true, std::memory_order_relaxed);
-  const std::span<const std::byte> fragment = NextFragment(writer.bodies.front());
-  copier_.Write(writer.chunks.data + chunk * segment_.chunk_bytes(), fragment.data(),
-                fragment.size(), writer.bodies.front().envelope.bytes);
-  PublishBody(receiver, chunk, fragment.size());
+  const std::optional<size_t> chunk = ClaimChunk(receiver);
+  if (!chunk) return false;
+  const std::span<const std::byte> fragment = NextFragment(receiver);
+  copiers_[*chunk < kPipeChunks ? 0 : 1].Write(ChunkAt(receiver, *chunk < kPipeChunks, *chunk),
+                                               fragment.data(), fragment.size(),
+                                               writer.bodies.front().envelope.bytes);
+  PublishBody(receiver, *chunk, fragment.size());
   return true;
 }
 
@@ -225,16 +249,16 @@ bool Pipes::ReadBody(int sender, const Frame& frame) {
   const int peer = local_peers_.ranks()[sender];
   const bool replies = sender != me && !writer.bodies.empty() && HasRoom(sender, writer.ring_head);
   const std::span<const std::byte> reply =
-      replies ? NextFragment(writer.bodies.front()) : std::span<const std::byte>();
+      replies ? NextFragment(sender) : std::span<const std::byte>();
   outputs_[replies ? 1 : 0].Swap(
       {listener_.BodyTarget(peer, envelope.id) + reader.body_read, frame.bytes},
-      (is_own ? writer.chunks : reader.chunks).data + chunk * segment_.chunk_bytes(), reply,
-      envelope.bytes);
+      ChunkAt(sender, is_own, chunk), reply, envelope.bytes);
   if (replies) {
     PublishBody(sender, is_own ? chunk : kPipeChunks + chunk, reply.size());
   } else {
     Pipe& owners = is_own ? segment_.PipeBetween(me, sender) : segment_.PipeBetween(sender, me);
-    owners.chunk_is_busy[chunk].store(false, std::memory_order_release);
+    owners.chunks[chunk].store(is_own ? ChunkState::kWithOwner : ChunkState::kWithReceiver,
+                               std::memory_order_release);
   }
   reader.body_read += frame.bytes;
   if (reader.body_read == envelope.bytes) {

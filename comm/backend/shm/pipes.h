@@ -71,20 +71,26 @@ class Pipes final : public Link {
   bool ReadShort(int sender, const Frame& frame);
   bool ReadBody(int sender, const Frame& frame);
 
-  std::span<const std::byte> NextFragment(const Outgoing& body) const;
+  std::span<const std::byte> NextFragment(int receiver) const;
+  // Numbered as in a frame.
+  std::optional<size_t> ClaimChunk(int receiver) const;
+  std::byte* ChunkAt(int peer, bool is_own, size_t chunk) const;
   Frame& NextFrame(int receiver) const;
   // Sends the next frame, for `bytes` more of `message`, which are at `place`.
   void Publish(int receiver, Outgoing& message, size_t place, size_t bytes);
   void PublishBody(int receiver, size_t chunk, size_t bytes);
   bool HasRoom(int receiver, uint64_t ring_end);
-  bool Map(size_t offset, size_t bytes, Ring& ring, bool reserve);
+  bool Map(size_t offset, size_t bytes, Ring& ring, bool reserve) {
+    return ring.data != nullptr || MapFirst(offset, bytes, ring, reserve);
+  }
+  bool MapFirst(size_t offset, size_t bytes, Ring& ring, bool reserve);
 
   const Segment& segment_;
   LocalPeers& local_peers_;
   LinkListener& listener_;
   Health& health_;
   DirectReads direct_reads_;
-  StageWriter copier_;
+  std::array<StageWriter, 2> copiers_;  // Into its own memory, and into the peer's chunks.
   std::array<kernels::OutputWriter, 2> outputs_;  // Without a chunk to send back, and with one.
   std::vector<Writer> writers_;
   std::vector<Reader> readers_;

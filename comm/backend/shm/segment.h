@@ -40,25 +40,26 @@ struct alignas(kFlagSpacing) Slot {
   CallKey key;
   std::array<std::byte, 32> small_payload;
   std::array<std::byte, kSlotBytes> payload;
-  CallDetails details;
 };
 static_assert(offsetof(Slot, payload) == kCacheLineBytes);
 
 struct RankState {
   std::array<Slot, 2> slots;  // Written by every rank in turn.
-  Flag staged;                // Rounds whose stage this rank has filled.
-  Flag reduced;               // Rounds in which it has written its sums into its peers' stages.
-  Flag released;              // Calls in which it is done with its peers' bucket memory.
-  Flag sleeps;                // Odd while it sleeps.
-  Flag finished;              // Collectives that it has completed.
-  Flag started;               // Collectives that it has started, as of its last health check.
-  Flag heartbeat;             // Its health checks.
-  Flag closed;                // 1 once it has left.
-  Flag destroyed;             // 1 once it can no longer shrink either.
-  Flag last_vote;             // On a successor. Unlike the others, it is no count.
-  Flag local_extent;          // Where the last of its local allocations so far has ended.
-  Flag out_of_band_bytes;     // Written to its out-of-band buffer, after a failure.
-  Flag reporter;  // In rank 0's block, set once by any rank: 1 + the first rank to fail.
+  // Of the same two barriers. Only a mismatch takes these from their owner's cache.
+  std::array<CallDetails, 2> details;
+  Flag staged;             // Rounds whose stage this rank has filled.
+  Flag reduced;            // Rounds in which it has written its sums into its peers' stages.
+  Flag released;           // Calls in which it is done with its peers' bucket memory.
+  Flag sleeps;             // Odd while it sleeps.
+  Flag finished;           // Collectives that it has completed.
+  Flag started;            // Collectives that it has started, as of its last health check.
+  Flag heartbeat;          // Its health checks.
+  Flag closed;             // 1 once it has left.
+  Flag destroyed;          // 1 once it can no longer shrink either.
+  Flag last_vote;          // On a successor. Unlike the others, it is no count.
+  Flag local_extent;       // Where the last of its local allocations so far has ended.
+  Flag out_of_band_bytes;  // Written to its out-of-band buffer, after a failure.
+  Flag reporter;           // In rank 0's block, set once by any rank: 1 + the first rank to fail.
   PeerMemory memory;
   size_t filled_stage_bytes;
   int32_t failure_code;
@@ -76,11 +77,13 @@ struct alignas(kCacheLineBytes) Frame {
 };
 static_assert(sizeof(Frame) == kCacheLineBytes);
 
+enum class ChunkState : uint8_t { kWithOwner, kBusy, kWithReceiver };
+
 // Messages from the block's owner to one peer. Its frames follow it.
 struct Pipe {
   Flag taken;  // Written by the receiver: frames that it is done with.
-  // Set by the owner when it fills a chunk. Released by whoever reads that and does not refill it.
-  alignas(kFlagSpacing) std::array<std::atomic<bool>, kPipeChunks> chunk_is_busy;
+  // Whoever reads a chunk and does not refill it releases it; whoever fills one acquires it.
+  alignas(kFlagSpacing) std::array<std::atomic<ChunkState>, kPipeChunks> chunks;
 };
 
 class Segment {

@@ -13,12 +13,14 @@ class StageWriter {
  public:
   // A piece of a buffer of `whole_bytes`.
   void Write(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
-    choice_.Run(bytes, whole_bytes,
-                [&](kernels::Stores stores) { kernels::CopyWith(stores, target, source, bytes); });
+    const auto copy = [&](kernels::Stores stores) {
+      kernels::CopyWith(stores, target, source, bytes);
+    };
+    choice_.Run(bytes, whole_bytes, copy, /*handed_on=*/target);
   }
 
  private:
-  kernels::StoreChoice choice_{/*streaming_margin=*/0.7F};
+  kernels::StoreChoice choice_{/*streaming_margin=*/0.8F};
 };
 
 }  // namespace fusecomm::shm

@@ -84,7 +84,8 @@ HWY_INLINE size_t ReduceAny(D d, const Reduction& reduction, Sources sources, Ta
     if (at < prefetch_end) {
       for (const std::byte* target : targets) PrefetchForWrite(target + at + kPrefetchAheadBytes);
     }
-    auto value = Tree<T, kOp>(d, sources.data(), sources.size(), at);
+    auto value = sources.size() <= 4 ? SmallTree<T, kOp>(d, sources.data(), sources.size(), at)
+                                     : Tree<T, kOp>(d, sources.data(), sources.size(), at);
     if constexpr (kOp == Op::kSum && hwy::IsFloat<Wide<T>>()) {
       value = reduction.divisor != 1
                   ? hn::Div(value, hn::Set(d, static_cast<Wide<T>>(reduction.divisor)))

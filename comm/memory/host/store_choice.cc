@@ -16,6 +16,14 @@ size_t SettlingBytes(size_t whole_bytes) {
 
 }  // namespace
 
+Duration StoreChoice::TimeToFetch(const volatile std::byte* data, size_t bytes) {
+  const Time start = Now();
+  for (size_t at = 0; at < bytes; at += kCacheLineBytes) {
+    [[maybe_unused]] const std::byte value = data[at];
+  }
+  return Now() - start;
+}
+
 StoreChoice::Record& StoreChoice::RecordOf(size_t whole_bytes) {
   return records_[std::min<size_t>(std::bit_width(whole_bytes >> 15), records_.size() - 1)];
 }

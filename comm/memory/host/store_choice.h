@@ -3,6 +3,7 @@
 // is asked again now and then, since a virtual machine's cores move.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -14,22 +15,25 @@ namespace fusecomm::kernels {
 
 class StoreChoice {
  public:
-  // Streaming slows the next reader, which the writer cannot time. So it must take at most
+  // Streaming slows the next reader, so it must take at most
   // `streaming_margin` of the time of the others, and with 0 it is never tried.
   explicit StoreChoice(float streaming_margin) : streaming_margin_(streaming_margin) {}
 
-  // Calls `write(stores)`, which writes a piece of `bytes` of a buffer of `whole_bytes`.
+  // Calls `write(stores)`, which writes a piece of `bytes` of a buffer of `whole_bytes`. If another
+  // core reads the piece at once, pass it as `handed_on`. The two cores then work side by side, so
+  // streaming costs at least what fetching it from main memory does.
   template <typename Write, typename Clock = Time (*)()>
-  void Run(size_t bytes, size_t whole_bytes, Write write, Clock now = Now) {
+  void Run(size_t bytes, size_t whole_bytes, Write write, const std::byte* handed_on = nullptr,
+           Clock now = Now) {
     if (bytes < kShortestTimed) return write(Stores::kPlain);
     Record& record = RecordOf(whole_bytes);
-    if (record.phase != Phase::kTiming) {
-      write(record.stores);
-      return Note(record, bytes, whole_bytes, {});
-    }
-    const Time start = now();
+    const bool is_timed = record.phase == Phase::kTiming;
+    const Time start = is_timed ? now() : Time();
     write(record.stores);
-    Note(record, bytes, whole_bytes, now() - start);
+    Duration taken = is_timed ? now() - start : Duration();
+    if (is_timed && record.stores == Stores::kStreamed && handed_on != nullptr)
+      taken = std::max(taken, TimeToFetch(handed_on, bytes));
+    Note(record, bytes, whole_bytes, taken);
   }
 
  private:
@@ -50,6 +54,7 @@ class StoreChoice {
     std::array<float, kAllStores.size()> costs{};  // For each byte.
   };
 
+  static Duration TimeToFetch(const volatile std::byte* data, size_t bytes);
   Record& RecordOf(size_t whole_bytes);
   void Note(Record& record, size_t bytes, size_t whole_bytes, Duration taken) const;
   void EndTrial(Record& record) const;

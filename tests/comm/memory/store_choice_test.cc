@@ -25,7 +25,7 @@ double ShareOf(Stores wanted, StoreChoice& choice, size_t whole_bytes, int piece
       hits += stores == wanted ? 1 : 0;
       clock += std::chrono::microseconds(microseconds(stores) + (piece % 11 == 0 ? 4000 : 0));
     };
-    choice.Run(kPiece, whole_bytes, write, [&] { return clock; });
+    choice.Run(kPiece, whole_bytes, write, nullptr, [&] { return clock; });
   }
   return static_cast<double>(hits) / pieces;
 }

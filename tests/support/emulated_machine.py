@@ -1,7 +1,7 @@
-"""An emulated machine with software RoCE, which shows what is right over RDMA but not how fast.
+"""An emulated machine, which shows what is right on hardware that we lack, but not how fast.
 
 It runs Debian's kernel under QEMU, has no network card, and sees this machine's files read-only.
-The device rxe0 is on the interface net0, and net1 is there for a second one.
+The software RoCE device rxe0 is on the interface net0, and net1 is there for a second one.
 """
 
 import os
@@ -66,8 +66,8 @@ def _kernel():
     return CACHE, (CACHE / "ready").read_text()
 
 
-def run(script, seconds):
-    """Whether the bash script succeeds there, and all that it prints."""
+def run(script, seconds, hardware=("-smp", "2", "-m", "4G")):
+    """Whether the bash script succeeds there, and all that it prints. `hardware` is for QEMU."""
     kernel, version = _kernel()
     steps = _output("modprobe", "-d", kernel, "-S", version, "--show-depends", "--all", *MODULES)
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +83,7 @@ def run(script, seconds):
             f"{SET_UP}\nbash -ec {shlex.quote(script)} && echo IT SUCCEEDED\n"
         )
         _output("find . | cpio --quiet --create --format=newc >../initrd", shell=True, cwd=tree)
-        command = ["qemu-system-x86_64", "-cpu", "max", "-smp", "2", "-m", "4G", "-nic", "none"]
+        command = ["qemu-system-x86_64", "-cpu", "max", *hardware, "-nic", "none"]
         command += ["-nographic", "-no-reboot", "-kernel", kernel / f"boot/vmlinuz-{version}"]
         command += ["-initrd", f"{folder}/initrd", "-append", "console=ttyS0 loglevel=1 panic=-1"]
         command += [

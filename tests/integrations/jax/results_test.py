@@ -48,15 +48,18 @@ def test_a_mesh_may_have_only_some_processes():
     assert_clean(run_job(4, program(body)))
 
 
-@pytest.mark.skipif(not PROGRAMS, reason="it needs 17 GiB of memory; set PROGRAMS")
+@pytest.mark.skipif(not PROGRAMS, reason="it needs 9 GiB of memory; set PROGRAMS")
 def test_a_count_may_exceed_32_bits():
     body = """
+    import mmap
     mesh, count = Mesh(np.array(jax.devices()), ("x",)), (1 << 32) + 8
-    def swap():
-        own = jax.lax.full((count,), jax.lax.axis_index("x").astype(np.uint8) + 1)
-        got = jax.lax.ppermute(own, "x", [(0, 1), (1, 0)])
-        return jax.lax.slice(got, [count - 1], [count])
-    got = jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=(), out_specs=P("x")))()
-    assert first(got) == 2 - rank
+    own = np.frombuffer(mmap.mmap(-1, count, mmap.MAP_PRIVATE), np.uint8)  # JAX will not copy it.
+    own[-1] = rank + 1
+    parts = [jax.device_put(own, jax.local_devices()[0])]
+    data = jax.make_array_from_single_device_arrays([2 * count], NamedSharding(mesh, P("x")), parts)
+    swap = lambda x: jax.lax.ppermute(x, "x", [(0, 1), (1, 0)])
+    for function, last in (swap, 2 - rank), (lambda x: jax.lax.psum(x, "x"), 3):
+        run = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("x"), out_specs=P("x")))
+        assert np.asarray(run(data).addressable_data(0))[-1] == last
     """
     assert_clean(run_job(2, program(body)))

@@ -19,7 +19,7 @@ import numpy as np
 
 COLLECTIVES = ["psum", "all_gather", "psum_scatter", "all_to_all", "ppermute"]
 STEPS = ["data_parallel_step", "sharded_step"]
-SECONDS_A_CASE = 0.25
+SECONDS_A_CASE = 0.2
 # With each process bound to its share of the cores, and without. Gloo's better time counts.
 JOBS = [(library, flags) for library in ("gloo", "fusecomm") for flags in ([], ["--no-bind"])]
 jax: Any = importlib.import_module("jax")
@@ -76,7 +76,7 @@ def median_seconds(call: Callable[[], Any], calls: int) -> float:
     return float(utilities.process_allgather(np.median(seconds)).max())
 
 
-def time_case(library: str, coordinator: str, name: str, size: int) -> None:
+def time_cases(library: str, coordinator: str, cases: list[tuple[str, int]]) -> None:
     if library == "fusecomm":
         importlib.import_module("fusecomm.jax").initialize()
     else:
@@ -93,21 +93,22 @@ def time_case(library: str, coordinator: str, name: str, size: int) -> None:
             coordinator_bind_address=coordinator,
         )
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
-    call = training_step(name, mesh) if name in STEPS else collective(name, size, mesh)
-    calls = min(max(int(SECONDS_A_CASE / median_seconds(call, 5)), 10), 5000)
-    seconds = median_seconds(call, calls)
+    seconds = []
+    for name, size in cases:
+        call = training_step(name, mesh) if name in STEPS else collective(name, size, mesh)
+        calls = min(max(int(SECONDS_A_CASE / median_seconds(call, 3)), 5), 5000)
+        seconds.append(median_seconds(call, calls))
     if jax.process_index() == 0:
-        os.write(1, f"\ntimed {seconds}\n".encode())
+        os.write(1, f"\ntimed {json.dumps(seconds)}\n".encode())
 
 
-def run_case(processes: int, library: str, flags: list[str], name: str, size: int) -> float:
-    """In a job of its own, since small calls shrink Gloo's socket buffers for later large ones."""
+def run_job(processes: int, library: str, flags: list[str], cases: list[tuple[str, int]]) -> Any:
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    case = json.dumps([library, coordinator, name, size])
     command = ["fusecomm", "run", "-n", str(processes), *flags, "--", sys.executable, __file__]
-    output = subprocess.check_output([*command, "--case", case], text=True)
-    return float(output.split("timed ")[1].split()[0])
+    command += ["--job", json.dumps([library, coordinator, cases])]
+    output = subprocess.check_output(command, text=True)
+    return json.loads(output.split("timed ")[1].splitlines()[0])
 
 
 def main() -> None:
@@ -116,22 +117,27 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bytes", type=int, nargs="+", default=[4 << 10, 1 << 20, 32 << 20])
     parser.add_argument("--cases", nargs="+", choices=COLLECTIVES + STEPS)
-    parser.add_argument("--case", help=argparse.SUPPRESS)
+    parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.case:
-        return time_case(*json.loads(options.case))
+    if options.job:
+        return time_cases(*json.loads(options.job))
 
+    cases = [
+        (name, size)
+        for name in options.cases or COLLECTIVES + STEPS
+        for size in ([4 << 20] if name in STEPS else options.bytes)
+    ]
+    # Small calls shrink Gloo's socket buffers, which would slow later large ones.
+    cases.sort(key=lambda case: -case[1])
+    rounds = [
+        [run_job(options.processes, *job, cases) for job in JOBS] for _ in range(options.rounds)
+    ]
     print("| Case | Bytes | Gloo, us | fusecomm, us | Ratio | Unbound, us | Ratio |")
     print("|---|---|---|---|---|---|---|")
-    for name in options.cases or COLLECTIVES + STEPS:
-        for size in [0] if name in STEPS else options.bytes:
-            rounds = [
-                [run_case(options.processes, *job, name, size) for job in JOBS]
-                for _ in range(options.rounds)
-            ]
-            *gloo, bound, unbound = np.median(rounds, axis=0) * 1e6
-            cells = [f"{each:.0f} | {min(gloo) / each:.1f}x" for each in (bound, unbound)]
-            print(f"| {name} | {size or ''} | {min(gloo):.0f} | {' | '.join(cells)} |", flush=True)
+    for (name, size), times in zip(cases, np.median(rounds, axis=0).T * 1e6, strict=True):
+        gloo = min(times[:2])
+        cells = [f"{ours:.0f} | {gloo / ours:.1f}x" for ours in times[2:]]
+        print(f"| {name} | {size} | {gloo:.0f} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ bundle() {
 # UCX's modules for RDMA, with rdma-core and its drivers, so that a device works with nothing else
 # installed. UCX loads modules from ucx/ beside itself, and a driver registers when it is loaded.
 bundle_rdma() {
-  local module driver file modules=(libuct_ib{,_mlx5,_efa}.so.0) drivers=() symbols=$private/symbols
+  local module driver file modules=(libuct_ib{,_mlx5,_efa}.so.0) drivers=()
   mkdir -p "$private/ucx"
   for module in "${modules[@]}"; do bundle "$module"; done
   for module in "${modules[@]}"; do mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"; done
@@ -53,12 +53,19 @@ bundle_rdma() {
     drivers+=(--add-needed "$(name_of_copy "$driver")")
   done
   patchelf "${drivers[@]}" "$private/ucx/libuct_ib.so.0"
-  # An MPI or NCCL may have loaded the machine's rdma-core, and halves of the two must not meet.
-  nm -D --defined-only --without-symbol-versions "$private"/libfusecomm_{ibverbs,mlx?,efa,mana,hns,ionic}.so.* |
-    awk '$2 ~ /^[TDBR]$/ { print $3, "fusecomm_" $3 }' | sort -u >"$symbols"
-  for file in "$private"/ucx/* $(grep -l libfusecomm_ibverbs "$private"/libfusecomm_*); do
-    patchelf --rename-dynamic-symbols "$symbols" "$file"
+}
+
+# A host program may have its own UCX, rdma-core or libnl, or just a name of theirs, such as
+# ini_parse. Halves of the two must not meet. UCX finds a module's initialiser by its name.
+rename_network_symbols() {
+  local file symbols=$private/symbols libraries=("$private"/ucx/*)
+  for file in "$private"/libfusecomm_*; do
+    [[ ${file##*/} =~ ^libfusecomm_(absl_|hwy|icu) ]] || libraries+=("$file")
   done
+  nm -D --defined-only --without-symbol-versions "${libraries[@]}" |
+    awk '$2 ~ /^[TDBR]$/ && $3 !~ /^(_init|_fini|ucs_module_global_init)$/ { print $3, "fusecomm_" $3 }' |
+    sort -u >"$symbols"
+  for file in "${libraries[@]}"; do patchelf --rename-dynamic-symbols "$symbols" "$file"; done
   rm "$symbols"
 }
 
@@ -100,6 +107,7 @@ patchelf --add-needed libfusecomm.so.0 "$private/mpi/libfusecomm_mpi.so"
 patchelf --set-rpath "\$ORIGIN/../.." "$private/mpi/libfusecomm_mpi.so"
 bundle libucp.so.0 # For machines without a UCX of their own.
 bundle_rdma
+rename_network_symbols
 ln -sf "libfusecomm.so.$version" "$target/lib/libfusecomm.so.0"
 ln -sf libfusecomm.so.0 "$target/lib/libfusecomm.so"
 cp -RL "$root/capi/include/." "$target/include"

@@ -29,9 +29,9 @@ def describe_abi(tree):
     ]
     for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text):
         for field in map(str.strip, body.split(";")[:-1]):
-            name = re.search(r"\(\*(\w+)\)|(\w+)$", field)
+            name = re.search(r"\(\*(\w+)\)|(\w+)(?:\[\d+\])?$", field)
             member = name[1] or name[2]
-            if member != "reserved":
+            if member not in ("reserved", "unused"):
                 prints.append(f'printf("{struct} +%zu: {field}\\n", offsetof({struct}, {member}));')
         if "struct_size" not in body:
             prints.append(f'printf("{struct}: %zu bytes\\n", sizeof({struct}));')
@@ -98,6 +98,18 @@ def test_bundled_libraries_neither_offer_their_symbols_nor_take_the_hosts(tree):
     ]
     theirs = [name for name in names if re.search("absl|Absl|hwy", name) and not name.endswith(":")]
     assert theirs and [name for name in theirs if not name.startswith("fusecomm_")] == []
+
+
+def test_the_bundled_ucx_works_in_a_host_that_has_its_names(tree, tmp_path):
+    names = ["ini_parse_file", "ucs_config_parser_fill_opts", "uct_md_open", "ucp_config_read"]
+    stubs = [f"void {name}(void) {{ __builtin_trap(); }}" for name in [*names, "ucp_init_version"]]
+    (tmp_path / "host.c").write_text("\n".join(stubs))
+    lib = tree / "lib"
+    flags = ["-rdynamic", f"-I{tree}/include", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lfusecomm"]
+    output("cc", EXAMPLE, "host.c", *flags, cwd=tmp_path)
+    bundled = f"FUSECOMM_UCX_LIBRARY={lib}/fusecomm/libfusecomm_ucp.so.0"
+    run = [tree / "bin/fusecomm", "run", "-n", "2", "--", tmp_path / "a.out"]
+    output("env", "FUSECOMM_BACKEND=ucx", bundled, *run)
 
 
 @pytest.mark.skipif(not shutil.which("pkg-config"), reason="there is no pkg-config")

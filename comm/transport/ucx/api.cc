@@ -27,7 +27,9 @@ absl::StatusOr<Api> Load() {
   const KeptSignals kept;
   FUSECOMM_ASSIGN_OR_RETURN(SharedLibrary library, OpenLibrary());
   Api api{.path = library.path()};
-#define FUSECOMM_BIND(function) library.Bind(#function, api.function);
+  const bool is_bundled = api.path.ends_with(kBundledName);
+  const std::string prefix = is_bundled ? "fusecomm_" : "";  // As packaging/install.sh gives it.
+#define FUSECOMM_BIND(function) library.Bind((prefix + #function).c_str(), api.function);
   FUSECOMM_UCX_FUNCTIONS(FUSECOMM_BIND)
 #undef FUSECOMM_BIND
   FUSECOMM_RETURN_IF_ERROR(library.status());
@@ -45,7 +47,7 @@ absl::StatusOr<Api> Load() {
   if (!UserSetting("UCX_LOG_LEVEL")) api.ucs_log_push_handler(KeepNotice);
   std::vector<std::pair<const char*, const char*>> settings = {{"LOG_FILE", "stderr"}};
   // It would look for other modules where it was built, and those would load a second UCX.
-  if (api.path.ends_with(kBundledName)) settings.emplace_back("MODULES", "ib,mlx5,efa");
+  if (is_bundled) settings.emplace_back("MODULES", "ib,mlx5,efa");
   for (const auto& [name, value] : settings) {
     if (UserSetting(absl::StrCat("UCX_", name))) continue;
     FUSECOMM_RETURN_IF_ERROR(

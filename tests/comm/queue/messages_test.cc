@@ -4,6 +4,7 @@
 #include <fstream>
 #include <numeric>
 // Send and recv.
+#include <list>
 #include <random>
 
 #include "comm/os/peer_memory.h"
@@ -121,6 +122,31 @@ TEST_CASE("a large head-to-head exchange completes") {
     EXPECT_OK(fusecomm_wait(recv));
     EXPECT(theirs == RandomElements(DType::kUint8, own.size(), 1 - self.rank));
     EXPECT_OK(fusecomm_send_recv(self.comm(), nullptr, 0, nullptr, nullptr));
+  });
+}
+
+TEST_CASE("long messages of any lengths cross each other in all directions") {
+  RunRanks(World(GENERATE("aa", "aaa")), [](Rank& self) {
+    std::mt19937 random(self.size);
+    for (int round = 0; round < 40; ++round) {
+      std::list<Bytes> sent;
+      std::list<std::pair<Bytes, Bytes>> got_and_wanted;
+      std::vector<fusecomm_request*> requests;
+      for (int message = 0; message < 5; ++message) {
+        const int sender = static_cast<int>(random() % self.size);
+        const int receiver = static_cast<int>(random() % self.size);
+        const size_t bytes = 30'000 + random() % (random() % 3 == 0 ? 900'000 : 90'000);
+        const auto contents = [&] { return RandomElements(DType::kUint8, bytes, bytes); };
+        if (sender == self.rank)
+          requests.push_back(Send(self, sent.emplace_back(contents()), receiver, 0));
+        if (receiver == self.rank) {
+          Bytes& got = got_and_wanted.emplace_back(Bytes(bytes), contents()).first;
+          requests.push_back(Recv(self, got, sender, 0));
+        }
+      }
+      EXPECT_OK(fusecomm_wait_all(requests.data(), requests.size()));
+      for (const auto& [got, wanted] : got_and_wanted) EXPECT((got == wanted));
+    }
   });
 }
 

@@ -5,6 +5,7 @@
 #include <inja/inja.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "tools/commands/axis.h"
 
 extern "C" const char fusecomm_embedded_pipeline_page[];  // NOLINT
 
@@ -17,13 +18,6 @@ using namespace pipeline;
 constexpr int64_t kMostDrawnSteps = 20'000;
 constexpr int kMostPoints = 12;
 constexpr std::array kHues = {210, 140, 140, 45};  // By Phase, as in the page's legend.
-
-// 1, 2 or 5 times a power of ten, that cuts `length` into about `count` pieces.
-double TickOf(double length, int count) {
-  const double rough = std::max(length, 1e-9) / count;
-  const double power = std::pow(10, std::floor(std::log10(rough)));
-  return power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
-}
 
 json TimelineOf(const Program& program, const Costs& ms) {
   const Timeline timeline = Simulate(program, ms).value();

@@ -155,8 +155,8 @@ absl::StatusOr<DType> ParseDType(std::string_view text) {
       "u16 <u2",
       "u32 <u4",
       "u64 <u8",
-      "f8_e4m3 float8_e4m3 fp8_e4m3",
-      "f8_e5m2 fp8_e5m2",
+      "f8_e4m3 f8e4m3 float8_e4m3 fp8_e4m3",
+      "f8_e5m2 f8e5m2 fp8_e5m2",
       "c64 cfloat <c8",
       "c128 cdouble <c16"};
   const std::string bare = absl::StrReplaceAll(Normalised(text), {{"<class", ""},

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "comm/core/numbers.h"
 #include "comm/core/text.h"
 #include "comm/memory/cuda/gpu.h"
 #include "comm/os/machine.h"
@@ -47,9 +46,17 @@ std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fus
     return std::static_pointer_cast<std::byte>(
         std::shared_ptr<void>(cpp::Allocate(comm, bytes, memory)));
   }
-  void* data = std::aligned_alloc(kCacheLineBytes, RoundUp(bytes + 1, kCacheLineBytes));
+  void* data = std::malloc(bytes + 1);
   if (data == nullptr) throw std::bad_alloc();
   return {static_cast<std::byte*>(data), [](std::byte* owned) { std::free(owned); }};
+}
+
+std::shared_ptr<std::byte> AllocateBufferAt(size_t offset, fusecomm_comm* comm, size_t bytes,
+                                            fusecomm_memory memory, bool bucket) {
+  const std::shared_ptr<std::byte> whole =
+      AllocateBuffer(comm, kBenchPageBytes + offset + bytes, memory, bucket);
+  const size_t to_page = -reinterpret_cast<uintptr_t>(whole.get()) % kBenchPageBytes;
+  return {whole, whole.get() + to_page + offset};
 }
 
 void RequireHostMemory(size_t bytes, int local_ranks) {

@@ -18,10 +18,18 @@ void WriteMemory(fusecomm_memory memory, std::byte* target, const std::byte* hos
 // The same bytes on the host: `source` itself, or a copy that lasts until the next call.
 const std::byte* ReadMemory(fusecomm_memory memory, const std::byte* source, size_t bytes);
 
-// Ordinary host memory, unless `bucket` or on a device: then from fusecomm_alloc, which is
+// malloc's memory, unless `bucket` or on a device: then from fusecomm_alloc, which is
 // collective.
 std::shared_ptr<std::byte> AllocateBuffer(fusecomm_comm* comm, size_t bytes, fusecomm_memory memory,
                                           bool bucket);
+
+inline constexpr size_t kBenchPageBytes = 4096;
+// Where glibc's malloc, and so NumPy, puts a large buffer.
+inline constexpr size_t kMallocOffset = 16;
+
+// The same, starting `offset` bytes after the start of a page.
+std::shared_ptr<std::byte> AllocateBufferAt(size_t offset, fusecomm_comm* comm, size_t bytes,
+                                            fusecomm_memory memory, bool bucket);
 
 // Throws if `bytes` for each of `local_ranks` do not fit in this machine's memory.
 void RequireHostMemory(size_t bytes, int local_ranks);

@@ -92,11 +92,15 @@ CollectiveCase ReduceScatter(const Setting& s, size_t count) {
   return test_case;
 }
 
+template <bool kEven>
 CollectiveCase Scatter(const Setting& s, size_t count) {
-  CollectiveCase test_case = Scattering(s, Parts(s, count, true), s.root);
+  const Counts parts = Parts(s, count, kEven);
+  CollectiveCase test_case = Scattering(s, parts, s.root);
   test_case.has_root = true;
   test_case.call = [=](const void* in, void* out, fusecomm_request** request) {
-    return fusecomm_scatter(s.comm, in, out, count / s.size, s.dtype, s.root, s.options, request);
+    return kEven ? fusecomm_scatter(s.comm, in, out, parts[0], s.dtype, s.root, s.options, request)
+                 : fusecomm_scatterv(s.comm, in, parts.data(), out, parts[s.rank], s.dtype, s.root,
+                                     s.options, request);
   };
   return test_case;
 }
@@ -122,11 +126,15 @@ CollectiveCase AllGather(const Setting& s, size_t count) {
   return test_case;
 }
 
+template <bool kEven>
 CollectiveCase Gather(const Setting& s, size_t count) {
-  CollectiveCase test_case = Gathering(s, Parts(s, count, true), s.rank == s.root);
+  const Counts parts = Parts(s, count, kEven);
+  CollectiveCase test_case = Gathering(s, parts, s.rank == s.root);
   test_case.has_root = true;
   test_case.call = [=](const void* in, void* out, fusecomm_request** request) {
-    return fusecomm_gather(s.comm, in, out, count / s.size, s.dtype, s.root, s.options, request);
+    return kEven ? fusecomm_gather(s.comm, in, out, parts[0], s.dtype, s.root, s.options, request)
+                 : fusecomm_gatherv(s.comm, in, parts[s.rank], out, parts.data(), s.dtype, s.root,
+                                    s.options, request);
   };
   return test_case;
 }
@@ -163,6 +171,42 @@ CollectiveCase SendRecv(const Setting& s, size_t count) {
   return test_case;
 }
 
+// Rank 0 sends `window` messages at once, and then rank 1 replies with `reply_count` elements.
+CollectiveCase RoundTrip(const Setting& s, size_t count, int window, size_t reply_count) {
+  const int peer = 1 - s.rank;
+  CollectiveCase test_case = Whole(count);
+  test_case.in_place.reset();
+  test_case.is_round_trip = true;
+  test_case.expected = {{0, s.rank == 0 ? reply_count : count, peer, 0}};
+  test_case.call = [=, messages = std::vector<fusecomm_message>(window)](
+                       const void* in, void* out, fusecomm_request** request) mutable {
+    if (request != nullptr) *request = nullptr;
+    const auto message = [&](int sender, size_t length) {
+      const bool sends = s.rank == sender;
+      return fusecomm_message{sends, peer, 0, sends ? const_cast<void*>(in) : out, length, s.dtype};
+    };
+    std::ranges::fill(messages, message(0, count));
+    const fusecomm_message reply = message(1, reply_count);
+    const fusecomm_status status =
+        fusecomm_send_recv(s.comm, messages.data(), messages.size(), s.options, nullptr);
+    return status != FUSECOMM_OK ? status
+                                 : fusecomm_send_recv(s.comm, &reply, 1, s.options, nullptr);
+  };
+  return test_case;
+}
+
+CollectiveCase Latency(const Setting& s, size_t count) {
+  CollectiveCase test_case = RoundTrip(s, count, 1, count);
+  test_case.transfers = 2;
+  return test_case;
+}
+
+CollectiveCase Bandwidth(const Setting& s, size_t count) {
+  CollectiveCase test_case = RoundTrip(s, count, s.window, std::min<size_t>(count, 1));
+  test_case.transfers = s.window;
+  return test_case;
+}
+
 CollectiveCase Barrier(const Setting& s, size_t /*count*/) {
   return {.call = [=](const void*, void*, fusecomm_request** request) {
     return fusecomm_barrier(s.comm, s.options, request);
@@ -177,22 +221,39 @@ constexpr auto kExercises = std::to_array<std::pair<std::string_view, CaseMaker>
     {"all_gatherv", AllGather<false>},
     {"broadcast", Broadcast},
     {"reduce", Reduce},
-    {"gather", Gather},
-    {"scatter", Scatter},
+    {"gather", Gather<true>},
+    {"gatherv", Gather<false>},
+    {"scatter", Scatter<true>},
+    {"scatterv", Scatter<false>},
     {"alltoall", AllToAll<true>},
     {"alltoallv", AllToAll<false>},
     {"sendrecv", SendRecv},
     {"barrier", Barrier},
+    {"latency", Latency},
+    {"bandwidth", Bandwidth},
 });
 
 }  // namespace
 
-CaseMaker FindCollectiveCase(std::string_view name) {
+std::string_view UsualName(std::string_view name) {
   const auto plain = [](std::string_view text) {
-    return absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"_perf", ""}, {"-", ""}, {"_", ""}});
+    return absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"_perf", ""},
+                                                             {"osu_", ""},
+                                                             {"osu_bw", "bandwidth"},
+                                                             {"bcast", "broadcast"},
+                                                             {"-", ""},
+                                                             {"_", ""}});
   };
   for (const auto& [known, maker] : kExercises) {
-    if (plain(known) == plain(name)) return maker;
+    if (plain(known) == plain(name)) return known;
+  }
+  return {};
+}
+
+CaseMaker FindCollectiveCase(std::string_view name) {
+  const std::string_view usual = UsualName(name);
+  for (const auto& [known, maker] : kExercises) {
+    if (known == usual) return maker;
   }
   return nullptr;
 }

@@ -19,6 +19,7 @@ struct CaseSetting {
   fusecomm_dtype dtype;
   fusecomm_op op;
   const fusecomm_call_options* options;
+  int window;  // Messages in flight in the test of bandwidth.
 };
 
 // Counts and offsets are in elements.
@@ -36,6 +37,9 @@ struct CollectiveCase {
   double bus_factor = 1;   // Bus bandwidth over algorithm bandwidth.
   bool reduces = false;
   bool has_root = false;
+  // Between two ranks. Its call blocks, gives no request, and counts as `transfers` calls.
+  bool is_round_trip = false;
+  int transfers = 1;
   size_t in_count = 0;
   size_t out_count = 0;
   // Where `in` and `out` lie in one buffer when it works in place, if it can.
@@ -47,8 +51,11 @@ struct CollectiveCase {
 // Makes the case for about `count` elements in the whole buffer.
 using CaseMaker = CollectiveCase (*)(const CaseSetting& setting, size_t count);
 
-// Named as in nccl-tests; case, "-" and "_" do not matter. Null for an unknown name.
+// Named as in nccl-tests or the OSU benchmarks; case, "-" and "_" do not matter. Null for an
+// unknown name.
 CaseMaker FindCollectiveCase(std::string_view name);
+// Our spelling of such a name, or nothing.
+std::string_view UsualName(std::string_view name);
 std::string CollectiveNames();
 
 }  // namespace fusecomm::tools

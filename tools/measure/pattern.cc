@@ -20,7 +20,8 @@ int64_t ValueAt(DType dtype, Op op, int rank, size_t index) {
   if (op == Op::kProd)
     return int64_t{noise % 2 == 0 ? 1 : -1} * (rank < 4 && noise % 3 == 0 ? 2 : 1);
   const auto value = static_cast<int64_t>(noise % (2 * kLargestValue + 1));
-  return dtype == DType::kUint8 ? value : value - kLargestValue;
+  const bool is_unsigned = dtype == DType::kUint8 || dtype >= DType::kUint16;
+  return is_unsigned ? value : value - kLargestValue;
 }
 
 int64_t Combine(Op op, int64_t left, int64_t right) {

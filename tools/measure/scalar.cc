@@ -72,7 +72,15 @@ double LoadScalar(DType dtype, const std::byte* element) {
     case DType::kInt8:
       return Read<int8_t>(element);
     case DType::kUint8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
       return Read<uint8_t>(element);
+    case DType::kUint16:
+      return Read<uint16_t>(element);
+    case DType::kUint32:
+      return Read<uint32_t>(element);
+    case DType::kUint64:
+      return static_cast<double>(Read<uint64_t>(element));
     case DType::kInt16:
       return Read<int16_t>(element);
     case DType::kInt32:

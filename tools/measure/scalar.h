@@ -7,7 +7,8 @@
 
 namespace fusecomm::tools {
 
-// For reducible types. Floats round to nearest even, and integers wrap.
+// For real numbers. Floats round to nearest even, and integers wrap. An 8-bit float, which is only
+// ever moved, counts as a byte.
 void StoreScalar(DType dtype, double value, std::byte* element);
 double LoadScalar(DType dtype, const std::byte* element);
 // What storing and loading gives.

@@ -50,40 +50,6 @@ def test_doctor_says_where_the_key_comes_from_and_warns_of_what_is_unsafe(tmp_pa
     assert "FUSECOMM_ENCRYPT" in report("doctor", env={"FUSECOMM_ENCRYPT": "off"})["warnings"][0]
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp"])
-@pytest.mark.parametrize(
-    "collective",
-    [
-        "all_reduce",
-        "reduce_scatter",
-        "reduce_scatterv",
-        "all_gather",
-        "all_gatherv",
-        "broadcast",
-        "reduce",
-        "gather",
-        "scatter",
-        "alltoall",
-        "alltoallv",
-        "sendrecv",
-        "barrier",
-    ],
-)
-def test_bench_checks_every_collective(collective, backend):
-    result = report(
-        f"bench {collective} --ranks 3 -b 96 -e 1M -f 32 -n 2", env={"FUSECOMM_BACKEND": backend}
-    )
-    assert result["backend"] == backend
-    assert [row["wrong"] for row in result["rows"]] == [0] * (1 if collective == "barrier" else 3)
-
-
-def test_bench_prints_the_columns_of_nccl_tests():
-    lines = run("bench all_reduce --ranks 2 -b 1K -e 1K -d all -o all -n 1").stdout.splitlines()
-    rows = [line.split() for line in lines if not line.startswith("#")]
-    assert rows[0][:5] == ["1024", "256", "float32", "sum", "-1"] and len(rows) == 4 * 5 + 5 * 8
-    assert {(row[8], row[12]) for row in rows} == {("0", "0")}
-
-
 def test_grid_and_batch():
     grid = report("grid --tp 2 --dp 4 --pp 2 --sharding 2")
     assert (grid["dp"][0], grid["sharding"][0], grid["pp"][0]) == ([0, 2, 4, 6], [0, 2], [0, 8])
@@ -144,7 +110,6 @@ def test_predictions_are_labelled_a_model():
         ("sync --model llama3-8b --ranks 200", "TiB of memory"),
         ("sync --model resnet50 --ranks 3 --sharding 2", "does not divide"),
         ("sync --model resnet50", "--ranks"),
-        ("bench all_reduce --ranks 2 -b 2M -e 1M", "larger"),
         ("grid --tp 2 --dp 3 --pp 1 --sharding 2", "sharding 2"),
         ("batch --dp 8 --global-batch 100 --micro-batch 4", "96 or 128"),
         ("pipeline --stages 4 --micro-batches 9 --chunks 3 --contiguous 1", "would deadlock"),

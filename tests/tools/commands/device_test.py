@@ -24,6 +24,18 @@ def test_sync_and_bench_on_a_device(small_model, flags):
     assert [row["wrong"] for row in rows] == [0] * 4
 
 
+@pytest.mark.parametrize(
+    "test",
+    ["all_gather -m 2 -u 1 --overlap", "gatherv -z 3", "latency -z 2", "bandwidth -W 3 -C 1"],
+)
+def test_bench_gives_percentiles_on_a_device_only_when_asked(test):
+    bench = f"bench {test} -g 2 --device cuda -b 1K -e 1K -n 3"
+    (row,) = report(f"{bench} --percentiles", env=ON_DOUBLES)["rows"]
+    assert row["wrong"] == 0 and 0 < row["median_us"] <= row["p99_us"]
+    (row,) = report(bench, env=ON_DOUBLES)["rows"]
+    assert row["wrong"] == 0 and (row["median_us"] is None) == ("-z" not in test)
+
+
 def test_doctor_loads_the_kernels():
     assert report("doctor", env=ON_DOUBLES)["backends"]["nccl"]["available"]
     nccl = report("doctor", env=ON_DOUBLES | {"DOUBLES_CUDA_VERSION": "12010"})["backends"]["nccl"]

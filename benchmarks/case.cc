@@ -74,7 +74,8 @@ Case Case::Parse(const std::string& text) {
 
 size_t Case::bytes() const { return std::reduce(sizes.begin(), sizes.end()); }
 
-size_t Case::input_bytes(int ranks) const {
+size_t Case::input_bytes(int rank, int ranks) const {
+  if (rank != 0 && (name == "broadcast" || name == "send" || name.starts_with("scatter"))) return 0;
   const bool gathers = name.starts_with("gather") || name.starts_with("all_gather");
   return gathers ? bytes() / ranks : bytes();
 }

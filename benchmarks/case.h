@@ -32,7 +32,7 @@ struct Case {
 
   size_t element_bytes() const { return dtype == "float32" ? 4 : 2; }
   size_t bytes() const;
-  size_t input_bytes(int ranks) const;
+  size_t input_bytes(int rank, int ranks) const;
 };
 
 // Writes floats that differ by rank and by position.

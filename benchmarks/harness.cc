@@ -96,7 +96,7 @@ class Harness {
     if (timed.in_place) out = in;
     const std::function<void()> call = library_.Prepare(timed, in, out);
     const std::span floats(reinterpret_cast<float*>(in),
-                           timed.input_bytes(library_.size()) / sizeof(float));
+                           timed.input_bytes(library_.rank(), library_.size()) / sizeof(float));
     // The allocation may hold the right result of an earlier case.
     Rewrite({reinterpret_cast<float*>(out), timed.bytes() / sizeof(float)});
     WriteTestInput(floats, library_.rank());

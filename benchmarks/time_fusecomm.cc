@@ -73,6 +73,14 @@ class Fusecomm final : public Library {
     if (name == "scatter")
       return checked(
           [=] { return fusecomm_scatter(comm, in, out, part, dtype, 0, nullptr, nullptr); });
+    if (name == "gatherv")
+      return checked([=] {
+        return fusecomm_gatherv(comm, in, part, out, parts.data(), dtype, 0, nullptr, nullptr);
+      });
+    if (name == "scatterv")
+      return checked([=] {
+        return fusecomm_scatterv(comm, in, parts.data(), out, part, dtype, 0, nullptr, nullptr);
+      });
     if (name == "alltoall")
       return checked(
           [=] { return fusecomm_alltoall(comm, in, out, part, dtype, nullptr, nullptr); });

@@ -121,7 +121,13 @@ INTEL_SHARED_HEAP = {
     "I_MPI_SHM_HEAP_VSIZE": "1024",
     "LD_PRELOAD": "{prefix}/lib/libmpi_shm_heap_proxy.so",
 }
-INTEL_TCP = {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp", "FI_PROVIDER_PATH": "{prefix}/lib"}
+INTEL_TCP = {
+    "I_MPI_FABRICS": "ofi",
+    "I_MPI_COLL_INTRANODE": "pt2pt",  # Or small collectives still go through shared memory.
+    "FI_PROVIDER": "tcp",
+    "FI_PROVIDER_PATH": "{prefix}/lib",
+    "LD_LIBRARY_PATH": "{prefix}/lib",
+}
 OWN_SHARED_MEMORY = {"pml": "ob1", "btl": "sm,self"}
 OWN_TCP = {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": "lo"}
 THROUGH_UCX = {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}

@@ -97,13 +97,9 @@ def _steps(backend: str, seconds: float, models: str, wrappers: str, keeps_heap:
     )
 
 
-def data_parallel(seconds: float) -> dict[str, Any]:
+def data_parallel(seconds: float) -> Any:
     """The wrappers take turns in one process, since the machine's speed drifts."""
-    models, wrappers = "linear,gpt,narrow", "none,ddp-views,fused"
-    return {
-        heap: _steps("fusecomm", seconds / 10, models, wrappers, keeps_heap=heap == "kept")
-        for heap in ("default", "kept")
-    }
+    return _steps("fusecomm", seconds / 5, "linear,gpt,narrow", "none,ddp-views,fused", True)
 
 
 def unchanged(_: float) -> dict[str, Any]:
@@ -111,7 +107,9 @@ def unchanged(_: float) -> dict[str, Any]:
     steps: dict[str, Any] = defaultdict(dict)
     for wrapper, backend in product(("ddp", "ddp-views", "fsdp2"), ("gloo", "fusecomm")):
         steps[wrapper][backend] = _steps(backend, 1, "linear", wrapper, False)["linear"][wrapper]
-    return {"bare": _steps("fusecomm", 1, "linear", "none", True)["linear"]["none"], **steps}
+    for wrapper, keeps_heap in (("fused", False), ("none", True)):
+        steps |= _steps("fusecomm", 1, "linear", wrapper, keeps_heap)["linear"]
+    return steps
 
 
 def llama(seconds: float) -> dict[str, Any]:
@@ -170,7 +168,7 @@ def scale(seconds: float) -> dict[str, list[float]]:
 
 # Each with the seconds that it may take, or that it takes if its work is fixed.
 JOBS: dict[str, tuple[Callable[[float], Any], int]] = {
-    "data_parallel": (data_parallel, 45),
+    "data_parallel": (data_parallel, 30),
     "unchanged": (unchanged, 45),
     "llama": (llama, 40),
     "fusion": (fusion, 10),

@@ -81,6 +81,6 @@ def delayed_link(_: float) -> dict[str, Any]:
             (ROOT / "tests/data/models/resnet50.tsv").read_text().splitlines(True)[:73]
         )
         table.flush()
-        sync = f"sync --tensors {table.name} --backward-ms 300 --steps 3"
+        sync = f"sync --tensors {table.name} --backward-ms 300 --steps 2"
         unfused = _across(hosts, sync)["unfused"]
         return {"unfused": unfused, "sweep": _across(hosts, f"{sync} --sweep")["sweep"]}

@@ -15,6 +15,8 @@ from measure.suites import Suite
 from samples import Programs, barrier_for, hopeless, missing, usual_barrier
 
 MOST_ROUNDS = 25
+# A process can be lucky or not in where its pages lie, so none gives all the samples of a long run.
+SECONDS_BETWEEN_RESTARTS = 30
 
 
 @dataclass
@@ -44,8 +46,12 @@ class _Turns(contextlib.ExitStack):
         }
         self._suite, self._shuffler, self._barrier = suite, random.Random(0), 0.0
         self._running: dict[str, Running] = {}
+        self._started = time.monotonic()
 
     def take_round(self, comparison: _Comparison) -> None:
+        if time.monotonic() > self._started + SECONDS_BETWEEN_RESTARTS:
+            self.close()
+            self._running, self._started = {}, time.monotonic()
         start = time.monotonic()
         left_out = {row: hopeless(self.programs, row, self._barrier) for row in comparison.rows}
         turns = [(row, each) for row in comparison.rows for each in self._suite.programs]

@@ -68,17 +68,16 @@ def torch_pipeline(data: dict[str, Any]) -> str:
 def data_parallel(data: dict[str, Any]) -> str:
     titles = {"linear": "Linear layers", "gpt": "GPT", "narrow": "Narrow GPT"}
     rows, shares = [], {}
-    for heap, models in data.items():
-        for model, steps in models.items():
-            title = titles[model] + (", heap kept" if heap == "kept" else "")
-            ddp, own = (
-                [wrapped - bare for wrapped, bare in zip(steps[key], steps["none"], strict=True)]
-                for key in ("ddp-views", "fused")
-            )
-            if min(median(ddp), median(own)) > 0:
-                shares[title] = median(own) / median(ddp)
-            share = f"**{shares[title]:.0%}**" if title in shares else "lost in noise"
-            rows.append([title, cell(steps["none"]), cell(ddp), cell(own), share])
+    for model, steps in data.items():
+        title = titles[model]
+        ddp, own = (
+            [wrapped - bare for wrapped, bare in zip(steps[key], steps["none"], strict=True)]
+            for key in ("ddp-views", "fused")
+        )
+        if min(median(ddp), median(own)) > 0:
+            shares[title] = median(own) / median(ddp)
+        share = f"**{shares[title]:.0%}**" if title in shares else "lost in noise"
+        rows.append([title, cell(steps["none"]), cell(ddp), cell(own), share])
     header = ["ms", "Bare step", "DDP with bucket views adds", "`DataParallel` adds", "Share"]
     if not shares:
         return table(header, rows)
@@ -91,14 +90,16 @@ def data_parallel(data: dict[str, Any]) -> str:
 
 def unchanged(data: dict[str, Any]) -> str:
     titles = {"ddp": "DDP", "ddp-views": "DDP with bucket views", "fsdp2": "FSDP2"}
+
+    def added(steps: list[float]) -> list[float]:
+        return [step - median(data["none"]) for step in steps]
+
     rows = []
     for wrapper, title in titles.items():
-        gloo, own = (
-            [step - median(data["bare"]) for step in data[wrapper][backend]]
-            for backend in ("gloo", "fusecomm")
-        )
+        gloo, own = added(data[wrapper]["gloo"]), added(data[wrapper]["fusecomm"])
         speedup = ratio(median(gloo) / median(own)) if median(own) > 0 else "lost in noise"
         rows.append([title, cell(gloo), cell(own), speedup])
+    rows.append(["`DataParallel`", "", cell(added(data["fused"]))])
     return table(["Added to a step, ms", "Gloo", "fusecomm", "Speed-up"], rows)
 
 

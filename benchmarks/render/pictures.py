@@ -1,5 +1,6 @@
 """The pictures, each from one table's data."""
 
+from math import nan
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -21,14 +22,22 @@ def all_reduce(data: dict[str, Any]) -> Figure:
         if calls.names(LIMIT):
             axes.plot(sizes, list(map(calls.limit, rows)), "k:", label="Bare loop")
         for name in peers:
-            speeds = [calls.speedup(name, row) for row in rows]
+            # There is a gap where a peer was timed only while the cores lay otherwise.
+            speeds = [
+                calls.speedup(name, row) if calls.usual_times(name, row) else nan for row in rows
+            ]
             axes.plot(sizes, speeds, label=name, linewidth=1.1)
         axes.set(xscale="log", title=group)
         axes.set_xticks(sizes, [calls.labels[row] for row in rows], rotation=45, ha="right")
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     panels[0].set(ylim=(0, None), ylabel="Speed of all-reduce relative to the best peer")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(),
+        loc="outside right center",
+        frameon=False,
+        handlelength=4,
+    )
     return figure
 
 

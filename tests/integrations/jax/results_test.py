@@ -43,6 +43,7 @@ def test_a_mesh_may_have_only_some_processes():
         assert first(psum([0, 1])) == 3
     assert first(psum([0, 1, 2, 3])) == 10
     if rank > 0:
+        time.sleep(1)  # Until rank 0 is at its exit.
         assert first(psum([3, 1, 2])) == 9
     """
     assert_clean(run_job(4, program(body)))

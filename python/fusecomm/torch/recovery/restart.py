@@ -42,6 +42,7 @@ def _destroy_process_groups() -> None:
         process_groups.abort_all()
         dist.destroy_process_group()
     _compat.forget_process_groups()
+    _compat.forget_accelerators()
 
 
 class Run:

@@ -1,4 +1,8 @@
-// Divides a host's cores among its ranks.
+// Divides a host's cores among its ranks, so that each rank's memory can be on one NUMA node.
+//
+// Only the CPUs that the launcher may use count. Nodes get ranks in proportion to their cores, with
+// neighbouring ranks together, and a rank has several nodes only if there are fewer ranks than
+// nodes. Within a node a rank has whole cores, unless there are more ranks than cores.
 #pragma once
 
 #include <sys/types.h>
@@ -11,12 +15,11 @@ class CoreShares {
  public:
   explicit CoreShares(int ranks);
 
-  // Every thread of `process`. It does nothing if there are more ranks than cores.
+  // Every thread of `process`. It does nothing if there are more ranks than CPUs.
   void Bind(pid_t process, int local_rank) const;
 
  private:
-  const size_t ranks_;
-  const std::vector<int> cores_;
+  std::vector<std::vector<int>> shares_;  // The CPUs of each rank.
 };
 
 }  // namespace fusecomm::tools

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -190,3 +191,43 @@ def test_a_whole_step_can_be_compiled(sharded):
             for function, *arguments in runs:
                 function(*arguments, batches)
         assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_rank_that_has_joined_gets_a_learning_rate_from_a_numpy_table():
+    @on_ranks(2)
+    def _(rank, size):
+        model, rates = DataParallel(make()), np.linspace(0.1, 0.01, 3)
+        optimizer = optim.SGD(model.parameters())
+        with Join([model]):
+            for step in range(1 + 2 * rank):
+                optimizer.param_groups[0]["lr"] = rates[step]
+                train(model, optimizer, steps=[step])
+        assert optimizer.param_groups[0]["lr"] == rates[-1]
+
+
+@pytest.mark.parametrize("change", ["replace", "thaw", "convert", "transpose", "add"])
+def test_a_parameter_that_changes_after_many_steps_is_followed(change):
+    @on_ranks(2)
+    def _(rank, size):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+        module[0].bias.requires_grad_(False)
+        alone, model = copy.deepcopy(module), DataParallel(module)
+        for step in range(8):
+            for each in (alone, module) if step == 4 else ():
+                if change == "replace":
+                    each[1].weight = nn.Parameter(torch.eye(4))
+                elif change == "thaw":
+                    each[0].bias.requires_grad_(True)
+                elif change == "convert":
+                    each.double()
+                elif change == "transpose":
+                    each[1].weight.data = each[1].weight.data.t()
+                else:
+                    torch.manual_seed(1)
+                    each.append(nn.Linear(4, 4))
+            x = torch.arange(8 * step, 8 * step + 8, dtype=module[1].weight.dtype).view(2, 4).sin()
+            for each, inputs in ((alone, x), (model, x[rank])):
+                each.zero_grad()
+                each(inputs).square().mean().backward()
+            assert_close(*([p.grad for p in each.parameters()] for each in (module, alone)))

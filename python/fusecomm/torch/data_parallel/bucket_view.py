@@ -27,20 +27,22 @@ class BucketView:
         self._map()
 
     def _map(self) -> None:
-        like, self._address, owner = self._like, self._in_bucket, self._owner
+        like, self.address, owner = self._like, self._in_bucket, self._owner
         self._mapping: _C.SecondMapping | None = None
         if self._is_shared and like.numel():
             owner = self._mapping = _C.SecondMapping(self._in_bucket, like.nbytes, owner)
-            self._address = self._mapping.address
+            self.address = self._mapping.address
         with torch.inference_mode(False):
-            flat = tensor_at(self._address, like.numel(), like.dtype, self._device, owner)
+            flat = tensor_at(self.address, like.numel(), like.dtype, self._device, owner)
             # Detached, because PyTorch's own zero_grad refuses gradients that are views.
             self.tensor = flat.as_strided(like.shape, self._strides).data
+        # Some releases count it among the storage's users only while it is held.
+        self._storage = self.tensor.untyped_storage()
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return (
             tensor.layout == torch.strided
-            and tensor.data_ptr() == self._address
+            and tensor.data_ptr() == self.address
             and tensor.stride() == self._strides
         )
 

@@ -43,6 +43,7 @@ class Buckets:
         self.averaged_elsewhere: set[torch.Tensor] = set()
         # Error feedback that waits for a sync, while the last one has been dropped.
         self._residuals: list[tuple[list[State], Collection[str] | None]] = []
+        self._refreshed_for: object = None
         self.refresh()
 
     def release(self) -> None:
@@ -68,6 +69,16 @@ class Buckets:
 
     def refresh(self) -> None:
         """Local. Follows parameters that were unfrozen, added, replaced or converted."""
+        now = self._replicated.forms(), self.averaged_elsewhere
+        if now != self._refreshed_for:
+            self._follow_parameters()
+            self._refreshed_for = now
+            return
+        with _compat.without_subclasses():
+            for gradient in self.gradients.values():
+                gradient.note_given()
+
+    def _follow_parameters(self) -> None:
         current: dict[torch.Tensor, Gradient] = {}
         changed = False
         with _compat.without_subclasses():

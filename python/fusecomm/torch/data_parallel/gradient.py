@@ -8,11 +8,13 @@ import torch
 
 from fusecomm import _C
 from fusecomm.torch import _compat
-from fusecomm.torch.backend import gpu
+from fusecomm.torch.backend import extension, gpu
 from fusecomm.torch.backend.tensors import HALVES, abi_dtype
 from fusecomm.torch.data_parallel.bucket_view import BucketView
 from fusecomm.torch.data_parallel.sparse import Sparsity
 from fusecomm.torch.data_parallel.sync import TensorSync
+
+_native = extension.load()
 
 
 class _Watched(torch.Tensor):
@@ -87,8 +89,10 @@ class Gradient:
         self.comes_last = False  # It may change until backward ends.
         self._given: int | None = None  # The identity of a tensor that the user has put there.
         self._view: BucketView | None = None
+        self._may_be_plain = False
         self._edit_hook: Any = None
         self._was_edited = False  # Before backward last added to it, which hides that.
+        self._is_watched = False  # As it always is while it is local.
         self._precise: torch.Tensor | None = None
         self.sparsity, self._on_arrival = Sparsity(parameter), on_arrival
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._after_accumulating)]
@@ -99,9 +103,7 @@ class Gradient:
 
     @_compat.not_compiled
     def _after_accumulating(self, _: torch.Tensor) -> None:
-        self.sparsity.before_densifying()
         self._on_arrival(self)
-        self.sparsity.note_dense()
 
     def release(self) -> None:
         self.sparsity.release()
@@ -113,11 +115,13 @@ class Gradient:
     # ---- The bucket. ----
 
     def leave_bucket(self) -> None:
-        self._view = None
+        self._view, self._may_be_plain = None, False
         self.__dict__.pop("_sync", None)
 
     def enter_bucket(self, sync: TensorSync, index: int) -> None:
         self._sync, self._index, self._view = sync, index, sync.gradient_view(index)
+        is_ordinary = type(self.parameter) is torch.nn.Parameter and self.parameter.is_cpu
+        self._may_be_plain = is_ordinary and self._view.is_for_users and not self._widens
         if self._precise is not None:
             self._precise = self._view.tensor.copy_(self._precise)
 
@@ -170,11 +174,39 @@ class Gradient:
         self._sync.add(self._index, gradient)
         self.parameter.grad = view.tensor.detach()
 
+    def send_if_plain(self) -> bool:
+        """What send() does for nearly all gradients on the CPU, with few calls of PyTorch."""
+        parameter, view = self.parameter, self._view
+        if (
+            view is None
+            or not self._may_be_plain
+            or self.comes_last
+            or self._given is not None
+            or self.sparsity.is_listing
+            or _compat.has_several_hooks_after_accumulating(parameter)
+        ):
+            return False
+        address = _native.address_to_send(parameter, view.tensor, _compat.USES_WITHOUT_ALIASES)
+        if address == 0:
+            return False
+        if address == view.address:
+            self._sync.native.mark_ready(self._index)
+        else:
+            self._sync.native.add(self._index, address)
+            _native.set_gradient(parameter, view.tensor)
+        return True
+
     def mark_stale(self) -> None:
         self._sync.native.mark_stale(self._index)
 
     def receive(self) -> None:
         assert self._view is not None
+        if (
+            self._may_be_plain
+            and not self.sparsity.is_listing
+            and _native.has_as_gradient(self.parameter, self._view.tensor)
+        ):
+            return self.set_averaged() if self._is_watched else None
         gradient, averaged = self.parameter.grad, self._view.tensor
         is_hidden = not self._view.is_for_users
         if gradient is None:
@@ -191,6 +223,7 @@ class Gradient:
     # ---- Whether it is local, and has been edited. ----
 
     def watch(self) -> None:
+        self._is_watched = True
         gradient: Any = self.parameter.grad
         if type(gradient) in (torch.Tensor, _Watched):
             gradient.__class__, gradient.may_be_scaled = _Watched, self.is_local
@@ -217,7 +250,7 @@ class Gradient:
         return gradient is None or self.is_edited() and not gradient.to_dense().any()
 
     def set_averaged(self) -> None:
-        self.is_local = self._was_edited = False
+        self.is_local = self._was_edited = self._is_watched = False
         if self._edit_hook is not None:
             self._edit_hook.remove()
             self._edit_hook = None

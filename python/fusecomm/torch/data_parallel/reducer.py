@@ -35,6 +35,14 @@ def edited_too_early(gradient: Gradient) -> Exception:
     )
 
 
+def _add_advice(error: Error) -> None:
+    if error.status == "mismatch" and ".module" not in str(error):
+        error.args = (
+            f"{error}. All ranks must train the same parameters, as each forward pass with "
+            "gradients finds them; for one that not all ranks make, call .module instead",
+        )
+
+
 class _Step:
     def __init__(self, is_alive: Callable[[], object]) -> None:
         self.is_alive = is_alive  # False once its backward pass has ended, as by an exception.
@@ -44,6 +52,8 @@ class _Step:
         self.root: int | None = None  # The rank whose buffers count, once the peers are involved.
         self.has_joined = False  # Whether any rank has, under Join.
         self.is_due = False
+        # Once the first gradient has gone, unless each needs the recovery's or the profiler's care.
+        self.sends_directly = False
 
 
 class Reducer:
@@ -103,11 +113,7 @@ class Reducer:
         try:
             self.recovery.run(work, decides_step=decides_step)
         except Error as error:
-            if error.status == "mismatch" and ".module" not in str(error):
-                error.args = (
-                    f"{error}. All ranks must train the same parameters, as each forward pass with "
-                    "gradients finds them; for one that not all ranks make, call .module instead",
-                )
+            _add_advice(error)
             raise
 
     def drop_step(self) -> None:
@@ -226,6 +232,21 @@ class Reducer:
             self._step.is_alive = lambda: False
 
     def on_arrival(self, gradient: Gradient) -> None:
+        step = self._step
+        if step and step.sends_directly and gradient not in step.arrived and step.is_alive():
+            try:
+                step.arrived[gradient] = None
+                if gradient.send_if_plain():
+                    return step.sent.add(gradient)
+                del step.arrived[gradient]
+            except Error as error:
+                _add_advice(error)
+                raise
+        gradient.sparsity.before_densifying()
+        self._take(gradient)
+        gradient.sparsity.note_dense()
+
+    def _take(self, gradient: Gradient) -> None:
         gradient.round_sum()
         is_awaited = self.averages_next_backward or self._is_container and self.is_enabled
         if not self.is_in_step() and is_awaited and not self.is_run_by_pipeline:
@@ -249,6 +270,7 @@ class Reducer:
             self._weigh()
         step.sent.add(gradient)
         gradient.send()
+        step.sends_directly = not (self.recovery.survives or _compat.may_be_profiling())
 
     def _involve_peers(self, step: _Step) -> None:
         if step.root is None:
@@ -290,10 +312,11 @@ class Reducer:
         sync = self.buckets.ensure_sync(self.comm)
         if not step.sent:
             self._weigh()
-        on_time = (each for each in step.arrived if not each.comes_last)
-        for gradient in dict.fromkeys([*on_time, *reversed(self.buckets.gradients.values())]):
-            if gradient not in step.sent:
-                gradient.send()
+        if not step.sent.issuperset(gradients := self.buckets.gradients.values()):
+            on_time = (each for each in step.arrived if not each.comes_last)
+            for gradient in dict.fromkeys([*on_time, *reversed(gradients)]):
+                if gradient not in step.sent:
+                    gradient.send()
         if step.came_again is not None:
             step.came_again.mark_stale()
         sync.flush()

@@ -18,6 +18,10 @@ class Sparsity:
         self._version = -1  # Of the dense gradient, as the reducer has left it.
         self._hook: Any = None
 
+    @property
+    def is_listing(self) -> bool:
+        return self._listed is not None
+
     def release(self) -> None:
         if self._hook is not None:
             self._hook.remove()

@@ -4,6 +4,7 @@
 
 #include "backend.h"
 #include "excuses.h"
+#include "gradients.h"
 #include "tensors.h"
 
 PYBIND11_MODULE(fusecomm_backend, module) {
@@ -48,5 +49,6 @@ PYBIND11_MODULE(fusecomm_backend, module) {
       },
       pybind11::arg("reductions"), pybind11::arg("is_outside"));
   module.def("has_excused", [] { return Excuses::were_used.load(); });
+  fusecomm::pytorch::BindGradients(module);
   fusecomm::pytorch::BindTensors(module);
 }

@@ -1,12 +1,13 @@
-/* Usage: mpirun -n N fusecomm mpi -- time_under_mpi LIBMPI single|stream LARGEST [COLLECTIVE...]
+/* Usage: mpirun -n N fusecomm mpi -- time_under_mpi single|stream LARGEST [COLLECTIVE...]
  *
  * Prints the time of the MPI's own collectives divided by their time under fusecomm. Both run in
  * these processes, in alternating rounds, so they see the same buffers and the same placement of
- * cores. The MPI's own function comes from dlsym() on LIBMPI, which nothing intercepts.
+ * cores. The MPI's own function comes from dlsym() on its library, which nothing intercepts.
  *
  * single: each rank rewrites its input, all start at an agreed moment, and a call takes as long as
  *         its slowest rank. A round's time is that of its median call.
  * stream: calls follow each other with nothing between. A round's time is their mean. */
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <math.h>
 #include <mpi.h>
@@ -17,12 +18,16 @@
 
 enum { kRounds = 9, kMostCalls = 400, kMostRanks = 256, kInFlight = 32 };
 
-#define FUNCTIONS(X)                                                                         \
-  X(Allreduce)                                                                               \
-  X(Iallreduce)                                                                              \
-  X(Waitall)                                                                                 \
-  X(Reduce) X(Reduce_scatter_block) X(Reduce_scatter) X(Allgather) X(Allgatherv) X(Alltoall) \
-      X(Alltoallv) X(Bcast) X(Gather) X(Gatherv) X(Scatter) X(Scatterv) X(Barrier)
+#define FUNCTIONS(X)      \
+  X(Allreduce)            \
+  X(Iallreduce)           \
+  X(Waitall)              \
+  X(Reduce)               \
+  X(Reduce_scatter_block) \
+  X(Reduce_scatter)       \
+  X(Allgather)            \
+  X(Allgatherv)           \
+  X(Alltoall) X(Alltoallv) X(Bcast) X(Gather) X(Gatherv) X(Scatter) X(Scatterv) X(Barrier)
 #define DECLARE(name) __typeof__(MPI_##name)* name;
 #define NAME(name) #name,
 #define NUMBER(name) k##name,
@@ -145,8 +150,10 @@ static double Ratio(int which, size_t bytes, int is_stream) {
 
 int main(int argc, char** argv) {
   static const size_t kSizes[] = {8, 256, 4 << 10, 64 << 10, 1 << 20, 8 << 20, 32 << 20, 128 << 20};
-  void* const library = argc < 4 ? NULL : dlopen(argv[1], RTLD_NOW | RTLD_NOLOAD);
-  if (library == NULL) return fputs("see the top of time_under_mpi.c for its usage\n", stderr), 2;
+  if (argc < 3) return fputs("see the top of time_under_mpi.c for its usage\n", stderr), 2;
+  Dl_info file;
+  dladdr(dlsym(RTLD_DEFAULT, "PMPI_Comm_rank"), &file);
+  void* const library = dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD);
 #define FIND(name) own.name = dlsym(library, "PMPI_" #name), intercepted.name = MPI_##name;
   FUNCTIONS(FIND)
   MPI_Init(NULL, NULL);
@@ -154,16 +161,16 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size > kMostRanks) MPI_Abort(MPI_COMM_WORLD, 2);
   if (rank > 0) fclose(stdout);
-  printf("%-21s    8 B  256 B  4 KiB 64 KiB  1 MiB  8 MiB 32 MiB 128 MiB\n", argv[2]);
+  printf("%-21s    8 B  256 B  4 KiB 64 KiB  1 MiB  8 MiB 32 MiB 128 MiB\n", argv[1]);
   for (int which = 0; which < kCases; ++which) {
-    int is_wanted = argc == 4, sizes = 0;
-    for (int i = 4; i < argc; ++i) is_wanted |= strcmp(argv[i], kNames[which]) == 0;
+    int is_wanted = argc == 3, sizes = 0;
+    for (int i = 3; i < argc; ++i) is_wanted |= strcmp(argv[i], kNames[which]) == 0;
     if (!is_wanted) continue;
-    const size_t largest = which == kBarrier ? 8 : which == kWaitall ? 4096 : atol(argv[3]);
+    const size_t largest = which == kBarrier ? 8 : which == kWaitall ? 4096 : atol(argv[2]);
     double logarithms = 0;
     printf("%-21s", kNames[which]);
     for (; sizes < 8 && kSizes[sizes] <= largest; ++sizes) {
-      const double ratio = Ratio(which, kSizes[sizes], strcmp(argv[2], "stream") == 0);
+      const double ratio = Ratio(which, kSizes[sizes], strcmp(argv[1], "stream") == 0);
       logarithms += log(ratio);
       printf("%7.2f", ratio);
     }

@@ -24,4 +24,4 @@ trap 'rm -r "$scratch"' EXIT
 # Otherwise the MPIs spend much of a large call on the page faults of their scratch memory.
 export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 PATH=$prefix/bin:$PATH
 read -ra options <<<"${OPTIONS:-}"
-"${launcher[@]}" -n "${RANKS:-2}" fusecomm mpi "${options[@]}" -- "$scratch/program" "$prefix/lib/libmpi.so" "$@"
+"${launcher[@]}" -n "${RANKS:-2}" fusecomm mpi "${options[@]}" -- "$scratch/program" "$@"

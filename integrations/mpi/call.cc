@@ -22,11 +22,10 @@ const char* Name(Collective collective) {
   return kNames[static_cast<size_t>(collective)];
 }
 
-Buffer Buffer::Part(int part) const {
-  int64_t start = displacements ? displacements[part] : count * part;
-  for (int before = 0; counts && !displacements && before < part; ++before) start += counts[before];
-  const int64_t extent = BytesOf(type) < 0 ? 0 : LayoutOf(type).extent;
-  return {static_cast<std::byte*>(base) + start * extent, type, CountOf(part), 1};
+uint64_t Buffer::LargestPartBytes() const {
+  int64_t largest = 0;
+  for (int part = 0; part < parts; ++part) largest = std::max(largest, CountOf(part));
+  return largest == 0 ? 0 : largest * BytesOf(type);
 }
 
 Label Describe(const Signature& signature) {

@@ -77,8 +77,15 @@ struct Buffer {
   Numbers displacements;  // Without them, the parts lie end to end.
 
   int64_t CountOf(int part) const { return counts ? counts[part] : count; }
+  uint64_t LargestPartBytes() const;
   // One part as a buffer of its own.
-  Buffer Part(int part) const;
+  Buffer Part(int part) const {
+    int64_t start = displacements ? displacements[part] : count * part;
+    for (int before = 0; counts && !displacements && before < part; ++before)
+      start += counts[before];
+    const int64_t extent = BytesOf(type) < 0 ? 0 : LayoutOf(type).extent;
+    return {static_cast<std::byte*>(base) + start * extent, type, CountOf(part), 1};
+  }
 };
 
 // MPI_IN_PLACE has been resolved: both buffers say where their data is.
@@ -89,6 +96,12 @@ struct Call {
   Buffer send;
   Buffer recv;
   bool is_in_place = false;  // The smaller buffer is this rank's part of the other one.
+
+  // The one whose counts all ranks know.
+  Buffer MainBuffer() const {
+    if (send.parts > recv.parts) return send;
+    return recv;
+  }
 };
 
 inline uint64_t Mix(uint64_t hash, uint64_t value) {
@@ -103,11 +116,14 @@ struct Signature {
   Op op = Op::kNone;
   Element element;  // Only for a predefined op.
 
+  // Its bytes, put together in registers.
   using Words = std::array<uint64_t, 2>;
-  uint64_t Hash() const {
-    const auto words = std::bit_cast<Words>(*this);
-    return Mix(Mix(1, words[0]), words[1]);
+  Words words() const {
+    return {bytes, root_or_counts | static_cast<uint64_t>(collective) << 32 |
+                       static_cast<uint64_t>(op) << 40 |
+                       static_cast<uint64_t>(element.family) << 48 | uint64_t{element.bytes} << 56};
   }
+  uint64_t Hash() const { return Mix(Mix(1, words()[0]), words()[1]); }
 };
 
 // Text of up to 127 characters that is built without allocating, since small calls have labels too.
@@ -141,10 +157,10 @@ class Label {
 Label Describe(const Signature& signature);
 
 // Returns false if the arguments are invalid, which is for the MPI to report.
-[[gnu::always_inline]] inline bool Sign(const Call& call, int ranks, Signature& signature) {
+inline bool Sign(const Call& call, int ranks, Signature& signature) {
   signature = {.root_or_counts = static_cast<uint32_t>(call.root), .collective = call.collective};
   if (call.collective == Collective::kBarrier) return true;
-  const Buffer& buffer = call.send.parts > call.recv.parts ? call.send : call.recv;
+  const Buffer buffer = call.MainBuffer();
   const int64_t unit = BytesOf(buffer.type);
   if (unit < 0 || buffer.count < 0 || call.root < 0 || call.root >= ranks) return false;
   if (HasPairwiseCounts(call.collective)) return true;

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <optional>
-#include <utility>
 
 #include "integrations/mpi/call.h"
 
@@ -21,19 +20,16 @@ class CallLog {
     Signature signature;
   };
 
-  // Returns whether the log remembers an earlier call with this signature.
-  bool Add(const Signature& signature) {
-    const uint64_t hash = signature.Hash();
-    const auto words = std::bit_cast<Signature::Words>(signature);
+  void Add(const Signature& signature) {
+    const Signature::Words words = signature.words();
     const uint64_t number = count_.load(std::memory_order_relaxed) + 1;
-    digest_ = Mix(digest_, hash);
+    digest_ = Mix(digest_, signature.Hash());
     Entry& entry = entries_[number % kEntries];
     // All these pair with the loads in Find().
     entry[0].store(digest_, std::memory_order_release);
     entry[1].store(words[0], std::memory_order_release);
     entry[2].store(words[1], std::memory_order_release);
     count_.store(number, std::memory_order_release);
-    return std::exchange(seen_[hash % seen_.size()], hash) == hash;
   }
   uint64_t digest() const { return digest_; }  // For the calling thread.
 
@@ -57,7 +53,6 @@ class CallLog {
   std::atomic<uint64_t> count_ = 0;
   std::atomic<Place> place_ = Place::kReturned;
   uint64_t digest_ = 0;
-  std::array<uint64_t, 1024> seen_{};
   std::array<Entry, kEntries> entries_{};
 };
 

@@ -20,17 +20,24 @@ Buffer Uneven(void* base, const N* counts, const N* displacements, Handle type, 
           parts, Numbers(counts),  Numbers(displacements)};
 }
 
-// `describe` makes a Call for the twin, if the communicator has one.
-template <typename Describe, typename... Parameters, typename... Arguments>
-[[gnu::always_inline]] inline int Run(Handle comm, const Describe& describe,
-                                      int (*function)(Parameters...), Arguments... arguments) {
-  const auto in_mpi = [&] { return function(arguments..., comm); };
-  Twin* const twin = TwinOf(pmpi.Clean(comm));
-  return twin != nullptr ? twin->Run(describe(*twin), in_mpi) : in_mpi();
+template <typename Describe, typename InMpi>
+[[gnu::noinline]] int RunOnTwin(Twin& twin, const Describe& describe, const InMpi& in_mpi) {
+  return twin.Run(describe(twin), std::cref(in_mpi));
 }
 
-[[gnu::always_inline]] inline Call Reducing(Collective collective, void* in, void* out,
-                                            int64_t count, Handle type, Handle op) {
+// `describe` makes a Call for the twin, if the communicator has one. With everything inlined, the
+// Call of the first attempt is never written to memory.
+template <typename Describe, typename... Parameters, typename... Arguments>
+int Run(Handle comm, const Describe& describe, int (*function)(Parameters...),
+        Arguments... arguments) {
+  const auto in_mpi = [=] { return function(arguments..., comm); };
+  Twin* const twin = TwinOf(pmpi.Clean(comm));
+  if (twin == nullptr) return in_mpi();
+  if (int code = 0; twin->TryRepeat(describe(*twin), in_mpi, code)) return code;
+  return RunOnTwin(*twin, Describe(describe), decltype(in_mpi)(in_mpi));
+}
+
+Call Reducing(Collective collective, void* in, void* out, int64_t count, Handle type, Handle op) {
   const bool is_in_place = pmpi.IsInPlace(in);
   return {collective,
           OpOf(pmpi.Clean(op)),
@@ -41,22 +48,21 @@ template <typename Describe, typename... Parameters, typename... Arguments>
 }
 
 // A call in which each rank gives `own`, and some ranks get `all`.
-[[gnu::always_inline]] inline Call Gathering(Collective collective, const Twin& twin,
-                                             const Buffer& own, const Buffer& all, int root,
-                                             bool gets_all) {
+Call Gathering(Collective collective, const Twin& twin, const Buffer& own, const Buffer& all,
+               int root, bool gets_all) {
   if (!gets_all) return {collective, Op::kNone, root, own, {}};
   const bool is_in_place = pmpi.IsInPlace(own.base);
   return {collective, Op::kNone, root, is_in_place ? all.Part(twin.rank()) : own, all, is_in_place};
 }
 
-[[gnu::always_inline]] inline Call Scattering(Collective collective, const Twin& twin,
-                                              const Buffer& all, const Buffer& own, int root) {
+Call Scattering(Collective collective, const Twin& twin, const Buffer& all, const Buffer& own,
+                int root) {
   Call call = Gathering(collective, twin, own, all, root, twin.rank() == root);
   std::swap(call.send, call.recv);
   return call;
 }
 
-int Barrier(Handle comm) {
+[[gnu::flatten]] int Barrier(Handle comm) {
   return Run(comm, [](const Twin&) { return Call{kBarrier}; }, pmpi.Barrier);
 }
 
@@ -65,8 +71,9 @@ template <typename N>
 struct Collectives {
   static const WithCounts<N>& mpi() { return pmpi.For<N>(); }
 
-  static int Allreduce(void* in, void* out, N count, Handle type, Handle op, Handle comm) {
-    const auto describe = [&](const Twin&) {
+  [[gnu::flatten]] static int Allreduce(void* in, void* out, N count, Handle type, Handle op,
+                                        Handle comm) {
+    const auto describe = [=](const Twin&) {
       return Reducing(kAllreduce, in, out, count, type, op);
     };
     return Run(comm, describe, mpi().Allreduce, in, out, count, type, op);
@@ -83,8 +90,9 @@ struct Collectives {
                           request);
   }
 
-  static int Reduce(void* in, void* out, N count, Handle type, Handle op, int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Reduce(void* in, void* out, N count, Handle type, Handle op, int root,
+                                     Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       Call call = Reducing(kReduce, in, out, count, type, op);
       call.root = root;
       if (twin.rank() != root) call.recv.parts = 0;
@@ -94,9 +102,9 @@ struct Collectives {
   }
 
   // In place, the result goes to the start of the buffer, and not to this rank's part of it.
-  static int Reduce_scatter_block(void* in, void* out, N count, Handle type, Handle op,
-                                  Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Reduce_scatter_block(void* in, void* out, N count, Handle type,
+                                                   Handle op, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       Call call = Reducing(kReduceScatterBlock, in, out, count, type, op);
       call.send.parts = twin.size();
       call.is_in_place &= twin.rank() == 0;
@@ -105,9 +113,9 @@ struct Collectives {
     return Run(comm, describe, mpi().Reduce_scatter_block, in, out, count, type, op);
   }
 
-  static int Reduce_scatter(void* in, void* out, const N* counts, Handle type, Handle op,
-                            Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Reduce_scatter(void* in, void* out, const N* counts, Handle type,
+                                             Handle op, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       Call call = Reducing(kReduceScatter, in, out, 0, type, op);
       call.send = Uneven<N>(call.send.base, counts, nullptr, type, twin.size());
       call.recv.count = call.send.CountOf(twin.rank());
@@ -117,8 +125,8 @@ struct Collectives {
     return Run(comm, describe, mpi().Reduce_scatter, in, out, counts, type, op);
   }
 
-  static int Bcast(void* data, N count, Handle type, int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Bcast(void* data, N count, Handle type, int root, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       const bool is_root = twin.rank() == root;
       return Call{kBcast,
                   Op::kNone,
@@ -130,18 +138,19 @@ struct Collectives {
     return Run(comm, describe, mpi().Bcast, data, count, type, root);
   }
 
-  static int Allgather(void* in, N in_count, Handle in_type, void* out, N out_count,
-                       Handle out_type, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Allgather(void* in, N in_count, Handle in_type, void* out,
+                                        N out_count, Handle out_type, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Gathering(kAllgather, twin, Even(in, in_count, in_type),
                        Even(out, out_count, out_type, twin.size()), 0, true);
     };
     return Run(comm, describe, mpi().Allgather, in, in_count, in_type, out, out_count, out_type);
   }
 
-  static int Allgatherv(void* in, N in_count, Handle in_type, void* out, const N* counts,
-                        const N* starts, Handle out_type, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Allgatherv(void* in, N in_count, Handle in_type, void* out,
+                                         const N* counts, const N* starts, Handle out_type,
+                                         Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Gathering(kAllgatherv, twin, Even(in, in_count, in_type),
                        Uneven(out, counts, starts, out_type, twin.size()), 0, true);
     };
@@ -149,18 +158,19 @@ struct Collectives {
                out_type);
   }
 
-  static int Gather(void* in, N in_count, Handle in_type, void* out, N out_count, Handle out_type,
-                    int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Gather(void* in, N in_count, Handle in_type, void* out, N out_count,
+                                     Handle out_type, int root, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Gathering(kGather, twin, Even(in, in_count, in_type),
                        Even(out, out_count, out_type, twin.size()), root, twin.rank() == root);
     };
     return Run(comm, describe, mpi().Gather, in, in_count, in_type, out, out_count, out_type, root);
   }
 
-  static int Gatherv(void* in, N in_count, Handle in_type, void* out, const N* counts,
-                     const N* starts, Handle out_type, int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Gatherv(void* in, N in_count, Handle in_type, void* out,
+                                      const N* counts, const N* starts, Handle out_type, int root,
+                                      Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Gathering(kGatherv, twin, Even(in, in_count, in_type),
                        Uneven(out, counts, starts, out_type, twin.size()), root,
                        twin.rank() == root);
@@ -169,9 +179,9 @@ struct Collectives {
                root);
   }
 
-  static int Scatter(void* in, N in_count, Handle in_type, void* out, N out_count, Handle out_type,
-                     int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Scatter(void* in, N in_count, Handle in_type, void* out, N out_count,
+                                      Handle out_type, int root, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Scattering(kScatter, twin, Even(in, in_count, in_type, twin.size()),
                         Even(out, out_count, out_type), root);
     };
@@ -179,9 +189,10 @@ struct Collectives {
                root);
   }
 
-  static int Scatterv(void* in, const N* counts, const N* starts, Handle in_type, void* out,
-                      N out_count, Handle out_type, int root, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Scatterv(void* in, const N* counts, const N* starts, Handle in_type,
+                                       void* out, N out_count, Handle out_type, int root,
+                                       Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       return Scattering(kScatterv, twin, Uneven(in, counts, starts, in_type, twin.size()),
                         Even(out, out_count, out_type), root);
     };
@@ -189,9 +200,9 @@ struct Collectives {
                out_type, root);
   }
 
-  static int Alltoall(void* in, N in_count, Handle in_type, void* out, N out_count, Handle out_type,
-                      Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Alltoall(void* in, N in_count, Handle in_type, void* out, N out_count,
+                                       Handle out_type, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       const Buffer recv = Even(out, out_count, out_type, twin.size());
       return Call{kAlltoall, Op::kNone, 0,
                   pmpi.IsInPlace(in) ? recv : Even(in, in_count, in_type, twin.size()), recv};
@@ -199,9 +210,10 @@ struct Collectives {
     return Run(comm, describe, mpi().Alltoall, in, in_count, in_type, out, out_count, out_type);
   }
 
-  static int Alltoallv(void* in, const N* in_counts, const N* in_starts, Handle in_type, void* out,
-                       const N* out_counts, const N* out_starts, Handle out_type, Handle comm) {
-    const auto describe = [&](const Twin& twin) {
+  [[gnu::flatten]] static int Alltoallv(void* in, const N* in_counts, const N* in_starts,
+                                        Handle in_type, void* out, const N* out_counts,
+                                        const N* out_starts, Handle out_type, Handle comm) {
+    const auto describe = [=](const Twin& twin) {
       const Buffer recv = Uneven(out, out_counts, out_starts, out_type, twin.size());
       return Call{
           kAlltoallv, Op::kNone, 0,

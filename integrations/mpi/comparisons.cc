@@ -59,33 +59,15 @@ class ElementComparison final : public Operation {
 
 std::shared_ptr<Operation> CompareElements(const Call& call, const Signature& signature,
                                            int ranks) {
-  const Buffer& buffer = call.send.parts > call.recv.parts ? call.send : call.recv;
-  return std::make_shared<ElementComparison>(LayoutOf(buffer.type).element, signature, ranks);
+  return std::make_shared<ElementComparison>(LayoutOf(call.MainBuffer().type).element, signature,
+                                             ranks);
 }
 
-bool PairwiseCounts::Add(const Call& call) {
-  const int64_t send_unit = call.send.parts > 0 ? BytesOf(call.send.type) : 0;
-  const int64_t recv_unit = call.recv.parts > 0 ? BytesOf(call.recv.type) : 0;
-  int64_t least = std::min(send_unit, recv_unit);
-  int64_t largest = 0;
-  const auto add = [&](const Buffer& buffer, int64_t unit, uint64_t Pair::* total) {
-    for (int part = 0; part < buffer.parts; ++part) {
-      const int64_t bytes = buffer.CountOf(part) * unit;
-      pairs_[buffer.counts ? part : call.root].*total += bytes;
-      least = std::min(least, bytes);
-      largest = std::max(largest, bytes);
-    }
-  };
-  add(call.send, send_unit, &Pair::sent);
-  add(call.recv, recv_unit, &Pair::expected);
-  largest_part_ = largest;
-  ++calls_;
-  return least >= 0;
-}
-
-std::shared_ptr<PairwiseCounts::Comparison> PairwiseCounts::Compare(const Signature& signature) {
+std::shared_ptr<PairwiseCounts::Comparison> PairwiseCounts::Compare(const Call& last,
+                                                                    const Signature& signature) {
   std::vector<Pair> pairs = std::exchange(pairs_, std::vector<Pair>(pairs_.size()));
-  for (Pair& pair : pairs) pair.largest_part = largest_part_;
+  const uint64_t largest = std::max(last.send.LargestPartBytes(), last.recv.LargestPartBytes());
+  for (Pair& pair : pairs) pair.largest_part = largest;
   return std::make_shared<Comparison>(std::move(pairs), signature, std::exchange(calls_, 0));
 }
 

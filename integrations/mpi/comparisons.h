@@ -23,9 +23,14 @@ class PairwiseCounts {
   explicit PairwiseCounts(int ranks) : pairs_(ranks) {}
 
   // Returns false if the arguments are invalid.
-  bool Add(const Call& call);
+  bool Add(const Call& call) {
+    ++calls_;
+    return Add(call.send, call.root, &Pair::sent) && Add(call.recv, call.root, &Pair::expected);
+  }
   bool has_uncompared() const { return calls_ > 0; }
-  std::shared_ptr<Comparison> Compare(const Signature& signature);
+  // A comparison is also the only way to learn that the sizes have changed.
+  bool is_due() const { return calls_ >= 1024; }
+  std::shared_ptr<Comparison> Compare(const Call& last, const Signature& signature);
 
  private:
   struct Pair {
@@ -34,8 +39,18 @@ class PairwiseCounts {
     uint64_t largest_part = 0;  // Of the last call, with any rank.
   };
 
+  bool Add(const Buffer& buffer, int root, uint64_t Pair::* total) {
+    if (buffer.parts == 0) return true;
+    const int64_t unit = BytesOf(buffer.type);
+    int64_t signs = unit;
+    for (int part = 0; part < buffer.parts; ++part) {
+      pairs_[buffer.counts ? part : root].*total += buffer.CountOf(part) * unit;
+      signs |= buffer.CountOf(part);
+    }
+    return signs >= 0;
+  }
+
   std::vector<Pair> pairs_;
-  uint64_t largest_part_ = 0;
   uint64_t calls_ = 0;
 };
 

@@ -48,6 +48,12 @@ Transfer::Transfer(const Call& call, const Signature& signature, int rank, Mode 
   }
 }
 
+void Transfer::AllowFusion(uint64_t digest) {
+  // Alone, a null buffer is refused by name.
+  if (in_.bytes() > 0 && in_.data() != nullptr && out_.data() != nullptr)
+    fusable = {in_.data(), out_.data(), in_.bytes(), reduction_, digest};
+}
+
 void Transfer::Deliver() {
   out_.CopyOut(recv_);
   if (owns_type_) pmpi.Type_free(&recv_.type);

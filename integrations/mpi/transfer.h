@@ -22,9 +22,8 @@ class Transfer final : public Operation {
   // After it has succeeded.
   void Deliver();
 
-  Operation::Fusable AsFusable(uint64_t digest) const {
-    return {in_.data(), out_.data(), in_.bytes(), reduction_, digest};
-  }
+  // For an all-reduce.
+  void AllowFusion(uint64_t digest);
 
   Label label;
 

@@ -1,6 +1,7 @@
 #include "integrations/mpi/tuner.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace fusecomm::mpi {
 namespace {
@@ -39,6 +40,7 @@ struct Tuner::Trial {
 
   std::vector<Route> routes;
   uint32_t block = 0;
+  Route route_before{};
   uint32_t calls = 0;
   std::array<std::vector<float>, kRoutes> times;  // In the order of `routes`.
   std::shared_ptr<Times> sum;
@@ -55,7 +57,11 @@ std::vector<Route> Tuner::Candidates(uint64_t bytes, bool allows_fusecomm) const
   if (allows_fusecomm && settings_.route == RouteSetting::kFusecomm) return {Route::kFusecomm};
   std::vector<Route> routes;
   if (allows_fusecomm) routes.push_back(Route::kFusecomm);
-  if (settings_.compare != CompareSetting::kLater) routes.push_back(Route::kMpi);
+  // Comparing a tiny call takes as long as running it on fusecomm.
+  const bool is_pointless = allows_fusecomm && bytes < 2048;
+  if (settings_.compare == CompareSetting::kFirst ||
+      (settings_.compare == CompareSetting::kAuto && !is_pointless))
+    routes.push_back(Route::kMpi);
   if (settings_.compare == CompareSetting::kLater ||
       (settings_.compare == CompareSetting::kAuto && bytes < kAlwaysComparedBytes)) {
     routes.push_back(Route::kMpiUncompared);
@@ -63,8 +69,8 @@ std::vector<Route> Tuner::Candidates(uint64_t bytes, bool allows_fusecomm) const
   return routes;
 }
 
-Tuner::Choice Tuner::Advance(Sizes& sizes, Class& its, Collective collective,
-                             bool allows_fusecomm) {
+Tuner::Choice Tuner::Advance(Class& its, Collective collective, bool allows_fusecomm) {
+  Sizes& sizes = classes_[static_cast<size_t>(collective)][allows_fusecomm];
   const uint64_t bytes = (uint64_t{1} << (&its - sizes.data())) / 2;
   if (its.trial == nullptr) {
     std::vector<Route> routes = Candidates(bytes, allows_fusecomm);
@@ -73,7 +79,7 @@ Tuner::Choice Tuner::Advance(Sizes& sizes, Class& its, Collective collective,
       return {its.route};
     }
     if (routes.back() == Route::kMpiUncompared) may_skip_ = true;
-    its.trial = std::make_shared<Trial>(Trial{std::move(routes), CallsInBlock(bytes)});
+    its.trial = std::make_shared<Trial>(Trial{std::move(routes), CallsInBlock(bytes), its.route});
   }
 
   Trial& trial = *its.trial;
@@ -91,8 +97,11 @@ Tuner::Choice Tuner::Advance(Sizes& sizes, Class& its, Collective collective,
       bytes == 0 ? collective != Collective::kBarrier
                  : is_rooted && (bytes <= kLargestEagerBytes || HasPairwiseCounts(collective));
   if (may_be_ahead && meetings_ == trial.meetings_when_shared &&
-      trial.calls++ < trial.length() + kMostCallsAhead) {
-    return {trial.routes.back()};
+      trial.calls < trial.length() + kMostCallsAhead) {
+    its.route = trial.routes.back();
+    its.calls_left = trial.block - 1;
+    trial.calls += trial.block;
+    return {its.route};
   }
   queue_.WaitFor(*trial.slowest);
   Decide(its);
@@ -120,8 +129,11 @@ void Tuner::ShareTimes(Trial& trial) {
   for (size_t turn = 0; turn < trial.routes.size(); ++turn) {
     std::vector<float>& times = trial.times[turn];
     if (times.empty()) continue;  // The calls have failed.
+    // The longest ones are interruptions. A median would also hide what every third call costs.
     std::ranges::sort(times);
-    trial.sum->values[turn] = trial.slowest->values[turn] = times[times.size() / 2];
+    times.resize(std::max<size_t>(times.size() * 7 / 8, 1));
+    trial.sum->values[turn] = trial.slowest->values[turn] =
+        std::reduce(times.begin(), times.end()) / times.size();
   }
   trial.meetings_when_shared = meetings_;
   queue_.Push(trial.sum);
@@ -140,7 +152,7 @@ void Tuner::Decide(Class& its) {
   costs.push_back(kAllowance);
   const auto best = std::ranges::min_element(costs);
   const Route route = trial->routes[best - costs.begin()];
-  its.wins = route == its.route ? std::min(its.wins + 1, 5) : 1;
+  its.wins = route == trial->route_before ? std::min(its.wins + 1, 5) : 1;
   its.route = route;
 
   float calls_lost = 0;

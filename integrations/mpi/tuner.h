@@ -1,7 +1,7 @@
 // Chooses between fusecomm and the MPI, by timing the program's own calls.
 //
 // Calls of one collective whose sizes have the same power of two form a class. Now and then a class
-// has a trial, in which blocks of its calls take each route in turn. The ranks combine their median
+// has a trial, in which blocks of its calls take each route in turn. The ranks combine their mean
 // times, and the class takes the best route until the next trial. Every step depends only on the
 // number of calls and on those combined times, so all ranks choose alike.
 #pragma once
@@ -25,6 +25,15 @@ inline constexpr size_t kRoutes = 3;
 
 class Tuner {
  public:
+  struct Trial;
+  struct Class {
+    uint32_t calls_left = 0;  // On `route`, until Advance().
+    Route route = Route::kFusecomm;
+    bool has_begun = false;
+    uint8_t wins = 0;  // Of `route`, in a row.
+    std::shared_ptr<Trial> trial;
+  };
+
   struct Choice {
     Route route;
     std::vector<float>* times = nullptr;  // Where the call's time goes, if it is wanted.
@@ -34,11 +43,14 @@ class Tuner {
   Tuner(const Settings& settings, Queue& queue, const uint64_t& meetings);
   ~Tuner();
 
-  Choice Choose(Collective collective, uint64_t bytes, bool allows_fusecomm) {
+  Class& ClassOf(Collective collective, uint64_t bytes, bool allows_fusecomm) {
     Sizes& sizes = classes_[static_cast<size_t>(collective)][allows_fusecomm];
-    Class& its = sizes[std::min<size_t>(std::bit_width(bytes), sizes.size() - 1)];
-    if (its.calls_left == 0) [[unlikely]]
-      return Advance(sizes, its, collective, allows_fusecomm);
+    return sizes[std::min<size_t>(std::bit_width(bytes), sizes.size() - 1)];
+  }
+
+  // For the next call of `its` class.
+  Choice Choose(Class& its, Collective collective, bool allows_fusecomm) {
+    if (its.calls_left == 0) return Advance(its, collective, allows_fusecomm);
     --its.calls_left;
     return {its.route};
   }
@@ -47,17 +59,9 @@ class Tuner {
   bool may_skip() const { return may_skip_.load(std::memory_order_relaxed); }
 
  private:
-  struct Trial;
-  struct Class {
-    uint32_t calls_left = 0;  // On `route`, until Advance().
-    Route route = Route::kFusecomm;
-    bool has_begun = false;
-    uint8_t wins = 0;  // Of `route`, in a row.
-    std::shared_ptr<Trial> trial;
-  };
   using Sizes = std::array<Class, 36>;
 
-  Choice Advance(Sizes& sizes, Class& its, Collective collective, bool allows_fusecomm);
+  Choice Advance(Class& its, Collective collective, bool allows_fusecomm);
   std::vector<Route> Candidates(uint64_t bytes, bool allows_fusecomm) const;
   void Begin(Sizes& sizes, Class& its, const std::vector<Route>& routes, uint32_t block);
   void ShareTimes(Trial& trial);

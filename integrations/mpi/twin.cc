@@ -8,23 +8,20 @@
 namespace fusecomm::mpi {
 namespace {
 
-using std::chrono::microseconds;
-using std::chrono::milliseconds;
-
 constexpr size_t kLargestFusedBytes = 4 << 10;
 // After so many, a program whose sizes keep changing no longer pays for comparing datatypes.
 constexpr int kMostElementComparisons = 1024;
-// How long a rank that may return early waits for the others first, to hear of a mismatch.
-constexpr milliseconds kPatienceForNewCall(50);
-constexpr microseconds kPatienceForRepeat(100);
+constexpr std::chrono::microseconds kShortPatience(100);
 
 }  // namespace
 
-Twin::Twin(fusecomm_comm* comm, std::vector<int> members, const Settings& settings, Traits traits)
+Twin::Twin(const Connection& connection, std::vector<int> members, const Settings& settings)
     : settings_(settings),
-      traits_(traits),
+      is_on_shared_memory_(connection.is_on_shared_memory),
+      takes_non_blocking_calls_(connection.suits_non_blocking_calls ||
+                                settings.route == RouteSetting::kFusecomm),
       members_(std::move(members)),
-      comm_(comm),
+      comm_(connection.comm),
       pairwise_counts_(comm_.size()),
       queue_(comm_),
       tuner_(settings, queue_, meetings_),
@@ -32,18 +29,59 @@ Twin::Twin(fusecomm_comm* comm, std::vector<int> members, const Settings& settin
 
 // Where the order of summation changes the result, timing must not choose the route: a program
 // would get other bits from run to run.
-Twin::Freedom Twin::FreedomOf(const Signature& reduction) const {
+Twin::Freedom Twin::FreedomOf(const Signature& signature) const {
   if (settings_.route == RouteSetting::kMpi) return Freedom::kOnlyMpi;
-  if (reduction.bytes == 0) return Freedom::kEither;
-  if (!ReductionOf(reduction.element, reduction.op)) return Freedom::kOnlyMpi;
-  const bool is_complex = reduction.element.family == Family::kComplex;
-  const bool rounds = (is_complex || reduction.element.family == Family::kFloat) &&
-                      (reduction.op == Op::kSum || reduction.op == Op::kProd);
-  const bool depends_on_order = rounds && (size() > 2 || (is_complex && reduction.op == Op::kProd));
+  if (signature.op == Op::kNone) return Freedom::kEither;
+  if (!ReductionOf(signature.element, signature.op)) return Freedom::kOnlyMpi;
+  const bool is_complex = signature.element.family == Family::kComplex;
+  const bool rounds = (is_complex || signature.element.family == Family::kFloat) &&
+                      (signature.op == Op::kSum || signature.op == Op::kProd);
+  const bool depends_on_order = rounds && (size() > 2 || (is_complex && signature.op == Op::kProd));
   if (!depends_on_order || settings_.route != RouteSetting::kAuto) return Freedom::kEither;
-  return traits_.is_on_shared_memory && reduction.collective != Collective::kReduce
+  return is_on_shared_memory_ && signature.collective != Collective::kReduce
              ? Freedom::kOnlyFusecomm
              : Freedom::kOnlyMpi;
+}
+
+int Twin::Run(const Call& call, const std::function<int()>& in_mpi) {
+  const Collective collective = call.collective;
+  const bool is_pairwise = HasPairwiseCounts(collective);
+  Signature signature;
+  if (!Sign(call, size(), signature) || (is_pairwise && !pairwise_counts_.Add(call)))
+    return in_mpi();
+  Seen& seen = seen_[signature.Hash() % seen_.size()];
+  const bool is_repeat = seen.hash == signature.Hash();
+  seen = {signature.Hash()};
+
+  if (const auto reduction = ReductionOf(signature.element, signature.op))
+    seen.reduction = *reduction;
+
+  Tuner::Choice choice{Route::kFusecomm};
+  if (const Freedom freedom = FreedomOf(signature); freedom == Freedom::kOnlyFusecomm) {
+    always_on_fusecomm_.calls_left = UINT32_MAX;
+    seen.its = &always_on_fusecomm_;
+  } else {
+    const bool allows_fusecomm = freedom == Freedom::kEither;
+    seen.its = &tuner_.ClassOf(collective, is_pairwise ? AgreedBytes(collective) : signature.bytes,
+                               allows_fusecomm);
+    choice = tuner_.Choose(*seen.its, collective, allows_fusecomm);
+  }
+  Route route = choice.route;
+  const bool must_compare =
+      !is_repeat || has_failed() || (is_pairwise && pairwise_counts_.is_due());
+  if (route == Route::kMpiUncompared && must_compare) route = Route::kMpi;
+  if (is_pairwise && route != Route::kMpiUncompared) seen.its = nullptr;
+  Note(signature, route);
+
+  const Queue::Clock::time_point start =
+      choice.times != nullptr ? Queue::Clock::now() : Queue::Clock::time_point();
+  if (route != Route::kMpiUncompared &&
+      !RunOnFusecomm(call, signature, route == Route::kFusecomm, is_repeat)) {
+    return Raise();
+  }
+  const int code = route == Route::kFusecomm ? 0 : RunInMpi(in_mpi);
+  if (choice.times != nullptr) choice.times->push_back((Queue::Clock::now() - start).count() + 1);
+  return code;
 }
 
 // No rank knows the size of such a call, so the tuner gets that of an earlier one.
@@ -64,11 +102,7 @@ bool Twin::ReturnsEarly(const Call& call, const Signature& signature) const {
   if (collective == Collective::kScatterv && !is_root)
     return call.recv.count * BytesOf(call.recv.type) == 0;
   if (is_root ? !ComesFromRoot(collective) : !GoesToRoot(collective)) return false;
-  const int64_t unit = BytesOf(call.send.type);
-  for (int part = 0; part < call.send.parts; ++part) {
-    if (static_cast<size_t>(call.send.CountOf(part) * unit) > kLargestEagerBytes) return false;
-  }
-  return true;
+  return call.send.LargestPartBytes() <= kLargestEagerBytes;
 }
 
 // The signature has the size of only one of this rank's two buffers.
@@ -85,10 +119,21 @@ void Twin::CheckOwnParts(const Call& call) {
 
 void Twin::WriteLabel(const Signature& signature, bool describes, Label& label) {
   if (describes) label << Describe(signature).c_str();
-  if (uncompared_ == 0) return;
+  if (uncompared_ < (describes ? 1 : kUncomparedCallsForDigest)) return;
   (label << (label.empty() ? "after " : ", after ") << uncompared_ << " calls in the MPI ")
       .AppendHash(log_.digest());
   uncompared_ = 0;
+}
+
+int Twin::AllReduce(const void* in, void* out, size_t count, Reduction reduction) {
+  log_.set_place(Place::kInFusecomm);
+  {
+    const WaitHook hook;
+    comm_.Check(fusecomm_all_reduce(comm_.get(), in, out, count, reduction.dtype, reduction.op,
+                                    nullptr, nullptr));
+  }
+  log_.set_place(Place::kReturned);
+  return has_failed() ? Raise() : 0;
 }
 
 void Twin::RunBlocking(const Call& call, const Signature& signature, bool moves_data) {
@@ -100,16 +145,24 @@ void Twin::RunBlocking(const Call& call, const Signature& signature, bool moves_
   if (comm_.Check(transfer.Start(comm_.get(), nullptr))) transfer.Deliver();
 }
 
+// A rank that may return early gives the others a moment, so that it hears of a mismatch in the
+// call itself. It waits longer for a new signature, unless that keeps being in vain.
+void Twin::WaitBriefly(bool is_repeat) {
+  queue_.WaitForSize(0,
+                     Queue::Clock::now() + kShortPatience + (is_repeat ? 0 : 1) * long_patience_);
+  if (!is_repeat && !is_idle()) long_patience_ /= 2;
+  queue_.WaitForSize(2 * kMostCallsAhead);  // A call is up to two operations.
+}
+
 bool Twin::RunOnFusecomm(const Call& call, const Signature& signature, bool moves_data,
                          bool is_repeat) try {
   const Collective collective = call.collective;
   CheckOwnParts(call);
   if (has_failed()) return false;
   log_.set_place(Place::kInFusecomm);
-  const bool others_are_late = !is_idle();
   if (HasPairwiseCounts(collective)) {
     Forecast& forecast = forecasts_[static_cast<size_t>(collective)];
-    forecast.next = pairwise_counts_.Compare(signature);
+    forecast.next = pairwise_counts_.Compare(call, signature);
     forecast.meetings_when_started = meetings_;
     queue_.Push(forecast.next);
     if (collective == Collective::kAlltoallv) ++meetings_;
@@ -131,14 +184,10 @@ bool Twin::RunOnFusecomm(const Call& call, const Signature& signature, bool move
     queue_.Push(CompareElements(call, signature, size()));
   }
 
-  if (!returns_early) {
-    if (!is_idle()) WaitUntilIdle();
-  } else if (others_are_late) {
-    Queue::ProgressAll();
-    queue_.WaitForSize(2 * kMostCallsAhead);  // A call is up to two operations.
-  } else {
-    queue_.WaitForSize(
-        0, Queue::Clock::now() + (is_repeat ? kPatienceForRepeat : kPatienceForNewCall));
+  if (returns_early) {
+    WaitBriefly(is_repeat);
+  } else if (!is_idle()) {
+    WaitUntilIdle();
   }
   log_.set_place(Place::kReturned);
   return !has_failed();
@@ -150,48 +199,48 @@ bool Twin::RunOnFusecomm(const Call& call, const Signature& signature, bool move
 Twin::Started Twin::Start(const Call& call) {
   Signature signature;
   if (!Sign(call, size(), signature)) return {.needs_mpi = true};
-  const bool is_repeat = log_.Add(signature);
+  const uint64_t hash = signature.Hash();
+  const bool is_repeat = std::exchange(seen_[hash % seen_.size()], {hash}).hash == hash;
   const Freedom freedom = FreedomOf(signature);
   const bool is_ours = freedom == Freedom::kOnlyFusecomm ||
-                       (freedom == Freedom::kEither && traits_.takes_non_blocking);
+                       (freedom == Freedom::kEither && takes_non_blocking_calls_);
   const bool may_skip = !is_ours && settings_.compare != CompareSetting::kFirst;
   if (may_skip) may_skip_non_blocking_.store(true, std::memory_order_relaxed);
   const Route route = is_ours                                  ? Route::kFusecomm
                       : may_skip && is_repeat && !has_failed() ? Route::kMpiUncompared
                                                                : Route::kMpi;
-  ++counters_.calls[static_cast<size_t>(call.collective)][static_cast<size_t>(route)];
+  Note(signature, route);
   log_.set_place(route == Route::kMpiUncompared ? Place::kRequestOfMpi : Place::kReturned);
-  if (route == Route::kMpiUncompared) {
-    ++uncompared_;
-    return {.needs_mpi = true};
-  }
+  if (route == Route::kMpiUncompared) return {.needs_mpi = true};
 
   auto transfer = std::make_shared<Transfer>(
       call, signature, rank(), is_ours ? Transfer::Mode::kNonBlocking : Transfer::Mode::kCompare);
   if (is_ours) transfer->label << Name(call.collective);
   WriteLabel(signature, !is_ours, transfer->label);
-  if (is_ours && signature.bytes > 0 && signature.bytes <= kLargestFusedBytes &&
-      call.send.base != nullptr && call.recv.base != nullptr) {
-    transfer->fusable = transfer->AsFusable(log_.digest());
-  }
+  if (is_ours && signature.bytes <= kLargestFusedBytes) transfer->AllowFusion(log_.digest());
   queue_.Push(transfer);
   return {.needs_mpi = !is_ours && !has_failed(), .transfer = std::move(transfer)};
 }
 
 void Twin::End() {
+  const Call call{Collective::kEnd};
   const Signature signature{.collective = Collective::kEnd};
   log_.Add(signature);
   log_.set_place(Place::kReturned);
-  if (pairwise_counts_.has_uncompared()) queue_.Push(pairwise_counts_.Compare(signature));
-  auto transfer = std::make_shared<Transfer>(Call{Collective::kEnd}, signature, rank(),
-                                             Transfer::Mode::kCompare);
+  if (pairwise_counts_.has_uncompared()) queue_.Push(pairwise_counts_.Compare(call, signature));
+  auto transfer = std::make_shared<Transfer>(call, signature, rank(), Transfer::Mode::kCompare);
   WriteLabel(signature, true, transfer->label);
   queue_.Push(std::move(transfer));
 }
 
+// Without the library's own list of last calls, some of which the program has never made.
+std::string Twin::Cause() const {
+  return "fusecomm: " + comm_.message().substr(0, comm_.message().find(". The last collectives"));
+}
+
 std::string Twin::DescribeFailure() const {
   constexpr uint64_t kLastCalls = 3;
-  std::string text = "fusecomm: " + comm_.message() + "\n  This is rank " + std::to_string(rank());
+  std::string text = Cause() + "\n  This is rank " + std::to_string(rank());
   if (handle_ != pmpi.world) {
     text += " of a communicator of " + std::to_string(size()) + ", and rank " +
             std::to_string(pmpi.world_rank);
@@ -217,8 +266,7 @@ int Twin::Raise() {
     int code = 0;
     pmpi.Add_error_class(&error_class);
     pmpi.Add_error_code(error_class, &code);
-    pmpi.Add_error_string(code,
-                          ("fusecomm: " + comm_.message()).substr(0, kLongestErrorString).c_str());
+    pmpi.Add_error_string(code, Cause().substr(0, kLongestErrorString).c_str());
     error_code_ = code;
   }
   const Handle comm = handle_;

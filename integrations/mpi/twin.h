@@ -14,6 +14,7 @@
 
 #include "integrations/mpi/call_log.h"
 #include "integrations/mpi/comparisons.h"
+#include "integrations/mpi/connect.h"
 #include "integrations/mpi/transfer.h"
 #include "integrations/mpi/tuner.h"
 #include "integrations/mpi/watchdog.h"
@@ -28,31 +29,42 @@ struct Counters {
 
 class Twin : public std::enable_shared_from_this<Twin> {
  public:
-  struct Traits {
-    bool is_on_shared_memory;
-    bool takes_non_blocking;
-  };
-
   // `members` are ranks of MPI_COMM_WORLD.
-  Twin(fusecomm_comm* comm, std::vector<int> members, const Settings& settings, Traits traits);
+  Twin(const Connection& connection, std::vector<int> members, const Settings& settings);
+
+  // The short way for a repeated call whose route is settled, since a whole call may take as little
+  // as 50 ns. Returns false, having done nothing, if the call needs Run() instead.
+  template <typename InMpi>
+  bool TryRepeat(const Call& call, const InMpi& in_mpi, int& code) {
+    Signature signature;
+    if (!Sign(call, size(), signature)) return false;
+    const Seen& seen = seen_[signature.Hash() % seen_.size()];
+    if (seen.hash != signature.Hash() || seen.its == nullptr || seen.its->calls_left == 0 ||
+        has_failed()) {
+      return false;
+    }
+    if (HasPairwiseCounts(call.collective) && pairwise_counts_.is_due()) return false;
+    if (seen.its->route == Route::kMpiUncompared) {
+      --seen.its->calls_left;
+      if (HasPairwiseCounts(call.collective)) pairwise_counts_.Add(call);
+      Note(signature, Route::kMpiUncompared);
+      code = RunInMpi(in_mpi);
+      return true;
+    }
+    if (call.collective != Collective::kAllreduce || seen.its->route != Route::kFusecomm ||
+        signature.bytes == 0 || !LayoutOf(call.recv.type).is_dense || !is_idle() ||
+        uncompared_ >= kUncomparedCallsForDigest) {
+      return false;
+    }
+    --seen.its->calls_left;
+    Note(signature, Route::kFusecomm);
+    code = AllReduce(call.send.base, call.recv.base,
+                     signature.bytes >> std::countr_zero(signature.element.bytes), seen.reduction);
+    return true;
+  }
 
   // A blocking collective. `in_mpi` makes the same call of the MPI. Returns an MPI error code.
-  template <typename InMpi>
-  [[gnu::always_inline]] int Run(const Call& call, const InMpi& in_mpi) {
-    Signature signature;
-    if (!Sign(call, size(), signature) ||
-        (HasPairwiseCounts(call.collective) && !pairwise_counts_.Add(call))) [[unlikely]]
-      return in_mpi();
-    const bool is_repeat = log_.Add(signature);
-    const Tuner::Choice choice = Choose(signature);
-    if (choice.times != nullptr) [[unlikely]] {
-      const Queue::Clock::time_point start = Queue::Clock::now();
-      const int code = Take(choice.route, call, signature, is_repeat, in_mpi);
-      choice.times->push_back((Queue::Clock::now() - start).count() + 1);
-      return code;
-    }
-    return Take(choice.route, call, signature, is_repeat, in_mpi);
-  }
+  int Run(const Call& call, const std::function<int()>& in_mpi);
 
   // An MPI_Iallreduce, which never waits.
   struct Started {
@@ -69,7 +81,11 @@ class Twin : public std::enable_shared_from_this<Twin> {
 
   // Gives the failure to the error handler of the MPI's communicator, and returns its error code.
   int Raise();
-  bool has_raised() const { return error_code_ != 0; }
+  // A peer may leave a twin whose communicator it has freed.
+  bool has_failure_to_raise() const {
+    return has_failed() && error_code_ == 0 &&
+           (handle_ != 0 || comm_.status() != FUSECOMM_PEER_LOST);
+  }
 
   // From the watchdog's thread.
   void Watch();
@@ -83,33 +99,28 @@ class Twin : public std::enable_shared_from_this<Twin> {
  private:
   using Place = CallLog::Place;
 
-  [[gnu::always_inline]] Tuner::Choice Choose(const Signature& signature) {
+  // A label slows a small call on fusecomm, so it carries the digest only after so many in the MPI.
+  static constexpr uint64_t kUncomparedCallsForDigest = 32;
+
+  // A signature that the ranks have compared.
+  struct Seen {
+    uint64_t hash = 0;
+    Tuner::Class* its = nullptr;  // If that is sure to be the class of its next call.
+    Reduction reduction{};
+  };
+
+  void Note(const Signature& signature, Route route) {
     const Collective collective = signature.collective;
-    const Freedom freedom = Reduces(collective) ? FreedomOf(signature) : FreedomToMove();
-    const bool is_pairwise = HasPairwiseCounts(collective);
-    const Tuner::Choice choice =
-        freedom == Freedom::kOnlyFusecomm
-            ? Tuner::Choice{Route::kFusecomm}
-            : tuner_.Choose(collective, is_pairwise ? AgreedBytes(collective) : signature.bytes,
-                            freedom == Freedom::kEither);
-    if (collective == Collective::kBarrier ||
-        (signature.bytes > 0 && !GoesToRoot(collective) && !ComesFromRoot(collective))) {
-      ++meetings_;
-    }
-    return choice;
+    log_.Add(signature);
+    ++counters_.calls[static_cast<size_t>(collective)][static_cast<size_t>(route)];
+    uncompared_ += route == Route::kMpiUncompared;
+    meetings_ += collective == Collective::kBarrier ||
+                 (signature.bytes > 0 && collective != Collective::kIallreduce &&
+                  !GoesToRoot(collective) && !ComesFromRoot(collective));
   }
 
   template <typename InMpi>
-  [[gnu::always_inline]] int Take(Route route, const Call& call, const Signature& signature,
-                                  bool is_repeat, const InMpi& in_mpi) {
-    if (route == Route::kMpiUncompared && is_repeat && !has_failed()) {
-      ++uncompared_;
-    } else {
-      if (route == Route::kMpiUncompared) route = Route::kMpi;
-      if (!RunOnFusecomm(call, signature, route == Route::kFusecomm, is_repeat)) return Raise();
-    }
-    ++counters_.calls[static_cast<size_t>(call.collective)][static_cast<size_t>(route)];
-    if (route == Route::kFusecomm) return 0;
+  int RunInMpi(const InMpi& in_mpi) {
     log_.set_place(Place::kInMpi);
     const int code = in_mpi();
     log_.set_place(Place::kReturned);
@@ -117,18 +128,18 @@ class Twin : public std::enable_shared_from_this<Twin> {
   }
 
   enum class Freedom { kEither, kOnlyFusecomm, kOnlyMpi };
-  Freedom FreedomToMove() const {
-    return settings_.route == RouteSetting::kMpi ? Freedom::kOnlyMpi : Freedom::kEither;
-  }
-  Freedom FreedomOf(const Signature& reduction) const;
+  Freedom FreedomOf(const Signature& signature) const;
   uint64_t AgreedBytes(Collective pairwise);
 
   // Compares the call, and if `moves_data` runs it. Returns whether that went well.
   bool RunOnFusecomm(const Call& call, const Signature& signature, bool moves_data, bool is_repeat);
+  int AllReduce(const void* in, void* out, size_t count, Reduction reduction);
   void RunBlocking(const Call& call, const Signature& signature, bool moves_data);
   bool ReturnsEarly(const Call& call, const Signature& signature) const;
+  void WaitBriefly(bool is_repeat);
   void CheckOwnParts(const Call& call);
   void WriteLabel(const Signature& signature, bool describes, Label& label);
+  std::string Cause() const;
   std::string DescribeFailure() const;
 
   // The size that a collective with pairwise counts is expected to have, which all ranks know.
@@ -139,18 +150,22 @@ class Twin : public std::enable_shared_from_this<Twin> {
   };
 
   const Settings settings_;
-  const Traits traits_;
+  const bool is_on_shared_memory_;
+  const bool takes_non_blocking_calls_;
   const std::vector<int> members_;
   Communicator comm_;
   uint64_t meetings_ = 0;    // Calls that no rank can leave before all have entered.
   uint64_t uncompared_ = 0;  // Calls since the last comparison.
   int element_comparisons_ = 0;
+  std::chrono::microseconds long_patience_{50'000};
   std::atomic<Handle> handle_ = 0;
   std::atomic<int> error_code_ = 0;
   std::atomic<bool> may_skip_non_blocking_ = false;
   Counters counters_;
   PairwiseCounts pairwise_counts_;
   std::array<Forecast, kCollectives> forecasts_;
+  std::array<Seen, 1024> seen_{};
+  Tuner::Class always_on_fusecomm_;
   Queue queue_;
   Tuner tuner_;
   CallLog log_;

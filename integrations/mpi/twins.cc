@@ -1,7 +1,6 @@
 #include "integrations/mpi/twins.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <list>
 #include <numeric>
 
@@ -48,12 +47,6 @@ bool WatchTwins() {
   return true;
 }
 
-bool OnAnyRank(bool own, Handle comm) {
-  std::array<int64_t, 1> any{own};
-  Maximise(any, comm);
-  return any[0] != 0;
-}
-
 // In MPI_COMM_WORLD. Empty if some are of another job, which may be running without us.
 std::vector<int> MembersOf(Handle comm) {
   int size = 0;
@@ -68,73 +61,6 @@ std::vector<int> MembersOf(Handle comm) {
   return std::ranges::min(members) >= 0 ? members : std::vector<int>();
 }
 
-// Collective. Returns null on all ranks, and sets `error`, if any rank fails.
-fusecomm_comm* Connect(Handle comm, std::string& error) {
-  struct Context {
-    Handle comm;
-    bool has_given_up = false;
-  } context{comm};
-  const fusecomm_bootstrap bootstrap{
-      sizeof(bootstrap), &context, [](void* opaque, const void* in, void* out, size_t bytes) {
-        // A rank that has failed is in the vote below, and would never join the all-gather.
-        auto& context = *static_cast<Context*>(opaque);
-        context.has_given_up = context.has_given_up || OnAnyRank(false, context.comm);
-        if (context.has_given_up) return 1;
-        return pmpi.Allgather(const_cast<void*>(in), bytes, pmpi.byte, out, bytes, pmpi.byte,
-                              context.comm);
-      }};
-  constexpr double kForever = 1e9;  // A rank of an MPI program may compute for as long as it likes.
-  fusecomm_comm_options options{
-      .struct_size = sizeof(options),
-      .timeout_seconds = std::getenv("FUSECOMM_TIMEOUT") != nullptr ? 0 : kForever,
-      .bootstrap = &bootstrap};
-  pmpi.Comm_rank(comm, &options.rank);
-  pmpi.Comm_size(comm, &options.world_size);
-  fusecomm_comm* made = nullptr;
-  const bool has_failed = fusecomm_comm_create(&options, &made) != FUSECOMM_OK;
-  if (!context.has_given_up && !OnAnyRank(has_failed, comm)) return made;
-  if (has_failed && !context.has_given_up) error = fusecomm_last_error();
-  fusecomm_comm_destroy_within(made, 0);
-  return nullptr;
-}
-
-// Collective. The time of a non-blocking call is hidden in the program's own work, so the tuner
-// cannot see it. Off shared memory, the MPI may have a much faster network than ours.
-bool IsFasterThanMpi(fusecomm_comm* ours, Handle comm) {
-  constexpr int kTries = 8;
-  const auto least_time = [](const auto& all_reduce) {
-    Queue::Clock::duration least = Queue::Clock::duration::max();
-    for (int tries = 0; tries < kTries; ++tries) {
-      const Queue::Clock::time_point start = Queue::Clock::now();
-      all_reduce();
-      all_reduce();
-      least = std::min(least, Queue::Clock::now() - start);
-    }
-    return least.count();
-  };
-  int64_t in = 0;
-  int64_t out = 0;
-  const int64_t theirs = least_time([&] {
-    Handle request = 0;
-    pmpi.Iallreduce(&in, &out, 1, pmpi.int64, pmpi.max, comm, &request);
-    pmpi.Wait(&request, pmpi.status_ignore());
-  });
-  const WaitHook hook;
-  const int64_t own = least_time([&] {
-    fusecomm_all_reduce(ours, &in, &out, 1, FUSECOMM_INT64, FUSECOMM_MAX, nullptr, nullptr);
-  });
-  return !OnAnyRank(own > theirs, comm);
-}
-
-Twin::Traits TraitsOf(fusecomm_comm* ours, Handle comm) {
-  fusecomm_comm_info info{.struct_size = sizeof(info)};
-  fusecomm_comm_get_info(ours, &info);
-  const bool is_on_shared_memory = std::string_view(info.backend) == "shm";
-  return {is_on_shared_memory, is_on_shared_memory ||
-                                   registry.settings.route == RouteSetting::kFusecomm ||
-                                   IsFasterThanMpi(ours, comm)};
-}
-
 void Erase(Place place) {
   if (place->twin != nullptr) place->twin->AddTo(registry.counters);
   registry.entries.erase(place);
@@ -146,8 +72,7 @@ void DropOldSpares() {
   for (Place place = registry.entries.begin(); place != registry.entries.end();) {
     const Place oldest = place++;
     if (spares <= kMostSpareTwins && registry.entries.size() < kMostTwins) return;
-    if (!oldest->is_spare || !oldest->twin->is_idle() ||
-        oldest->twin->has_failed() != oldest->twin->has_raised()) {
+    if (!oldest->is_spare || !oldest->twin->is_idle() || oldest->twin->has_failure_to_raise()) {
       continue;
     }
     Erase(oldest);
@@ -221,16 +146,15 @@ std::string TryToMakeTwin(Handle comm) {
   Maximise(votes, comm);
   const auto [highest_spare, minus_lowest_spare, lacks_room, new_id] = votes;
   const bool reuses = highest_spare > 0 && highest_spare == -minus_lowest_spare;
-  std::string error;
+  const Connection connection = reuses || lacks_room != 0 ? Connection() : Connect(comm);
   std::shared_ptr<Twin> made;
-  if (fusecomm_comm* const ours = reuses || lacks_room != 0 ? nullptr : Connect(comm, error))
-    made =
-        std::make_shared<Twin>(ours, std::move(members), registry.settings, TraitsOf(ours, comm));
+  if (connection.comm != nullptr)
+    made = std::make_shared<Twin>(connection, std::move(members), registry.settings);
 
   lock.lock();
   if (spare) (*spare)->is_spare = !reuses;
   if (fresh && made == nullptr) Erase(*fresh);
-  if (!reuses && made == nullptr) return error;
+  if (!reuses && made == nullptr) return connection.error;
   Entry& entry = reuses ? **spare : **fresh;
   if (!reuses) entry = {made, new_id};
   Publish(*entry.twin, comm);
@@ -270,7 +194,7 @@ Counters EndTwins() {
     pmpi.Progress();
     std::erase_if(twins, [](const std::shared_ptr<Twin>& twin) {
       if (!twin->is_idle()) return false;
-      if (twin->has_failed() && !twin->has_raised()) twin->Raise();
+      if (twin->has_failure_to_raise()) twin->Raise();
       return true;
     });
   }

@@ -41,11 +41,4 @@ void MakeTwin(Handle comm);
 // Collective over MPI_COMM_WORLD. Raises the failures that no call has raised yet.
 Counters EndTwins();
 
-// Collective. Each value becomes its maximum over the ranks.
-template <size_t kCount>
-void Maximise(std::array<int64_t, kCount>& values, Handle comm) {
-  std::array<int64_t, kCount> own = values;
-  pmpi.Allreduce(own.data(), values.data(), kCount, pmpi.int64, pmpi.max, comm);
-}
-
 }  // namespace fusecomm::mpi

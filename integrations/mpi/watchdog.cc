@@ -1,5 +1,7 @@
 #include "integrations/mpi/watchdog.h"
 
+#include <utility>
+
 namespace fusecomm::mpi {
 
 Watchdog::Watchdog(Communicator& comm, const CallLog& log) : comm_(comm), log_(log) {

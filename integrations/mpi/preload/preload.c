@@ -47,29 +47,35 @@ typedef struct {
 static Code code_of_mpi;
 static Code code_of_ours;
 
-static inline void* Target(Function* function, Symbol* symbol, const void* caller) {
-  const int is_inner = Contains(code_of_mpi, caller) || Contains(code_of_ours, caller);
-  return function->ours != NULL && !is_inner ? function->ours : Next(symbol);
+static inline int IsForUs(const Function* function, const void* caller) {
+  return function->ours != NULL && !Contains(code_of_mpi, caller) &&
+         !Contains(code_of_ours, caller);
 }
 
 #define CALL(target, count) ((int (*)(PARAMETERS_##count))(target))(ARGUMENTS_##count)
-#define TARGET(name, symbol) Target(&(name), &(name).symbol, __builtin_return_address(0))
 #define DECLARE(name) static Function name = {NULL, {"MPI_" #name, NULL}, {"PMPI_" #name, NULL}};
-#define DEFINE(name, count)                                                                \
-  DECLARE(name)                                                                            \
-  EXPORTED int MPI_##name(PARAMETERS_##count) { return CALL(TARGET(name, plain), count); } \
-  EXPORTED int PMPI_##name(PARAMETERS_##count) { return CALL(TARGET(name, profiling), count); }
-#define DEFINE_BOTH(name, count, kinds)                                                         \
-  DEFINE(name, count)                                                                           \
-  DECLARE(name##_c)                                                                             \
-  EXPORTED int MPI_##name##_c(PARAMETERS_##count) {                                             \
-    void* const target = TARGET(name##_c, plain);                                               \
-    if (target != (void*)Missing) return CALL(target, count);                                   \
-    return CallNarrowed(TARGET(name, plain), kinds, (Word[kMostArguments]){ARGUMENTS_##count}); \
-  }                                                                                             \
-  EXPORTED int PMPI_##name##_c(PARAMETERS_##count) {                                            \
-    return CALL(TARGET(name##_c, profiling), count);                                            \
+
+/* The rare case has a function of its own, so that the common one saves no registers. */
+#define DEFINE_SYMBOL(symbol, function, count, otherwise)                                       \
+  static __attribute__((noinline)) int Bypass##symbol(PARAMETERS_##count) { return otherwise; } \
+  EXPORTED int symbol(PARAMETERS_##count) {                                                     \
+    if (!IsForUs(&(function), __builtin_return_address(0)))                                     \
+      return Bypass##symbol(ARGUMENTS_##count);                                                 \
+    return CALL((function).ours, count);                                                        \
   }
+#define DEFINE(name, count)                                                \
+  DECLARE(name)                                                            \
+  DEFINE_SYMBOL(MPI_##name, name, count, CALL(Next(&(name).plain), count)) \
+  DEFINE_SYMBOL(PMPI_##name, name, count, CALL(Next(&(name).profiling), count))
+#define DEFINE_BOTH(name, count, kinds)                                                        \
+  DEFINE(name, count)                                                                          \
+  DECLARE(name##_c)                                                                            \
+  DEFINE_SYMBOL(                                                                               \
+      MPI_##name##_c, name##_c, count,                                                         \
+      Next(&name##_c.plain) != (void*)Missing                                                  \
+          ? CALL(name##_c.plain.next, count)                                                   \
+          : CallNarrowed((void*)MPI_##name, kinds, (Word[kMostArguments]){ARGUMENTS_##count})) \
+  DEFINE_SYMBOL(PMPI_##name##_c, name##_c, count, CALL(Next(&name##_c.profiling), count))
 FUSECOMM_MPI_WITH_COUNTS(DEFINE_BOTH)
 FUSECOMM_MPI_WITHOUT_COUNTS(DEFINE)
 FUSECOMM_MPI_CONSTRUCTORS(DEFINE)

@@ -36,6 +36,10 @@ static void collective(void) {
   if (wrong) MPI_Barrier(comm);
   if (!wrong) MPI_Allreduce(in, out, 4, MPI_INT, MPI_SUM, comm);
 }
+static void swapped(void) {
+  MPI_Allreduce(in, out, 4, MPI_INT, wrong ? MPI_MAX : MPI_SUM, comm);
+  MPI_Allreduce(in, out, 4, MPI_INT, wrong ? MPI_SUM : MPI_MAX, comm);
+}
 static void skipped(void) {
   if (!wrong) MPI_Allreduce(in, out, 4, MPI_INT, MPI_SUM, comm);
 }
@@ -86,16 +90,27 @@ static void Print(MPI_Comm* where, int* code, ...) {
 }
 
 int main(int argc, char** argv) {
-  const Scenario scenarios[] = {SCENARIO(count),          SCENARIO(large_count),
-                                SCENARIO(no_count),       SCENARIO(type),
-                                SCENARIO(type_of_mpi),    SCENARIO(op),
-                                SCENARIO(op_of_user),     SCENARIO(count_with_user_op),
-                                SCENARIO(root),           SCENARIO(broadcast_size),
-                                SCENARIO(broadcast_type), SCENARIO(own_part),
-                                SCENARIO(collective),     SCENARIO(skipped),
-                                SCENARIO(gatherv),        SCENARIO(alltoallv),
-                                SCENARIO(request_count),  SCENARIO(request_size),
-                                SCENARIO(request_op),     SCENARIO(swapped_requests)};
+  const Scenario scenarios[] = {SCENARIO(count),
+                                SCENARIO(large_count),
+                                SCENARIO(no_count),
+                                SCENARIO(type),
+                                SCENARIO(type_of_mpi),
+                                SCENARIO(op),
+                                SCENARIO(op_of_user),
+                                SCENARIO(count_with_user_op),
+                                SCENARIO(root),
+                                SCENARIO(broadcast_size),
+                                SCENARIO(broadcast_type),
+                                SCENARIO(own_part),
+                                SCENARIO(collective),
+                                SCENARIO(skipped),
+                                SCENARIO(swapped),
+                                SCENARIO(gatherv),
+                                SCENARIO(alltoallv),
+                                SCENARIO(request_count),
+                                SCENARIO(request_size),
+                                SCENARIO(request_op),
+                                SCENARIO(swapped_requests)};
   const int returns = strcmp(argv[1], "return") == 0, repeats = atoi(argv[2]);
   MPI_Errhandler handler;
   MPI_Init(&argc, &argv);

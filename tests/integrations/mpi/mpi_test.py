@@ -1,6 +1,8 @@
 """Unchanged MPI programs under `fusecomm mpi`, on real MPIs."""
 
+import dataclasses
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -151,6 +153,7 @@ MISTAKES = {
     "own_part": "rank 2 sends 12 bytes to itself, but expects 16",
     "collective": "rank 2 has barrier",
     "skipped": "rank 2 has barrier",
+    "swapped": "rank 2 has max",
     "gatherv": "rank 2 sends 12 bytes to rank 0, which expects 16",
     "alltoallv": "rank 2 sends 12 bytes to rank 0, which expects 16",
     "request_count": "rank 2 has 5",
@@ -198,7 +201,14 @@ def test_by_default_a_mistake_ends_the_job(run, mpi):
 
 @pytest.mark.parametrize(
     "line",
-    ["fatal 3 count", "fatal 3 root", "fatal 3 gatherv", "return 3 op", "fatal 3 request_op"],
+    [
+        "fatal 3 count",
+        "fatal 3 root",
+        "fatal 3 swapped",
+        "fatal 3 gatherv",
+        "return 3 op",
+        "fatal 3 request_op",
+    ],
 )
 def test_a_mistake_is_found_after_the_others_have_entered_the_mpi(run, line):
     result = run(OPEN_MPI, 3, f"mistakes {line}", UNCOMPARED, check=False)
@@ -279,6 +289,22 @@ def test_if_one_rank_cannot_start_fusecomm_all_go_without(programs, tmp_path):
     result = OPEN_MPI.run(3, *under_fusecomm(), "sh", "-c", script, cwd=tmp_path)
     assert result.returncode == 0 and routes(result) == {}
     assert "runs without fusecomm: FUSECOMM_BACKEND is 'x'" in result.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("nft"), reason="needs root and nftables")
+def test_behind_a_firewall_the_program_runs_without_fusecomm(programs, tmp_path):
+    firewall = (
+        "ip link set lo up && nft 'add table inet t; add chain inet t c "
+        "{ type filter hook input priority 0; }; add rule inet t c tcp dport 20000-20009 drop'"
+    )
+    wrapper = ("unshare", "--net", "sh", "-c", firewall + ' && exec "$@"', "sh")
+    script = (
+        f"FUSECOMM_HOST=$OMPI_COMM_WORLD_RANK {OPEN_MPI.build(HERE / 'legal.c', programs)} fusion"
+    )
+    env = {"FUSECOMM_PORT_RANGE": "20000-20009", "FUSECOMM_TIMEOUT": "1"}
+    mpi = dataclasses.replace(OPEN_MPI, wrapper=wrapper)
+    result = mpi.run(2, *under_fusecomm(), "sh", "-c", script, cwd=tmp_path, env=env)
+    assert result.returncode == 0 and "runs without fusecomm" in result.stderr, result.stderr
 
 
 def test_the_installed_folder_may_have_a_space_in_its_name(programs, tmp_path):

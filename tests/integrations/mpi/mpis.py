@@ -17,6 +17,7 @@ class Mpi:
     launcher: str
     flags: str = "-lmpi"
     variables: str = ""
+    wrapper: tuple = ()
 
     @property
     def prefix(self):
@@ -40,7 +41,14 @@ class Mpi:
         variables = dict(pair.split("=") for pair in self.variables.split())
         variables["PATH"] = f"{os.environ['PATH']}:{self.prefix}/bin"
         with subprocess.Popen(
-            [self.prefix / "bin" / launcher, *options, "-n", str(ranks), *map(str, words)],
+            [
+                *self.wrapper,
+                self.prefix / "bin" / launcher,
+                *options,
+                "-n",
+                str(ranks),
+                *map(str, words),
+            ],
             cwd=cwd,
             env=os.environ | variables | (env or {}),
             stdin=subprocess.DEVNULL,

@@ -4,7 +4,6 @@ Under `fusecomm run`: time_llama.py BACKEND SECONDS. With several ranks, transfo
 model by its own tensor-parallel plan. Each model takes about SECONDS.
 """
 
-import json
 import os
 import sys
 from typing import Any
@@ -15,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.distributed import DistributedConfig
 
 import fusecomm.torch  # noqa: F401
-from time_torch import in_turns
+from time_torch import finish, in_turns
 
 PROMPT_TOKENS, NEW_TOKENS = 8, 16
 WIDTHS = (256, 1024)
@@ -58,9 +57,7 @@ def decode(width: int, seconds: float) -> dict[str, Any]:
 def main(backend: str, seconds: str) -> None:
     dist.init_process_group(backend)
     report = [decode(width, float(seconds)) for width in WIDTHS]
-    if dist.get_rank() == 0:
-        print(json.dumps(report))
-    dist.destroy_process_group()
+    finish(report)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Start it with `fusecomm run -n 2 --no-bind`, as: time_pipeline.py SECONDS
 """
 
-import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from torch.distributed import pipelining
 
 from fusecomm.torch import Pipeline, parts_of
 from fusecomm.torch.pipeline.pipeline import Schedule
-from time_torch import in_turns, join
+from time_torch import finish, in_turns, join
 
 MICRO_BATCHES, SAMPLES, WIDTHS = 8, 2, (64, 192)
 # Ours, its chunks, and PyTorch's class for the same order.
@@ -75,9 +74,7 @@ def main() -> None:
         for title in SCHEDULES:
             steps = prepare(Config(layers=4, width=width, context=64), title)
             report[f"{title}, width {width}"] = in_turns(steps, seconds, warmups=0)
-    if dist.get_rank() == 0:
-        print(json.dumps(report))
-    dist.destroy_process_group()
+    finish(report)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Each model takes about SECONDS.
 """
 
 import functools
-import json
 import sys
 from collections.abc import Callable
 
@@ -17,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from fusecomm.torch import DataParallel
-from time_torch import in_turns
+from time_torch import finish, in_turns
 
 Wrapper = Callable[[nn.Module], nn.Module]
 Step = Callable[[], object]
@@ -81,9 +80,7 @@ def main(backend: str, seconds: str, models: str, wrappers: str) -> None:
         )
         for model in models.split(",")
     }
-    if dist.get_rank() == 0:
-        print(json.dumps(report))
-    dist.destroy_process_group()
+    finish(report)
 
 
 if __name__ == "__main__":

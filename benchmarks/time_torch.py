@@ -4,6 +4,7 @@ Start it with `fusecomm run`, as: time_torch.py BACKEND
 """
 
 import importlib
+import json
 import os
 import random
 import sys
@@ -63,6 +64,14 @@ def in_turns(
                 times[name].append(round(slowest.item() * 1e3, 2))
         turn += 1
     return times
+
+
+def finish(report: object) -> None:
+    """Prints the report as JSON, and ends the process."""
+    if dist.get_rank() == 0:
+        print(json.dumps(report), flush=True)
+    dist.destroy_process_group()
+    os._exit(0)  # Gloo can abort while Python shuts down, if a device mesh is still alive.
 
 
 def join(backend: str) -> None:

@@ -261,16 +261,16 @@ def _queue(choice: Choice, over_tcp: bool) -> Suite:
 
 # Each with its budget in seconds.
 SUITES: dict[str, tuple[Callable[[Choice], Suite], int]] = {
-    "all_reduce": (all_reduce, 95),
-    "collectives": (collectives, 85),
-    "offsets": (offsets, 70),
+    "all_reduce": (all_reduce, 90),
+    "collectives": (collectives, 80),
+    "offsets": (offsets, 50),
     "latency": (latency, 6),
     "gradients": (gradients, 25),
     "halves": (halves, 5),
-    "crowded": (crowded, 18),
+    "crowded": (crowded, 15),
     "tcp": (tcp, 30),
     "queue_shm": (lambda choice: _queue(choice, over_tcp=False), 2),
     "queue_tcp": (lambda choice: _queue(choice, over_tcp=True), 2),
-    "torch": (torch, 15),
-    "arrays": (arrays, 15),
+    "torch": (torch, 12),
+    "arrays": (arrays, 10),
 }

@@ -18,7 +18,7 @@ class Calls:
         self.barrier = usual_barrier(self._programs)
         self.rows = range(len(data["rows"]))
         self.labels = [text(row["label"]) for row in data["rows"]]
-        self.bytes = [row["bytes"] for row in data["rows"]]
+        self.bytes: list[int] = [row["bytes"] for row in data["rows"]]
         self.groups: dict[str, list[int]] = defaultdict(list)
         for index, row in enumerate(data["rows"]):
             self.groups[text(row["group"])].append(index)

@@ -53,7 +53,7 @@ def section(run: dict[str, Any], name: str, every_program: bool = False) -> str:
     if "data" not in entry:
         return f"This was not measured: {text(entry.get('skipped', 'it failed'))}."
     data = entry["data"]
-    summary = TABLES.get(name, calls.by_size)(data)
+    summary = TABLES[name](data) if name in TABLES else calls.by_size(data)
     if every_program and "programs" in data:
         return "\n\n".join(dict.fromkeys([calls.every_program(data), summary]))
     return summary

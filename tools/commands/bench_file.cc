@@ -95,8 +95,9 @@ absl::Status Parse(const Json& report, SavedRun& run) {
   FUSECOMM_ASSIGN_OR_RETURN(run.test, Text(report, "collective"));
   if (const std::string_view usual = UsualName(run.test); !usual.empty()) run.test = usual;
   FUSECOMM_ASSIGN_OR_RETURN(run.description, Describe(report));
-  if (Has(report, "label") && report["label"] != "") {
-    FUSECOMM_ASSIGN_OR_RETURN(run.name, Text(report, "label"));
+  if (Has(report, "label")) {
+    FUSECOMM_ASSIGN_OR_RETURN(const std::string label, Text(report, "label"));
+    if (!label.empty()) run.name = label;
   }
   for (const Json& row : report["rows"]) {
     const std::string place = absl::StrCat("row ", run.rows.size() + 1);

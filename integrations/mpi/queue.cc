@@ -10,6 +10,8 @@ namespace fusecomm::mpi {
 namespace {
 
 constexpr int kMostFusedCalls = 1024;
+// Larger buckets leave the path of small calls, and cost more to copy than they save.
+constexpr size_t kBucketBytes = 16 << 10;
 constexpr int kLongestPause = 31;
 
 struct Queues {
@@ -150,9 +152,12 @@ void Queue::StartFused(size_t calls) {
     if (waiting_[first] == nullptr) continue;
     const Reduction reduction = waiting_[first]->fusable->reduction;
     Flight& flight = flights_.emplace_back();
+    flight.bucket.reserve(kBucketBytes);
+    flight.fused.reserve(calls - first);
     for (size_t next = first; next < calls; ++next) {
       if (waiting_[next] == nullptr || waiting_[next]->fusable->reduction != reduction) continue;
       const Operation::Fusable& call = *waiting_[next]->fusable;
+      if (flight.bucket.size() + call.bytes > kBucketBytes) break;
       flight.bucket.insert(flight.bucket.end(), call.in, call.in + call.bytes);
       flight.fused.push_back(std::move(waiting_[next]));
     }

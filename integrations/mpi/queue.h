@@ -3,7 +3,7 @@
 //
 // MPI lets each rank test and wait where it likes, so no rank knows how many calls the others have
 // started. When it needs a result, a rank therefore offers the number of small all-reduces at the
-// front of its queue, and all take the minimum. That many then go in one all-reduce for each type
+// front of its queue, and all take the minimum. That many then go in buckets, by type
 // and op. If the minimum is 1 again and again, the ranks ask less and less often.
 //
 // Any thread may make progress. If the program's threads do not, a ticker does.

@@ -215,7 +215,7 @@ Twin::Started Twin::Start(const Call& call) {
 
   auto transfer = std::make_shared<Transfer>(
       call, signature, rank(), is_ours ? Transfer::Mode::kNonBlocking : Transfer::Mode::kCompare);
-  if (is_ours) transfer->label << Name(call.collective);
+  if (is_ours && !is_repeat) transfer->label << Name(call.collective);
   WriteLabel(signature, !is_ours, transfer->label);
   if (is_ours && signature.bytes <= kLargestFusedBytes) transfer->AllowFusion(log_.digest());
   queue_.Push(transfer);

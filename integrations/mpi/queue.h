@@ -112,18 +112,22 @@ class WaitHook {
  public:
   WaitHook() {
     fusecomm_get_wait_hook(&hook_before_, &context_before_);
-    fusecomm_set_wait_hook(Progress, nullptr);
+    fusecomm_set_wait_hook(Progress, this);
   }
   ~WaitHook() { fusecomm_set_wait_hook(hook_before_, context_before_); }
 
  private:
   // It never lets the thread sleep, since a peer's one-sided calls may need this rank at any time.
-  static int Progress(void* /*context*/) {
+  static int Progress(void* self) {
+    // Where ranks share cores, most waits end after a few turns, and the MPI would yield again.
+    if (static_cast<WaitHook*>(self)->quick_turns_-- > 0) return 1;
+    static_cast<WaitHook*>(self)->quick_turns_ = 0;
     Queue::ProgressAll();
     pmpi.Progress();
     return 1;
   }
 
+  mutable int quick_turns_ = 16;
   int (*hook_before_)(void*);
   void* context_before_;
 };

@@ -148,8 +148,8 @@ void Twin::RunBlocking(const Call& call, const Signature& signature, bool moves_
 // A rank that may return early gives the others a moment, so that it hears of a mismatch in the
 // call itself. It waits longer for a new signature, unless that keeps being in vain.
 void Twin::WaitBriefly(bool is_repeat) {
-  queue_.WaitForSize(0,
-                     Queue::Clock::now() + kShortPatience + (is_repeat ? 0 : 1) * long_patience_);
+  const auto patience = is_repeat ? kShortPatience : kShortPatience + long_patience_;
+  queue_.WaitForSize(0, Queue::Clock::now() + patience);
   if (!is_repeat && !is_idle()) long_patience_ /= 2;
   queue_.WaitForSize(2 * kMostCallsAhead);  // A call is up to two operations.
 }

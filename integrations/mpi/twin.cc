@@ -215,8 +215,7 @@ Twin::Started Twin::Start(const Call& call) {
 
   auto transfer = std::make_shared<Transfer>(
       call, signature, rank(), is_ours ? Transfer::Mode::kNonBlocking : Transfer::Mode::kCompare);
-  if (is_ours && !is_repeat) transfer->label << Name(call.collective);
-  WriteLabel(signature, !is_ours, transfer->label);
+  WriteLabel(signature, !is_ours || !is_repeat, transfer->label);
   if (is_ours && signature.bytes <= kLargestFusedBytes) transfer->AllowFusion(log_.digest());
   queue_.Push(transfer);
   return {.needs_mpi = !is_ours && !has_failed(), .transfer = std::move(transfer)};

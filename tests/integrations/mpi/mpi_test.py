@@ -156,7 +156,7 @@ MISTAKES = {
     "swapped": "rank 2 has max",
     "gatherv": "rank 2 sends 12 bytes to rank 0, which expects 16",
     "alltoallv": "rank 2 sends 12 bytes to rank 0, which expects 16",
-    "request_count": "rank 2 has 5",
+    "request_count": r'rank 2 has "MPI_Iallreduce\(5 x int32',
     "request_size": "rank 2 has",
     "request_op": "rank 2 has .*user op",
     "swapped_requests": "rank 2 has",

@@ -56,8 +56,8 @@ class MpiCommand final : public Command {
     if (words_.empty()) return Invalid("a program is required: mpi -- PROGRAM ARGS");
     if (words_[0].starts_with('-')) return Invalid(words_[0], " is not an option (see --help)");
     FUSECOMM_RETURN_IF_ERROR(Preload());
-    setenv(mpi::kRouteVariable, mpi::kRouteWords[route_].data(), 1);
-    setenv(mpi::kCompareVariable, mpi::kCompareWords[compare_].data(), 1);
+    setenv(mpi::kRouteVariable, std::string(mpi::kRouteWords[route_]).c_str(), 1);
+    setenv(mpi::kCompareVariable, std::string(mpi::kCompareWords[compare_]).c_str(), 1);
     if (host_buffers_) setenv(mpi::kHostBuffersVariable, "1", 1);
     if (report_) setenv(mpi::kReportVariable, "1", 1);
 

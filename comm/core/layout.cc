@@ -59,6 +59,8 @@ void Layout::Assign(const Call& call, int rank, int size) {
       break;
     default:
       personal = true;
+      is_rooted = call.collective == Collective::kUnevenGather ||
+                  call.collective == Collective::kUnevenScatter;
       longest = FillParts(call, call.counts, sends, call.in_displacements);
       FillParts(call, call.recv_counts, recvs, call.out_displacements);
   }

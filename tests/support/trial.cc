@@ -16,7 +16,10 @@ constexpr std::byte kGuard{0xa5};
 }  // namespace
 
 const std::vector<std::string>& AllCollectives() {
-  static const std::vector<std::string> kNames = absl::StrSplit(tools::CollectiveNames(), ", ");
+  // The round trips of `bench` are programs of several blocking calls.
+  static const std::vector<std::string> kNames = absl::StrSplit(
+      tools::CollectiveNames(), ", ",
+      [](std::string_view name) { return name != "latency" && name != "bandwidth"; });
   return kNames;
 }
 

@@ -67,57 +67,71 @@ Task Collectives::AfterBarrier(const Call& call, uint64_t sequence, Traffic traf
   co_await rest;
 }
 
-// The payload is a summary, this rank's send counts and recv counts, and then its pieces if they
-// fit. Only if the summaries do not balance does anyone read all the counts.
+// A rank brings a summary of its counts to the barrier, and its pieces too if they fit: beside the
+// summary, in the line that its peers poll anyway, or else in the slot.
 Task Collectives::UnevenAllToAll(const Call& call, uint64_t sequence) {
   struct Summary {
     uint64_t balance;  // The hashes of what it sends, less those of what it expects.
     size_t longest;
+    std::array<std::byte, 16> cells;
   };
+  static_assert(sizeof(Summary) == sizeof(Slot::small_payload));
   const int me = group_.rank();
   const int size = group_.size();
   const Traffic traffic = TrafficOf(call);
-  const size_t row_bytes = size * sizeof(size_t);
-  const size_t head_bytes = sizeof(Summary) + 2 * row_bytes;
-  const size_t cell_bytes = (kSlotBytes - head_bytes) / exchange_.CellCount(layout_);
+  const size_t cell_count = exchange_.CellCount(layout_);
   Summary own{0, layout_.longest};
   for (int peer = 0; peer < size; ++peer) {
     own.balance += MixHash(MixHash(0, me * size + peer), call.counts[peer]) -
                    MixHash(MixHash(0, peer * size + me), call.recv_counts[peer]);
   }
-  std::byte* const payload = group_.NextPayload(kSlotBytes);
-  std::memcpy(payload, &own, sizeof(own));
-  std::memcpy(payload + sizeof(own), call.counts.data(), row_bytes);
-  std::memcpy(payload + sizeof(own) + row_bytes, call.recv_counts.data(), row_bytes);
-  if (layout_.longest <= cell_bytes) exchange_.Pack(traffic, 0, cell_bytes, payload + head_bytes);
+  const size_t own_bytes = own.longest * cell_count;
+  if (own_bytes <= kSlotBytes) {
+    exchange_.Pack(
+        traffic, 0, own.longest,
+        own_bytes <= own.cells.size() ? own.cells.data() : group_.NextPayload(kSlotBytes));
+  }
+  std::memcpy(group_.NextPayload(sizeof(own)), &own, sizeof(own));
   co_await group_.Barrier(call, sequence);
 
-  uint64_t balance = 0;
+  uint64_t balance = own.balance;
   for (int peer = 0; peer < size; ++peer) {
-    Summary theirs = own;
-    if (peer != me) std::memcpy(&theirs, group_.Payload(peer, kSlotBytes), sizeof(theirs));
+    if (peer == me) continue;
+    const auto& theirs = *reinterpret_cast<const Summary*>(group_.Payload(peer, sizeof(Summary)));
     balance += theirs.balance;
     layout_.longest = std::max(layout_.longest, theirs.longest);
+    const bool is_beside = theirs.longest * cell_count <= theirs.cells.size();
+    if (theirs.longest * cell_count <= kSlotBytes) {
+      pieces_[peer] = (is_beside ? theirs.cells.data() : group_.Payload(peer, kSlotBytes)) +
+                      CellIndex(peer, me) * theirs.longest;
+    }
   }
+  if (balance != 0) co_await FailOnCounts(call, sequence);
+  if (layout_.longest * cell_count > kSlotBytes) {
+    co_await exchange_.StreamAlone(traffic);
+  } else {
+    exchange_.TakeWhole(traffic, pieces_);
+    if (own_bytes > sizeof(Summary)) group_.ClaimNextPayload(own_bytes);
+  }
+}
+
+// All ranks have seen that the counts do not balance, and now show them to each other.
+Task Collectives::FailOnCounts(const Call& call, uint64_t sequence) {
+  const int size = group_.size();
+  auto* const own = reinterpret_cast<size_t*>(group_.NextPayload(kSlotBytes));
+  std::ranges::copy(call.recv_counts, std::ranges::copy(call.counts, own).out);
+  co_await group_.Barrier(call, sequence);
   const auto rows_of = [&](int peer) {
-    return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes) + sizeof(Summary));
+    return reinterpret_cast<const size_t*>(group_.Payload(peer, kSlotBytes));
   };
-  for (int sender = 0; sender < size && balance != 0; ++sender) {
+  for (int sender = 0; sender < size; ++sender) {
     for (int receiver = 0; receiver < size; ++receiver) {
       const size_t sent = rows_of(sender)[receiver];
       const size_t expected = rows_of(receiver)[size + sender];
-      if (sent != expected) {
+      if (sent != expected)
         co_await health_.Halt(
             DescribePairMismatch(call, sequence, sender, sent, receiver, expected));
-      }
     }
-  }
-  if (layout_.longest > cell_bytes) {
-    co_await exchange_.StreamAlone(traffic);
-  } else {
-    exchange_.Unpack(traffic, 0, cell_bytes,
-                     [&](int sender) { return group_.Payload(sender, kSlotBytes) + head_bytes; });
-    group_.ClaimNextPayload(head_bytes + layout_.longest);
   }
 }
 

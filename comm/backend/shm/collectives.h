@@ -34,6 +34,7 @@ class Collectives {
 
   Task AfterBarrier(const Call& call, uint64_t sequence, Traffic traffic);
   Task UnevenAllToAll(const Call& call, uint64_t sequence);
+  Task FailOnCounts(const Call& call, uint64_t sequence);
 
   Group& group_;
   Arena& arena_;

@@ -54,7 +54,7 @@ class DirectReads {
   };
   struct Sender {
     std::map<uint32_t, Message> messages;
-    MethodChoice attaching{/*margin=*/1, /*uses_between_trials=*/32};
+    MethodChoice attaching{/*margin=*/0.9F, /*uses_between_trials=*/64};
     bool may_attach = true;
   };
   struct Read {

@@ -4,8 +4,10 @@ namespace fusecomm::shm {
 
 size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count) {
   constexpr size_t kShortestWindow = 16 * kKiB;
-  return RoundDown(std::min(std::max(longest / 4, kShortestWindow), stage_bytes / cell_count),
-                   kCacheLineBytes);
+  const size_t most = RoundDown(stage_bytes / cell_count, kCacheLineBytes);
+  const size_t rounds =
+      std::max(std::clamp<size_t>(longest / kShortestWindow, 1, 4), CeilDiv(longest, most));
+  return RoundUp(CeilDiv(std::max<size_t>(longest, 1), rounds), kCacheLineBytes);
 }
 
 void Exchange::Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells) {
@@ -64,8 +66,11 @@ Task Exchange::Stream(Traffic traffic) {
     if (i == 0) continue;
     const uint64_t round = first + i - 1;
     co_await group_.AllReach(&RankState::staged, round);
-    Unpack(traffic, (i - 1) * window, window,
-           [&](int sender) { return group_.PassedStage(sender, round); });
+    for (int sender = 0; sender < group_.size(); ++sender) {
+      const size_t cell = traffic.layout->personal ? CellIndex(sender, group_.rank()) : 0;
+      sources_[sender] = group_.PassedStage(sender, round) + cell * window;
+    }
+    Take(traffic, (i - 1) * window, window);
     co_await Pause();
   }
 }

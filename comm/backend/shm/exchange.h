@@ -32,15 +32,10 @@ class Exchange {
   // Packs bytes `start` to `start + cell_bytes` of this rank's pieces into `cells`.
   void Pack(const Traffic& traffic, size_t start, size_t cell_bytes, std::byte* cells);
 
-  // Takes that window from every sender, whose cells begin at `cells_of(sender)`.
-  template <typename CellsOf>
-  void Unpack(const Traffic& traffic, size_t start, size_t cell_bytes, CellsOf cells_of) {
-    for (int sender = 0; sender < group_.size(); ++sender) {
-      if (sender == group_.rank()) continue;
-      const size_t cell = traffic.layout->personal ? CellIndex(sender, group_.rank()) : 0;
-      sources_[sender] = cells_of(sender) + cell * cell_bytes;
-    }
-    Take(traffic, start, cell_bytes);
+  // Takes all that is meant for this rank; `pieces` has each sender's.
+  void TakeWhole(const Traffic& traffic, std::span<const std::byte* const> pieces) {
+    std::ranges::copy(pieces, sources_.begin());
+    Take(traffic, 0, traffic.layout->longest);
   }
 
   // Any length, window by window through the stages. The ranks must have agreed on the call.
@@ -72,7 +67,8 @@ class Exchange {
 };
 
 // How much of each piece to stage in a round: what fits, or less, so that even a short stream
-// overlaps writing with reading.
+// overlaps writing with reading. Windows are even: a short last one would pass on its whole cell,
+// but only a few of its cache lines.
 size_t WindowBytes(size_t longest, size_t stage_bytes, size_t cell_count);
 
 // Work between two pauses when nothing is staged.

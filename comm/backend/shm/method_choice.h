@@ -19,11 +19,14 @@ class MethodChoice {
 
   // For a piece of `whole_bytes`. Now and then it picks the slower way, to time that again.
   bool PicksAlternative(size_t whole_bytes) {
-    constexpr uint32_t kFirstTrials = 4;
+    // The usual way goes through chunks, each of which is slow at its first use.
+    constexpr uint32_t kFirstUses = 12;
+    constexpr uint32_t kUsesInATrial = 2;
     Record& record = RecordOf(whole_bytes);
     const uint32_t use = record.uses++;
-    if (use < kFirstTrials) return use % 2 == 1;
-    return (record.costs[1] < margin_ * record.costs[0]) != (use % uses_between_trials_ == 0);
+    if (use < kFirstUses) return false;
+    const bool is_faster = record.costs[1] != 0 && record.costs[1] < margin_ * record.costs[0];
+    return is_faster != ((use - kFirstUses) % uses_between_trials_ < kUsesInATrial);
   }
 
   void Note(size_t whole_bytes, bool alternative, size_t bytes, Duration taken) {

@@ -148,9 +148,10 @@ std::span<const std::byte> Pipes::NextFragment(int receiver) const {
   const Outgoing& body = writers_[receiver].bodies.front();
   const size_t total = body.envelope.bytes;
   const size_t most = direct_reads_.HasOfferFrom(receiver)
-                          ? segment_.chunk_bytes()
+                          ? CeilDiv(total, CeilDiv(total, segment_.chunk_bytes()))
                           : WindowBytes(total, segment_.chunk_bytes(), 1);
-  return {body.payload + body.written, std::min(total - body.written, most)};
+  return {body.payload + body.written,
+          std::min(total - body.written, RoundUp(most, kCacheLineBytes))};
 }
 
 void Pipes::PublishBody(int receiver, size_t chunk, size_t bytes) {

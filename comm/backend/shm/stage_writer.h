@@ -13,6 +13,7 @@ class StageWriter {
  public:
   // A piece of a buffer of `whole_bytes`.
   void Write(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
+    if (bytes < kernels::StoreChoice::kShortestTimed) return kernels::Copy(target, source, bytes);
     const auto copy = [&](kernels::Stores stores) {
       kernels::CopyWith(stores, target, source, bytes);
     };

@@ -13,7 +13,8 @@ namespace fusecomm::kernels {
 class OutputWriter {
  public:
   void Copy(std::byte* target, const std::byte* source, size_t bytes, size_t whole_bytes) {
-    if (target == source) return;
+    if (target == source || bytes < StoreChoice::kShortestTimed)
+      return kernels::Copy(target, source, bytes);
     Write(target, bytes, whole_bytes,
           [&](Stores stores) { CopyWith(stores, target, source, bytes); });
   }

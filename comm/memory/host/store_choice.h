@@ -15,6 +15,8 @@ namespace fusecomm::kernels {
 
 class StoreChoice {
  public:
+  static constexpr size_t kShortestTimed = 4 * kKiB;  // Shorter pieces get plain stores.
+
   // Streaming slows the next reader, so it must take at most
   // `streaming_margin` of the time of the others, and with 0 it is never tried.
   explicit StoreChoice(float streaming_margin) : streaming_margin_(streaming_margin) {}
@@ -37,7 +39,6 @@ class StoreChoice {
   }
 
  private:
-  static constexpr size_t kShortestTimed = 4 * kKiB;
   static constexpr size_t kSamples = 7;
 
   // A trial takes each way in turn through the first two. A way first settles, because it finds the

@@ -10,9 +10,10 @@ enum class RouteSetting { kAuto, kFastest, kFusecomm, kMpi };
 inline constexpr const char* kRouteVariable = "FUSECOMM_MPI_ROUTE";
 inline constexpr std::array<std::string_view, 4> kRouteWords{"auto", "fastest", "fusecomm", "mpi"};
 
-enum class CompareSetting { kAuto, kLater, kFirst };
+// Only the first finds every mistake before a result is used.
+enum class CompareSetting { kFirst, kFastest, kLater };
 inline constexpr const char* kCompareVariable = "FUSECOMM_MPI_COMPARE";
-inline constexpr std::array<std::string_view, 3> kCompareWords{"auto", "later", "first"};
+inline constexpr std::array<std::string_view, 3> kCompareWords{"first", "fastest", "later"};
 
 inline constexpr const char* kHostBuffersVariable = "FUSECOMM_MPI_HOST_BUFFERS";
 inline constexpr const char* kReportVariable = "FUSECOMM_MPI_REPORT";
@@ -20,7 +21,7 @@ inline constexpr const char* kReportVariable = "FUSECOMM_MPI_REPORT";
 // The same on all ranks.
 struct Settings {
   RouteSetting route = RouteSetting::kAuto;
-  CompareSetting compare = CompareSetting::kAuto;
+  CompareSetting compare = CompareSetting::kFirst;
 };
 
 }  // namespace fusecomm::mpi

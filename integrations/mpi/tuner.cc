@@ -59,11 +59,9 @@ std::vector<Route> Tuner::Candidates(uint64_t bytes, bool allows_fusecomm) const
   if (allows_fusecomm) routes.push_back(Route::kFusecomm);
   // Comparing a tiny call takes as long as running it on fusecomm.
   const bool is_pointless = allows_fusecomm && bytes < 2048;
-  if (settings_.compare == CompareSetting::kFirst ||
-      (settings_.compare == CompareSetting::kAuto && !is_pointless))
-    routes.push_back(Route::kMpi);
+  if (settings_.compare != CompareSetting::kLater && !is_pointless) routes.push_back(Route::kMpi);
   if (settings_.compare == CompareSetting::kLater ||
-      (settings_.compare == CompareSetting::kAuto && bytes < kAlwaysComparedBytes)) {
+      (settings_.compare == CompareSetting::kFastest && bytes < kAlwaysComparedBytes)) {
     routes.push_back(Route::kMpiUncompared);
   }
   return routes;

@@ -40,8 +40,8 @@ class MpiCommand final : public Command {
               "Who moves the data. auto: the faster one, unless that could change the bits of a "
               "sum from run to run (default); fastest: even then");
     AddChoice(app, "--compare", compare_, {mpi::kCompareWords.begin(), mpi::kCompareWords.end()},
-              "When ranks compare a repeated call that the MPI runs. auto: first, unless that "
-              "would slow it (default)");
+              "When ranks compare a repeated call that the MPI runs. first: before any data moves "
+              "(default); fastest: later, if first would slow it");
     app.add_flag("--host-buffers", host_buffers_,
                  "Promise that no collective gets GPU memory, although a GPU's driver is loaded");
     app.add_flag("--report", report_, "At the end, print how many calls went which way");

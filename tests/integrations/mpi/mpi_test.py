@@ -59,7 +59,7 @@ def test_the_declared_abi_is_that_of_the_real_header(mpi, programs):
     ("mpi", "ranks", "calls", "settings"),
     [
         (OPEN_MPI, 2, 2000, [""]),
-        (OPEN_MPI, 3, 1000, ["", ON_FUSECOMM, UNCOMPARED, "--route fastest --compare first"]),
+        (OPEN_MPI, 3, 1000, ["", ON_FUSECOMM, UNCOMPARED, "--route fastest --compare fastest"]),
         (OPEN_MPI, 4, 500, [ON_FUSECOMM]),
         *((mpi, 2, 300, ["", ON_FUSECOMM]) for mpi in ALL[1:]),
     ],
@@ -185,10 +185,10 @@ def test_error_handlers_work_on_the_other_mpis(run, mpi):
     assert len(got) == 4 and all("rank 1 has" in text for text in got.values())
 
 
-def test_calls_for_the_mpi_can_all_be_compared_first(run):
+def test_calls_for_the_mpi_are_all_compared_first(run):
     names = [name for name in MISTAKES if "request" not in name]
     line = f"mistakes return 100 {' '.join(names)}"
-    got = errors(run(OPEN_MPI, 3, line, "--route mpi --compare first"))
+    got = errors(run(OPEN_MPI, 3, line, "--route mpi"))
     assert len(got) == 3 * len(names) and all("rank 2 " in text for text in got.values())
 
 

@@ -1,7 +1,9 @@
 """The two kinds of test."""
 
+load("//third_party:copts.bzl", "CXX_COPTS")
+
 # Compiling the tests takes longer than running them.
-UNOPTIMISED = ["-O0"]
+UNOPTIMISED = CXX_COPTS + ["-O0"]
 
 def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
     """A Catch2 test, by default in NAME.cc. The tags "asan" and "tsan" also run it under those."""

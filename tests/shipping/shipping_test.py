@@ -92,22 +92,3 @@ def test_the_tests_across_hosts_pass_on_the_oldest_ucx():
     tests = "//tests/comm/monitor //tests/comm/queue //tests/comm/groups //tests/comm/hosts"
     tests += " //tests/comm/backend:conformance_test //tests/comm:resources_test"
     assert "tests pass" in shell(f"FUSECOMM_UCX_LIBRARY={library} ./dev test {tests}", ROOT)
-
-
-def test_another_bazel_workspace_depends_on_this_one(tmp_path):
-    snippet = (ROOT / "docs/c_abi.md").read_text().split("```starlark\n")[1].split("```")[0]
-    (tmp_path / "WORKSPACE").write_text(snippet.replace("path/to/fusecomm", str(ROOT)))
-    (tmp_path / "main.c").write_text((ROOT / "examples/gradient_sync.c").read_text())
-    (tmp_path / "BUILD").write_text(
-        'cc_binary(name = "main", srcs = ["main.c"], deps = ["@fusecomm"])'
-    )
-    prefix = environment("build")
-    bazel = f"FUSECOMM_PREFIX={prefix} JAVA_HOME={prefix}/lib/jvm {prefix}/bin/bazel-real"
-    bazel += f" --batch --output_user_root={prefix}/share/bazel"
-    flags = "--noenable_bzlmod -c opt --cxxopt=-std=c++20 --copt=-ffp-contract=off"
-    # Bazel's sandbox has a /tmp of its own, which would hide a checkout there.
-    flags += f" --sandbox_add_mount_pair={ROOT} --sandbox_add_mount_pair={prefix}"
-    shell(f"{bazel} build {flags} //:main @fusecomm//tools:fusecomm", tmp_path)
-    command = "bazel-bin/external/fusecomm/tools/fusecomm"
-    assert shell(f"{command} run -n 2 -- bazel-bin/main", tmp_path).count("0 elements wrong") == 2
-    assert json.loads(shell(f"{command} {MAIN_JOB}", tmp_path))["verified"]

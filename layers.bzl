@@ -1,5 +1,6 @@
 """The order of the folders. Each is one target, which only those above it can depend on."""
 
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//third_party:prelude.bzl", "with_prelude")
 
 # Top to bottom. A folder that is not listed belongs to the layer that holds it.
@@ -48,7 +49,7 @@ def fusecomm_library(name, exclude = [], link_time_optimisation = True, **kwargs
       **kwargs: As for cc_library.
     """
     with_prelude(
-        native.cc_library,
+        cc_library,
         name,
         srcs = native.glob(["*.cc"], exclude, allow_empty = True),
         hdrs = native.glob(["*.h"], exclude),
@@ -62,4 +63,4 @@ def fusecomm_library(name, exclude = [], link_time_optimisation = True, **kwargs
 
 def fusecomm_binary(name, **kwargs):
     """A program. It is linked without optimisation across files, since that is slow."""
-    with_prelude(native.cc_binary, name, linkopts = ["-fno-lto"], **kwargs)
+    with_prelude(cc_binary, name, linkopts = ["-fno-lto"], **kwargs)

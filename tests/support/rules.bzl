@@ -1,5 +1,6 @@
 """The two kinds of test."""
 
+load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//third_party:copts.bzl", "CXX_COPTS")
 
 # Compiling the tests takes longer than running them.
@@ -7,7 +8,7 @@ UNOPTIMISED = CXX_COPTS + ["-O0"]
 
 def catch_test(name, srcs = None, deps = [], data = [], **kwargs):
     """A Catch2 test, by default in NAME.cc. The tags "asan" and "tsan" also run it under those."""
-    native.cc_test(
+    cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
         copts = UNOPTIMISED + ["-include", "tests/support/precompiled.h"],

@@ -1,10 +1,13 @@
-// A header-only C++17 wrapper of fusecomm.h: handles that own, errors that throw, and calls that
-// take the type and the count from a vector, an array or a span.
-//
-//   const auto comm = fusecomm::cpp::Create(fusecomm_comm_create, nullptr);
-//   std::vector<float> gradients(1000);
-//   auto request = fusecomm::cpp::AllReduce(comm.get(), gradients, gradients, FUSECOMM_SUM);
-//   fusecomm::cpp::Wait(std::move(request));
+/// @file
+/// A header-only C++17 wrapper of fusecomm.h: handles that own, errors that throw, and calls that
+/// take the type and the count from a vector, an array or a span.
+///
+/// @code{.cpp}
+/// const auto comm = fusecomm::cpp::Create(fusecomm_comm_create, nullptr);
+/// std::vector<float> gradients(1000);
+/// auto request = fusecomm::cpp::AllReduce(comm.get(), gradients, gradients, FUSECOMM_SUM);
+/// fusecomm::cpp::Wait(std::move(request));
+/// @endcode
 #pragma once
 
 #include <complex>
@@ -19,21 +22,27 @@
 
 namespace fusecomm::cpp {
 
+/// The failure of a call. what() is the message of fusecomm_last_error().
 class Error : public std::runtime_error {
  public:
+  /// Makes an error.
+  /// @param status,message What status() and what() will return.
   Error(fusecomm_status status, const char* message)
       : std::runtime_error(message), status_(status) {}
+  /// Returns the status of the call.
   fusecomm_status status() const { return status_; }
 
  private:
   fusecomm_status status_;
 };
 
+/// Throws an Error unless a call has succeeded.
+/// @param status What a C function has just returned on this thread.
 inline void Check(fusecomm_status status) {
   if (status != FUSECOMM_OK) throw Error(status, fusecomm_last_error());
 }
 
-// A zeroed struct of the C ABI with its `struct_size` set.
+/// Returns a zeroed struct of the C ABI with its `struct_size` set.
 template <typename Struct>
 Struct Sized() {
   Struct sized{};
@@ -41,11 +50,13 @@ Struct Sized() {
   return sized;
 }
 
-// Ending a handle waits for its pending work, whose buffers usually go out of scope too. While an
-// exception unwinds, the peers may be waiting for this rank. So after a second of that, all of its
-// communicators with pending work are aborted.
+/// The deleter of a Handle. It waits for pending work, whose buffers usually go out of scope too.
+/// While an exception unwinds, the peers may be waiting for this rank. So after a second of that,
+/// all of its communicators with pending work are aborted.
 class Destroy {
  public:
+  /// Destroys a handle, or waits for it if it is a request. A failure is ignored.
+  /// @param handle Any handle of the C ABI.
   template <typename Opaque>
   void operator()(Opaque* handle) const {
     if (std::uncaught_exceptions() <= exceptions_) return End(handle);
@@ -74,20 +85,23 @@ class Destroy {
   int exceptions_ = std::uncaught_exceptions();
 };
 
+/// Owns a handle of the C ABI.
 template <typename Opaque>
 using Handle = std::unique_ptr<Opaque, Destroy>;
-using Comm = Handle<fusecomm_comm>;
-using Exchange = Handle<fusecomm_exchange>;
-using Grid = Handle<fusecomm_grid>;
-using Listener = Handle<fusecomm_listener>;
-using Pipeline = Handle<fusecomm_pipeline>;
-using Plan = Handle<fusecomm_plan>;
-using Queue = Handle<fusecomm_queue>;
-using Request = Handle<fusecomm_request>;
-using Snapshots = Handle<fusecomm_snapshots>;
-using Sync = Handle<fusecomm_sync>;
+using Comm = Handle<fusecomm_comm>;            ///< Owns a fusecomm_comm.
+using Exchange = Handle<fusecomm_exchange>;    ///< Owns a fusecomm_exchange.
+using Grid = Handle<fusecomm_grid>;            ///< Owns a fusecomm_grid.
+using Listener = Handle<fusecomm_listener>;    ///< Owns a fusecomm_listener.
+using Pipeline = Handle<fusecomm_pipeline>;    ///< Owns a fusecomm_pipeline.
+using Plan = Handle<fusecomm_plan>;            ///< Owns a fusecomm_plan.
+using Queue = Handle<fusecomm_queue>;          ///< Owns a fusecomm_queue.
+using Request = Handle<fusecomm_request>;      ///< Owns a fusecomm_request.
+using Snapshots = Handle<fusecomm_snapshots>;  ///< Owns a fusecomm_snapshots.
+using Sync = Handle<fusecomm_sync>;            ///< Owns a fusecomm_sync.
 
-// Calls a function whose last parameter is its result, and returns that.
+/// Calls a function whose last parameter is its result, and returns that. Throws if it fails.
+/// @param function A function of the C ABI, such as fusecomm_comm_get_info().
+/// @param arguments All its arguments but the last.
 template <typename... Parameters, typename... Arguments>
 auto Get(fusecomm_status (*function)(Parameters...), Arguments... arguments) {
   using Last = std::tuple_element_t<sizeof...(Parameters) - 1, std::tuple<Parameters...>>;
@@ -98,27 +112,40 @@ auto Get(fusecomm_status (*function)(Parameters...), Arguments... arguments) {
   return result;
 }
 
-// The same for a function whose result is a new handle.
+/// Like Get(), for a function whose result is a new handle. Returns a Handle that owns it.
+/// @param function A function of the C ABI, such as fusecomm_comm_create().
+/// @param arguments All its arguments but the last.
 template <typename Function, typename... Arguments>
 auto Create(Function function, Arguments... arguments) {
   auto* created = Get(function, arguments...);
   return Handle<std::remove_pointer_t<decltype(created)>>(created);
 }
 
+/// Waits for an operation, and throws if it has failed.
+/// @param request Its request, which is used up.
 inline void Wait(Request request) { Check(fusecomm_wait(request.release())); }
 
+/// Returns whether an operation is complete, and throws if it has failed.
+/// @param request Its request.
 inline bool Test(const Request& request) { return Get(fusecomm_test, request.get()) != 0; }
 
-// Whether a request of recvs was withdrawn in time. Waiting for it then throws.
+/// Withdraws recvs, and returns whether that was in time. Waiting for them then throws.
+/// @param request Their request.
 inline bool Cancel(const Request& request) { return Get(fusecomm_cancel, request.get()) != 0; }
 
-// Bucket memory, which must go before its communicator does.
+/// The deleter of an Allocation.
 struct Free {
+  /// Frees bucket memory.
+  /// @param data Its address.
   void operator()(void* data) const { fusecomm_free(comm, data); }
-  fusecomm_comm* comm;
+  fusecomm_comm* comm;  ///< The communicator that allocated it.
 };
+/// Owns bucket memory, which must go before its communicator does.
 using Allocation = std::unique_ptr<void, Free>;
 
+/// Allocates bucket memory. Collective.
+/// @param comm,bytes As for fusecomm_alloc().
+/// @param memory Where to allocate it.
 inline Allocation Allocate(fusecomm_comm* comm, size_t bytes,
                            fusecomm_memory memory = FUSECOMM_HOST) {
   auto options = Sized<fusecomm_alloc_options>();
@@ -128,6 +155,7 @@ inline Allocation Allocate(fusecomm_comm* comm, size_t bytes,
 
 // ---- Typed calls. Each starts, and returns its request. collectives.h has the rules. ----
 
+/// Returns the dtype of the element type `T`.
 template <typename T>
 constexpr fusecomm_dtype DTypeOf() {
   if constexpr (std::is_same_v<T, float>) {
@@ -177,14 +205,25 @@ size_t RootsParts(fusecomm_comm* comm, const Range& range, int root) {
 
 }  // namespace detail
 
+/// A call's options, or nullptr.
 using CallOptions = const fusecomm_call_options*;
 
+/// Starts fusecomm_all_reduce().
+/// @param comm The communicator.
+/// @param in This rank's elements, in a vector, an array or a span.
+/// @param out Receives the result. It has the size of `in`, and may be `in`.
+/// @param op How to combine the elements.
+/// @param options The call's options.
 template <typename In, typename Out>
 Request AllReduce(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op,
                   CallOptions options = nullptr) {
   return detail::Start(fusecomm_all_reduce, comm, in, 1, out, 1, op, options);
 }
 
+/// Starts fusecomm_reduce().
+/// @param out Receives the result on the root. On the other ranks it may be empty.
+/// @param root The rank that gets the result.
+/// @param comm,in,op,options As for AllReduce().
 template <typename In, typename Out>
 Request Reduce(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op, int root,
                CallOptions options = nullptr) {
@@ -193,18 +232,30 @@ Request Reduce(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op, int
                        options);
 }
 
+/// Starts fusecomm_reduce_scatter().
+/// @param in A part for each rank, each of the size of `out`.
+/// @param out Receives this rank's part of the result.
+/// @param comm,op,options As for AllReduce().
 template <typename In, typename Out>
 Request ReduceScatter(fusecomm_comm* comm, const In& in, Out&& out, fusecomm_op op,
                       CallOptions options = nullptr) {
   return detail::Start(fusecomm_reduce_scatter, comm, in, detail::Ranks(comm), out, 1, op, options);
 }
 
+/// Starts fusecomm_all_gather().
+/// @param in This rank's part.
+/// @param out Receives every rank's part, in rank order.
+/// @param comm,options As for AllReduce().
 template <typename In, typename Out>
 Request AllGather(fusecomm_comm* comm, const In& in, Out&& out, CallOptions options = nullptr) {
   return detail::Start(fusecomm_all_gather, comm, in, 1, out, detail::Ranks(comm), options);
 }
 
-// Except on the root, `out` may be empty.
+/// Starts fusecomm_gather().
+/// @param in This rank's part.
+/// @param out Receives every rank's part on the root. On the other ranks it may be empty.
+/// @param root The rank that gets the parts.
+/// @param comm,options As for AllReduce().
 template <typename In, typename Out>
 Request Gather(fusecomm_comm* comm, const In& in, Out&& out, int root,
                CallOptions options = nullptr) {
@@ -212,7 +263,11 @@ Request Gather(fusecomm_comm* comm, const In& in, Out&& out, int root,
                        options);
 }
 
-// Except on the root, `in` may be empty.
+/// Starts fusecomm_scatter().
+/// @param in A part for each rank, on the root. On the other ranks it may be empty.
+/// @param out Receives this rank's part.
+/// @param root The rank that has the parts.
+/// @param comm,options As for AllReduce().
 template <typename In, typename Out>
 Request Scatter(fusecomm_comm* comm, const In& in, Out&& out, int root,
                 CallOptions options = nullptr) {
@@ -220,17 +275,28 @@ Request Scatter(fusecomm_comm* comm, const In& in, Out&& out, int root,
                        options);
 }
 
+/// Starts fusecomm_alltoall().
+/// @param in An equal part for each rank.
+/// @param out Receives a part from each rank.
+/// @param comm,options As for AllReduce().
 template <typename In, typename Out>
 Request AllToAll(fusecomm_comm* comm, const In& in, Out&& out, CallOptions options = nullptr) {
   return detail::Start(fusecomm_alltoall, comm, in, detail::Ranks(comm), out, detail::Ranks(comm),
                        options);
 }
 
+/// Starts fusecomm_broadcast().
+/// @param data The root's elements, which overwrite those of the other ranks.
+/// @param root The rank that has them.
+/// @param comm,options As for AllReduce().
 template <typename Data>
 Request Broadcast(fusecomm_comm* comm, Data&& data, int root, CallOptions options = nullptr) {
   return detail::Start(fusecomm_broadcast, comm, data, 1, data, 1, root, options);
 }
 
+/// Starts fusecomm_send().
+/// @param data The elements to send.
+/// @param comm,peer,tag,options As for fusecomm_send().
 template <typename Data>
 Request Send(fusecomm_comm* comm, const Data& data, int peer, int64_t tag,
              CallOptions options = nullptr) {
@@ -238,6 +304,9 @@ Request Send(fusecomm_comm* comm, const Data& data, int peer, int64_t tag,
                 DTypeOf<detail::Element<const Data>>(), peer, tag, options);
 }
 
+/// Starts fusecomm_recv().
+/// @param data Receives the elements.
+/// @param comm,peer,tag,receipt,options As for fusecomm_recv().
 template <typename Data>
 Request Recv(fusecomm_comm* comm, Data&& data, int peer, int64_t tag,
              fusecomm_receipt* receipt = nullptr, CallOptions options = nullptr) {

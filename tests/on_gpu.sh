@@ -22,7 +22,7 @@ pack() {
   ./dev bazel build "${programs[@]/#///}" //tests/doubles
   for program in "${programs[@]}"; do
     install -s -m 755 "bazel-bin/${program/://}" "$bundle"
-    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|icu|Catch2)/ { print $3 }' | xargs -r install -t "$bundle"
+    ldd "bazel-bin/${program/://}" | awk '/lib(absl_|hwy|crypto|ssl|Catch2)/ { print $3 }' | xargs -r install -t "$bundle"
   done
   mkdir -p "$bundle/site/fusecomm" "${archive%/*}"
   ./dev install "$bundle/site/fusecomm/native"

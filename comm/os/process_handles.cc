@@ -2,17 +2,22 @@
 
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 
 namespace fusecomm {
+namespace {
+
+constexpr int kPidfdOpen = 434;  // SYS_pidfd_open, which older kernel headers lack.
+
+}  // namespace
 
 absl::StatusOr<ProcessHandles> ProcessHandles::ForThisProcess() {
   ProcessHandles handles{.doorbell = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
   if (!handles.doorbell.valid()) return ErrnoError("create an event descriptor");
   // A process descriptor is better than a socket, which a child of a raw clone() keeps open.
-  handles.liveness = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  handles.liveness = Descriptor(static_cast<int>(syscall(kPidfdOpen, getpid(), 0)));
   if (!handles.liveness.valid()) {
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)

@@ -9,16 +9,16 @@ read -ra clang <<<"$(prepare_environment lint)/bin/clang $(clang_system_flags)"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# The system may have the headers of another ICU or OpenSSL.
+# The system may have the headers of another OpenSSL.
 mkdir "$work/include"
-ln -s "$packages"/include/{unicode,openssl} "$work/include"
+ln -s "$packages"/include/openssl "$work/include"
 
 sanitizers=-fsanitize=fuzzer,address,undefined
 compile=("${clang[@]}" -std=c++20 -w -gline-tables-only "$sanitizers" -fno-sanitize-recover=all -DNDEBUG_SANITIZER -DHWY_COMPILE_ONLY_STATIC
   -I. -I"$work/include" -idirafter "$packages/include")
 "${compile[@]}" -fpch-instantiate-templates -xc++-header third_party/prelude.h -o "$work/prelude.pch"
 # shellcheck disable=SC2016
-printf '%s\n' tests/fuzz/*.cc tools/input/{parameters,safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
+printf '%s\n' tests/fuzz/*.cc tools/input/{encoding,parameters,safetensors,tensor_table,text_rows,values}.cc fusion/plan/plan.cc \
   comm/backend/hierarchical/control_messages.cc comm/queue/tag_matcher.cc comm/bootstrap/{bootstrap,hello}.cc \
   comm/membership/{numbering,job_ids,quorum,roster,secret,witness_link}.cc comm/transport/tcp/{address,receiver}.cc \
   comm/security/{acceptor,framed_socket,key,openssl,tls_stream}.cc comm/memory/host/copy.cc comm/backend/operation.cc comm/progress/*.cc \
@@ -26,7 +26,7 @@ printf '%s\n' tests/fuzz/*.cc tools/input/{parameters,safetensors,tensor_table,t
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" "${compile[@]}" -include-pch "$work/prelude.pch"
 "${clang[@]}" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
   "$packages"/lib/lib{ssl,crypto}.a \
-  "$packages"/lib/lib{hwy,icuuc,icui18n,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
+  "$packages"/lib/lib{hwy,absl_{status,statusor,strings,str_format_internal,raw_logging_internal,throw_delegate}}.so
 
 mkdir "$work/corpus"
 printf 'ttitle\nname,shape,dtype\n"a ""b""",(3, 4),fp32\nc,7x2,torch.bfloat16\n' >"$work/corpus/table"

@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "tools/input/safetensors.h"
 #include "tools/input/tensor_file.h"
-#include "tools/input/text_rows.h"
+#include "tools/input/encoding.h"
 
 namespace fusecomm::tools {
 namespace {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "tools/input/encoding.h"
 #include "tools/input/text_rows.h"
 #include "tools/input/values.h"
 

@@ -1,14 +1,9 @@
 #include "tools/input/text_rows.h"
 
-#include <unicode/ucsdet.h>
-#include <unicode/unistr.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/charset.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
 
 namespace fusecomm::tools {
 namespace {
@@ -50,34 +45,6 @@ absl::StatusOr<std::string> TakeQuoted(std::string_view& text) {
 }
 
 }  // namespace
-
-absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  if (bytes.empty()) return std::string();
-  const char* const data = std::to_address(bytes.begin());
-  const auto length = static_cast<int32_t>(bytes.size());
-  UErrorCode status = U_ZERO_ERROR;
-  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
-  ucsdet_setText(detector.getAlias(), data, length, &status);
-  int32_t count = 0;
-  const UCharsetMatch* const* const ranked = ucsdet_detectAll(detector.getAlias(), &count, &status);
-  std::string text;
-  for (int32_t i = 0; i < count && text.empty(); ++i) {
-    // A few names are too little to tell legacy code pages apart, so only the Western one counts.
-    const char* const name = ucsdet_getName(ranked[i], &status);
-    if (!absl::StrContains("UTF-8 UTF-16LE UTF-16BE ISO-8859-1 windows-1252", name)) continue;
-    icu::UnicodeString(data, length, name).toUTF8String(text);
-  }
-  if (text.empty() || text.find('\0') != std::string::npos) {
-    return Invalid(
-        "it is not a text file; give a TSV or CSV file in UTF-8, or a .safetensors file");
-  }
-  return absl::StrReplaceAll(text, {{"\r\n", "\n"},
-                                    {"\r", "\n"},
-                                    {"\ufeff", ""},
-                                    {"\u200b", ""},
-                                    {"\u00a0", " "},
-                                    {"\x1a", ""}});
-}
 
 absl::StatusOr<std::vector<std::string>> TakeRow(std::string_view& text, char separator) {
   const auto separates = [separator](char letter) {

@@ -9,9 +9,6 @@
 
 namespace fusecomm::tools {
 
-// UTF-8 with "\n" line ends, from Unicode or Windows-1252, as ICU recognises them. Up to 2 GiB.
-absl::StatusOr<std::string> DecodeText(std::string_view bytes);
-
 // Takes the first row off `text`, with trimmed cells. Quotes protect separators and line breaks,
 // and brackets protect separators. The separator is a tab, one of ",;|", or ' ' for any run of
 // blanks.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "comm/core/integer_average.h"
 #include "comm/memory/host/prefetch.h"
@@ -331,27 +332,33 @@ void ConvertOnTarget(DType from, const std::byte* source, DType to, std::byte* t
   ConvertAs<float, hwy::bfloat16_t>(source, target, count);
 }
 
+// As many as the widest vector has, on every processor, so that all give the same sum.
+using PartialSums = std::array<double, 8>;
+
+// Adds the squares of the elements from `first` to `end` to the partial sums in turn.
 template <typename T, class D>
-HWY_INLINE double SumOfSquaresIn(D d, const std::byte* data, size_t& i, size_t count) {
-  auto sum = hn::Zero(d);
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-    const auto loaded = LoadWide<T>(hn::Rebind<Wide<T>, D>(), data + i * sizeof(T));
+HWY_INLINE void AddSquares(D d, const std::byte* data, size_t first, size_t end,
+                           PartialSums& sums) {
+  for (size_t i = 0; first + i < end; i += hn::Lanes(d)) {
+    const auto loaded = LoadWide<T>(hn::Rebind<Wide<T>, D>(), data + (first + i) * sizeof(T));
     hn::Vec<D> value;
     if constexpr (std::is_same_v<T, double>) {
       value = loaded;
     } else {
       value = hn::PromoteTo(d, loaded);
     }
-    sum = hn::Add(sum, hn::Mul(value, value));
+    hn::StoreU(hn::Add(hn::LoadU(d, &sums[i]), hn::Mul(value, value)), d, &sums[i]);
   }
-  return hn::ReduceSum(d, sum);
 }
 
 template <typename T>
 double SumOfSquaresAs(const std::byte* data, size_t count) {
+  PartialSums sums{};
   size_t i = 0;
-  const double vectors = SumOfSquaresIn<T>(hn::ScalableTag<double>(), data, i, count);
-  return vectors + SumOfSquaresIn<T>(hn::CappedTag<double, 1>(), data, i, count);
+  for (; i + sums.size() <= count; i += sums.size())
+    AddSquares<T>(hn::CappedTag<double, sums.size()>(), data, i, i + sums.size(), sums);
+  AddSquares<T>(hn::CappedTag<double, 1>(), data, i, count, sums);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 double SumOfSquaresOnTarget(const Elements& elements) {
@@ -426,6 +433,7 @@ void Convert(DType from, const std::byte* source, DType to, std::byte* target, s
 }
 
 double SumOfSquares(const Elements& elements) {
+  [[maybe_unused]] const StandardArithmetic arithmetic;
   return HWY_DYNAMIC_DISPATCH(SumOfSquaresOnTarget)(elements);
 }
 

@@ -1,8 +1,10 @@
+#include <fpu_control.h>
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -110,18 +112,58 @@ TEST_CASE("a NaN on any rank survives min and max") {
   });
 }
 
+// Flushes subnormals and rounds up in `body`, as a program linked with -ffast-math may.
+void InAnUnusualMode(const std::function<void()>& body) {
+  std::fenv_t original;
+  std::fegetenv(&original);
+  std::fesetround(FE_UPWARD);
 #ifdef __x86_64__
-TEST_CASE("the caller's flush-to-zero mode changes nothing, and is kept") {
-  const Bytes tiny = Filled(DType::kFloat32, 0x1p-140);
-  const unsigned original = _mm_getcsr();
-  _mm_setcsr(original | 0x8040);
-  const Bytes sum = Reduced(DType::kFloat32, Op::kSum, 1, {tiny, tiny});
-  const unsigned afterwards = _mm_getcsr();
-  _mm_setcsr(original);
-  CHECK(sum == Filled(DType::kFloat32, 0x1p-139));
-  CHECK((afterwards & 0x8040) == 0x8040);
-}
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#else
+  fpu_control_t control;
+  _FPU_GETCW(control);
+  _FPU_SETCW(control | 1 << 24 | 1 << 19);
 #endif
+  body();
+  const volatile float tiny = 0x1p-140F;
+  const volatile float twice = tiny + tiny;
+  const int rounding = std::fegetround();
+  std::fesetenv(&original);
+  CHECK(twice == 0);
+  CHECK(rounding == FE_UPWARD);
+}
+
+TEST_CASE("the caller's floating-point mode changes nothing, and is kept") {
+  const DType f32 = DType::kFloat32;
+  const Bytes tiny = Filled(f32, 0x1p-140);
+  const std::vector<Bytes> inexact = {Filled(f32, 1), Filled(f32, 0x1p-30)};
+  Bytes sum;
+  Bytes rounded;
+  double squares = 0;
+  InAnUnusualMode([&] {
+    sum = Reduced(f32, Op::kSum, 1, {tiny, tiny});
+    rounded = Reduced(f32, Op::kSum, 1, inexact);
+    squares = kernels::SumOfSquares({tiny.data(), 4, f32});
+  });
+  CHECK(sum == Filled(f32, 0x1p-139));
+  CHECK(rounded == Filled(f32, 1));
+  CHECK(squares == 0x1p-278);
+}
+
+TEST_CASE("a sum of squares has the same bits on every target") {
+  for (size_t count = 1000; count < 1020; ++count) {
+    const Bytes values = RandomElements(DType::kFloat32, count, count);
+    std::array<double, 8> sums{};
+    for (size_t i = 0; i < count; ++i) {
+      const double value = tools::LoadScalar(DType::kFloat32, &values[4 * i]);
+      sums[i % sums.size()] += value * value;
+    }
+    OnEveryTarget([&] {
+      CHECK(kernels::SumOfSquares({values.data(), count, DType::kFloat32}) ==
+            std::accumulate(sums.begin(), sums.end(), 0.0));
+    });
+  }
+}
 
 TEST_CASE("conversions match the scalar ones") {
   std::vector<uint16_t> every_half(1 << 16);

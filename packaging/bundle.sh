@@ -1,0 +1,81 @@
+# shellcheck shell=bash
+# Copies the libraries that fusecomm needs into its tree, under names of our own, so that the loader
+# never takes a host program's Abseil, OpenSSL or C++ runtime for ours, or ours for its.
+# The caller sets $libraries, the environment that has them, and $private, the folder for the copies.
+: "${libraries:?}" "${private:?}"
+
+name_of_copy() { echo "libfusecomm_${1#lib}"; }
+
+# Usage: copy_binary FROM TO RPATH. Also bundles all that it needs, except glibc and the unwinder.
+copy_binary() {
+  local file=$2 needed changes=()
+  mkdir -p "${file%/*}"
+  rm -f "$file" # A running program may have it mapped.
+  strip -o "$file" "$1"
+  chmod 755 "$file"
+  rename_versions "$file"
+  for needed in $(patchelf --print-needed "$file"); do
+    [[ -e $libraries/lib/$needed || -e $libraries/lib/ucx/$needed ]] || continue
+    # A process must have one unwinder. Highway throws nothing, but needs a new libgcc's arithmetic.
+    [[ $needed == libgcc_s.* && $file != */libfusecomm_hwy* ]] && continue
+    changes+=(--replace-needed "$needed" "$(name_of_copy "$needed")")
+    bundle "$needed"
+  done
+  ((${#changes[@]} == 0)) || patchelf "${changes[@]}" "$file"
+  patchelf --set-rpath "$3" "$file"
+}
+
+# Usage: bundle SONAME [FILE]
+bundle() {
+  local copy file=${2:-$libraries/lib/$1}
+  copy=$private/$(name_of_copy "$1")
+  [[ -e $copy ]] && return
+  [[ -e $file ]] || file=$libraries/lib/ucx/$1
+  copy_binary "$file" "$copy" "\$ORIGIN:\$ORIGIN/.."
+  patchelf --set-soname "${copy##*/}" "$copy"
+}
+
+# auditwheel and rpm would take the symbol versions of our C++ runtime for demands on the system's.
+# patchelf cannot rename versions, so they get names of the same length in place.
+rename_versions() {
+  local file=$1 offset size script='s/^GLIBCXX_/FUSECXX_/; s/^CXXABI_/FUSABI_/'
+  [[ $file == */libfusecomm_@(hwy|gcc_s)* ]] && script+='; s/^GCC_/FUS_/'
+  read -r offset size < <(readelf -SW "$file" | sed -n 's/.* \.dynstr  *STRTAB  *[^ ]* \([^ ]*\) \([^ ]*\) .*/0x\1 0x\2/p')
+  dd if="$file" iflag=skip_bytes,count_bytes skip=$((offset)) count=$((size)) bs=1M status=none |
+    LC_ALL=C sed -z "$script" | dd of="$file" oflag=seek_bytes seek=$((offset)) conv=notrunc bs=1M status=none
+}
+
+# UCX, its modules for RDMA, and rdma-core with its drivers, so that a device works with nothing else
+# installed. UCX loads modules from ucx/ beside itself, and a driver registers when it is loaded.
+bundle_ucx() {
+  local module driver file modules=(libuct_ib{,_mlx5,_efa}.so.0) drivers=()
+  bundle libucp.so.0
+  mkdir -p "$private/ucx"
+  for module in "${modules[@]}"; do bundle "$module"; done
+  for module in "${modules[@]}"; do mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"; done
+  for driver in bnxt_re efa erdma hfi1verbs hns ionic irdma mana mlx4 mlx5 qedr rxe vmw_pvrdma; do
+    file=$(realpath "$libraries/lib/libibverbs/lib$driver"-rdmav*.so)
+    driver=$(patchelf --print-soname "$file")
+    driver=${driver:-${file##*/}}
+    bundle "$driver" "$file"
+    drivers+=(--add-needed "$(name_of_copy "$driver")")
+  done
+  patchelf "${drivers[@]}" "$private/ucx/libuct_ib.so.0"
+}
+
+# Usage: rename_symbols LIBRARY... -- USER... Puts "fusecomm_" before every symbol that the libraries
+# define, in them and in their users. UCX finds a module's initialiser by its name.
+rename_symbols() {
+  local file defining=() symbols=$private/symbols
+  for file; do
+    [[ $file == -- ]] && break
+    defining+=("$file")
+  done
+  nm -D --defined-only --without-symbol-versions "${defining[@]}" |
+    awk '$2 ~ /^[TDBRVWui]$/ && $3 !~ /^(_init|_fini|ucs_module_global_init)$/ { print $3, "fusecomm_" $3 }' |
+    sort -u >"$symbols"
+  for file; do
+    [[ $file == -- ]] || patchelf --rename-dynamic-symbols "$symbols" "$file"
+  done
+  rm "$symbols"
+}

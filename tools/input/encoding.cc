@@ -1,0 +1,52 @@
+#include "tools/input/encoding.h"
+
+#include <iconv.h>
+
+#include <optional>
+
+#include "absl/strings/str_replace.h"
+
+namespace fusecomm::tools {
+namespace {
+
+std::optional<std::string> Convert(std::string_view bytes, const char* encoding) {
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<intptr_t>(converter) == -1) return std::nullopt;
+  std::string text(3 * bytes.size(), '\0');
+  char* from = const_cast<char*>(std::to_address(bytes.begin()));
+  char* to = text.data();
+  size_t unread = bytes.size();
+  size_t unused = text.size();
+  iconv(converter, &from, &unread, &to, &unused);
+  iconv_close(converter);
+  if (unread != 0) return std::nullopt;
+  text.resize(text.size() - unused);
+  return text;
+}
+
+// The detectors that are small, such as uchardet, misread a file whose only accents are in a few
+// names, even in UTF-8, and know no UTF-16 without a byte order mark.
+const char* EncodingOf(std::string_view bytes) {
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return "UTF-16";
+  if (const size_t zero = bytes.find('\0'); zero != std::string_view::npos)
+    return zero % 2 == 1 ? "UTF-16LE" : "UTF-16BE";
+  return bytes.starts_with("\ufeff") || Convert(bytes, "UTF-8") ? "UTF-8" : "CP1252";
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
+  const std::optional<std::string> text = Convert(bytes, EncodingOf(bytes));
+  if (!text || text->find('\0') != std::string::npos) {
+    return Invalid(
+        "it is not a text file; give a TSV or CSV file in UTF-8, or a .safetensors file");
+  }
+  return absl::StrReplaceAll(*text, {{"\r\n", "\n"},
+                                     {"\r", "\n"},
+                                     {"\ufeff", ""},
+                                     {"\u200b", ""},
+                                     {"\u00a0", " "},
+                                     {"\x1a", ""}});
+}
+
+}  // namespace fusecomm::tools

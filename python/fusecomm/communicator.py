@@ -49,9 +49,19 @@ def _close(native: _C.Comm, pending: list[Request]) -> None:
 
 
 class Communicator(Inspectable):
-    """The ranks of a job, from its launcher's variables; without any, one rank. Collective.
+    """The ranks of a job, with collectives on arrays. Creating it is collective.
 
-    Calls are those of collectives.h, and wait without the GIL. With `async_op` they give a Request.
+    The ranks come from the launcher's variables. Without any, there is one rank. An array may be
+    anything in host memory that has the buffer protocol or DLPack. A call waits without the GIL,
+    and raises Error if it fails. Leaving a `with` block calls close().
+
+    Args:
+        timeout: The most seconds to wait in start-up and in each call. By default it is the
+            variable FUSECOMM_TIMEOUT, or 1800.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of ranks.
     """
 
     def __init__(self, *, timeout: float | None = None) -> None:
@@ -64,7 +74,11 @@ class Communicator(Inspectable):
         self._close = weakref.finalize(self, _close, native, self._pending)
 
     def close(self) -> None:
-        """Local. Awaits pending calls, and raises if one fails. empty()'s arrays stay valid."""
+        """Waits for pending calls, and closes the communicator. empty()'s arrays stay valid.
+
+        Raises:
+            Error: A call has failed, and nobody has waited for it.
+        """
         self._close()
 
     def __enter__(self) -> "Communicator":
@@ -75,7 +89,15 @@ class Communicator(Inspectable):
             self.close()
 
     def split(self, colour: int, key: int = 0) -> "Communicator | None":
-        """Collective. Ranks of one colour, ordered by key; None for a negative colour."""
+        """Divides the ranks into groups. Collective.
+
+        Args:
+            colour: Ranks that give the same colour form a group.
+            key: A group's ranks are ordered by this, and then by their present rank.
+
+        Returns:
+            This rank's group, or None for a negative colour.
+        """
         if (native := self.native.split(colour, key)) is None:
             return None
         group = object.__new__(Communicator)
@@ -83,7 +105,14 @@ class Communicator(Inspectable):
         return group
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
-        """Local. An array in bucket memory: calls work in place when all ranks' arrays are."""
+        """Returns an array in bucket memory, which all ranks of a host can reach. Local.
+
+        When every rank passes such an array to a collective, it is reduced without a copy.
+
+        Args:
+            shape: The array's shape, which may differ between ranks.
+            dtype: A NumPy dtype, or its name.
+        """
         lengths = [operator.index(length) for length in np.atleast_1d(shape)]
         dtype = np.dtype(dtype)
         abi_dtype(dtype)
@@ -113,7 +142,13 @@ class Communicator(Inspectable):
         return list(map(operator.index, counts))
 
     def all_reduce(self, array: Any, op: str = "sum", async_op: bool = False) -> Request | None:
-        """In place. `op` is sum, avg, min, max, prod, band, bor or bxor."""
+        """Combines all ranks' arrays element by element, and gives every rank the result.
+
+        Args:
+            array: This rank's values, which the result overwrites.
+            op: "sum", "avg", "min", "max" or "prod", or for integers "band", "bor" or "bxor".
+            async_op: Return a Request at once, instead of waiting.
+        """
         how = _op(op)
         if not async_op and type(array) is np.ndarray and self.native.try_all_reduce(array, how):
             return None
@@ -124,7 +159,14 @@ class Communicator(Inspectable):
     def reduce(
         self, array: Any, root: int = 0, op: str = "sum", async_op: bool = False
     ) -> Request | None:
-        """In place on `root`."""
+        """Like all_reduce(), but only one rank gets the result.
+
+        Args:
+            array: This rank's values. On the root, the result overwrites them.
+            root: The rank that gets the result.
+            op: As for all_reduce().
+            async_op: Return a Request at once, instead of waiting.
+        """
         data = Buffer(array, root == self.rank)
         out = data.address if root == self.rank else 0
         started = self.native.reduce(
@@ -133,7 +175,13 @@ class Communicator(Inspectable):
         return self._follow(started, data)
 
     def broadcast(self, array: Any, root: int = 0, async_op: bool = False) -> Request | None:
-        """In place."""
+        """Gives every rank the values of one rank.
+
+        Args:
+            array: On the root, the values. On the other ranks it receives them.
+            root: The rank that has the values.
+            async_op: Return a Request at once, instead of waiting.
+        """
         data = Buffer(array, root != self.rank)
         at = data.address
         return self._follow(
@@ -143,7 +191,14 @@ class Communicator(Inspectable):
     def reduce_scatter(
         self, array: Any, out: Any, op: str = "sum", async_op: bool = False
     ) -> Request | None:
-        """`array` has a part of the size of `out` for each rank."""
+        """Combines all ranks' arrays, and gives each rank one part of the result.
+
+        Args:
+            array: A part of the size of `out` for each rank, in rank order.
+            out: Receives this rank's part of the result.
+            op: As for all_reduce().
+            async_op: Return a Request at once, instead of waiting.
+        """
         whole, own = _pair("reduce_scatter", array, out, self.size * view_of(out).size, None)
         started = self.native.reduce_scatter(
             whole.address, own.address, *own.as_numbers(op), _op(op), async_op
@@ -153,7 +208,15 @@ class Communicator(Inspectable):
     def reduce_scatterv(
         self, array: Any, out: Any, counts: Sequence[int], op: str = "sum", async_op: bool = False
     ) -> Request | None:
-        """The parts have `counts` elements."""
+        """Like reduce_scatter(), with parts of different lengths.
+
+        Args:
+            array: A part for each rank, end to end.
+            out: Receives this rank's part of the result.
+            counts: The number of elements in each rank's part. All ranks give the same list.
+            op: As for all_reduce().
+            async_op: Return a Request at once, instead of waiting.
+        """
         listed = self._counts(counts)
         whole, own = _pair("reduce_scatterv", array, out, sum(listed), listed[self.rank])
         started = self.native.reduce_scatterv(
@@ -162,6 +225,13 @@ class Communicator(Inspectable):
         return self._follow(started, whole, own)
 
     def all_gather(self, array: Any, out: Any, async_op: bool = False) -> Request | None:
+        """Gives every rank the values of all ranks.
+
+        Args:
+            array: This rank's part.
+            out: Receives every rank's part, in rank order.
+            async_op: Return a Request at once, instead of waiting.
+        """
         own, whole = _pair("all_gather", array, out, None, self.size * view_of(array).size)
         started = self.native.all_gather(own.address, whole.address, own.count, own.dtype, async_op)
         return self._follow(started, own, whole)
@@ -169,6 +239,14 @@ class Communicator(Inspectable):
     def all_gatherv(
         self, array: Any, out: Any, counts: Sequence[int], async_op: bool = False
     ) -> Request | None:
+        """Like all_gather(), with parts of different lengths.
+
+        Args:
+            array: This rank's part.
+            out: Receives every rank's part, end to end.
+            counts: The number of elements in each rank's part. All ranks give the same list.
+            async_op: Return a Request at once, instead of waiting.
+        """
         listed = self._counts(counts)
         own, whole = _pair("all_gatherv", array, out, listed[self.rank], sum(listed))
         started = self.native.all_gatherv(own.address, whole.address, listed, own.dtype, async_op)
@@ -177,7 +255,14 @@ class Communicator(Inspectable):
     def gather(
         self, array: Any, out: Any = None, root: int = 0, async_op: bool = False
     ) -> Request | None:
-        """Only `root` needs an `out`."""
+        """Like all_gather(), but only one rank gets the result.
+
+        Args:
+            array: This rank's part.
+            out: On the root, receives every rank's part. The other ranks need none.
+            root: The rank that gets the parts.
+            async_op: Return a Request at once, instead of waiting.
+        """
         own = whole = Buffer(array, False)
         if root == self.rank:
             own, whole = _pair("gather", array, out, None, self.size * own.count)
@@ -188,7 +273,14 @@ class Communicator(Inspectable):
     def scatter(
         self, array: Any, out: Any, root: int = 0, async_op: bool = False
     ) -> Request | None:
-        """Only `root` needs an `array`."""
+        """Gives each rank one part of the root's array.
+
+        Args:
+            array: On the root, a part for each rank. The other ranks may pass None.
+            out: Receives this rank's part.
+            root: The rank that has the parts.
+            async_op: Return a Request at once, instead of waiting.
+        """
         own = whole = Buffer(out, True)
         if root == self.rank:
             whole, own = _pair("scatter", array, out, self.size * own.count, None)
@@ -197,6 +289,13 @@ class Communicator(Inspectable):
         return self._follow(started, whole, own)
 
     def alltoall(self, array: Any, out: Any, async_op: bool = False) -> Request | None:
+        """Sends a different part from each rank to each rank.
+
+        Args:
+            array: An equal part for each rank, in rank order.
+            out: Receives a part from each rank, in rank order.
+            async_op: Return a Request at once, instead of waiting.
+        """
         part = view_of(array).size // self.size
         sent, got = _pair("alltoall", array, out, part * self.size, part * self.size)
         started = self.native.alltoall(sent.address, got.address, part, sent.dtype, async_op)
@@ -210,6 +309,15 @@ class Communicator(Inspectable):
         recv_counts: Sequence[int],
         async_op: bool = False,
     ) -> Request | None:
+        """Like alltoall(), with parts of different lengths.
+
+        Args:
+            array: A part for each rank, end to end.
+            send_counts: The number of elements for each rank.
+            out: Receives a part from each rank, end to end.
+            recv_counts: The number of elements from each rank, which must be what that one sends.
+            async_op: Return a Request at once, instead of waiting.
+        """
         sends, recvs = self._counts(send_counts), self._counts(recv_counts)
         sent, got = _pair("alltoallv", array, out, sum(sends), sum(recvs))
         started = self.native.alltoallv(
@@ -218,9 +326,22 @@ class Communicator(Inspectable):
         return self._follow(started, sent, got)
 
     def barrier(self, async_op: bool = False) -> Request | None:
+        """Waits until every rank has called it.
+
+        Args:
+            async_op: Return a Request at once, instead of waiting.
+        """
         return self._follow(self.native.barrier(async_op))
 
     def send(self, array: Any, peer: int, tag: int = 0, async_op: bool = False) -> Request | None:
+        """Sends an array to one rank. This may wait until that rank calls recv().
+
+        Args:
+            array: The values.
+            peer: The rank to send to.
+            tag: A number, not negative. Messages with the same peer and tag arrive in order.
+            async_op: Return a Request at once, instead of waiting.
+        """
         data = Buffer(array, False)
         started = self.native.send(data.address, data.count, data.dtype, peer, tag, async_op)
         return self._follow(started, data)
@@ -234,9 +355,17 @@ class Communicator(Inspectable):
         *,
         allow_shorter: bool = False,
     ) -> Request | Receipt:
-        """The message must have the array's dtype and length. A `peer` of -1 is any rank.
+        """Receives an array from send().
 
-        With `allow_shorter`, a shorter one fills the array's start. The receipt has its length.
+        Args:
+            array: Receives the values. It must have the message's dtype and length.
+            peer: The rank to receive from, or -1 for any.
+            tag: The tag that the sender gave.
+            async_op: Return a Request at once, instead of waiting.
+            allow_shorter: Accepts a shorter message too, which fills the array's start.
+
+        Returns:
+            The sender and the message's length. With `async_op`, the Request's wait() gives them.
         """
         data = Buffer(array, True)
         receipt = _C.Receipt(data.dtype)
@@ -248,5 +377,11 @@ class Communicator(Inspectable):
         )
 
     def sync(self, tensors: Mapping[str, Any], **options: Any) -> Sync:
-        """Collective. A fused sync for gradients of the shapes and dtypes of `tensors`."""
+        """Creates a Sync, which averages gradients in fused buckets. Collective.
+
+        Args:
+            tensors: An array of the right shape and dtype for each gradient, by name, in the order
+                of the forward pass.
+            **options: The keyword arguments of Sync.
+        """
         return Sync(self, tensors, **options)

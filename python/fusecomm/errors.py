@@ -4,7 +4,13 @@ from fusecomm import _C
 
 
 class Error(RuntimeError):
-    """A failure of the library. `status` is its kind, such as "mismatch" or "peer lost"."""
+    """A failure of the library.
+
+    Args:
+        message: What has failed, and on which rank.
+        status: The kind of failure, such as "mismatch", "peer lost" or "timeout". It is kept as the
+            attribute `status`.
+    """
 
     def __init__(self, message: str, status: str = "") -> None:
         super().__init__(message)

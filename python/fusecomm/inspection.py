@@ -6,18 +6,25 @@ from fusecomm import _C
 
 
 class Inspectable:
-    """These are local, and work from any thread and after a failure. inspect.h has the details."""
+    """Looks into a communicator. This is local, and works from any thread and after a failure."""
 
     native: _C.Comm
 
     def last_calls(self) -> list[str]:
-        """This rank's last 64, oldest first."""
+        """Returns this rank's last 64 calls, oldest first, each "done", "pending" or "failed"."""
         return self.native.last_calls().splitlines()
 
     def counters(self) -> dict[str, Any]:
-        """Calls and bytes so far, and the rank that was waited for most."""
+        """Returns the calls and bytes so far, and the rank that this one has waited for most.
+
+        The keys are the fields of the C struct `fusecomm_counters`.
+        """
         return self.native.counters()
 
     def sharp_status(self) -> dict[str, Any]:
-        """`active` is True, False, or None where there is no evidence."""
+        """Returns whether reductions happen in the InfiniBand switch, and if not, why.
+
+        The keys are the fields of the C struct `fusecomm_sharp_status`. `active` is True, False, or
+        None where there is no evidence.
+        """
         return self.native.sharp_status()

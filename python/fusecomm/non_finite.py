@@ -7,7 +7,16 @@ from fusecomm import _C
 
 
 class NonFinite(NamedTuple):
-    rank: int | None  # None if every rank's gradients were finite, and their sum overflowed.
+    """Where a step's infinity or NaN came from.
+
+    Attributes:
+        rank: The lowest rank whose gradients were not finite. It is None if every rank's were
+            finite, and their sum overflowed.
+        name: The first such tensor that the backward pass reaches.
+        message: The finding as text, which also names any other such ranks.
+    """
+
+    rank: int | None
     name: str
     message: str
 

@@ -9,14 +9,22 @@ from fusecomm.errors import Error
 
 
 class Receipt(NamedTuple):
-    """What a recv got: from which rank, and how many elements."""
+    """What a recv has received.
+
+    Attributes:
+        source: The rank that sent the message.
+        count: The number of elements in it.
+    """
 
     source: int
     count: int  # type: ignore[assignment]
 
 
 class Request:
-    """A call in flight. Leave its arrays alone until wait() has returned, or done() is true."""
+    """A call in flight, as `async_op=True` returns it.
+
+    Leave the call's arrays alone until wait() has returned, or done() is true.
+    """
 
     def __init__(
         self, native: _C.Request, buffers: Sequence[Buffer], receipt: _C.Receipt | None
@@ -25,9 +33,13 @@ class Request:
         self.has_raised = False
 
     def wait(self) -> Receipt | None:
-        """Returns a recv's receipt. Raises fusecomm.Error if the call has failed.
+        """Waits for the call. Ctrl-C interrupts the wait, but the call goes on.
 
-        After Ctrl-C, the call goes on.
+        Returns:
+            The receipt if the call is a recv, and otherwise None.
+
+        Raises:
+            Error: The call has failed.
         """
         try:
             while not self._native.wait_for(0.1):
@@ -42,11 +54,15 @@ class Request:
         return None if receipt is None else Receipt(receipt.source, receipt.count)
 
     def has_ended(self) -> bool:
-        """With success or not. Never blocks or raises."""
+        """Returns whether the call has ended, with success or not. It never blocks or raises."""
         return self._native.has_ended()
 
     def done(self) -> bool:
-        """Never blocks. Raises like wait()."""
+        """Returns whether the call is complete, without blocking.
+
+        Raises:
+            Error: The call has failed.
+        """
         if has_ended := self.has_ended():
             self.wait()
         return has_ended

@@ -14,11 +14,25 @@ from fusecomm.non_finite import NonFinite, of_last_step
 
 
 class Sync:
-    """Averages named gradients in fused buckets. Give them in the order of the forward pass.
+    """Averages named gradients in fused buckets. Creating it is collective.
 
-    In a step, write each gradient to `gradients[name]` and call mark_ready(name), or call add();
-    then finish(). `gradients` then holds the averages, until the next step writes there.
-    A `wire_dtype` of "int8" is used only between hosts.
+    In a step, pass each gradient to add(), or write it to `gradients[name]` and call mark_ready().
+    Then call finish().
+
+    Args:
+        comm: The Communicator whose ranks take part.
+        tensors: An array of the right shape and dtype for each gradient, by name, in the order of
+            the forward pass. Their values are not used.
+        bucket_size: The most bytes in a bucket. A larger gradient gets a bucket to itself.
+        average: If False, the result is the sum.
+        wire_dtype: The type in which float32 gradients travel: "float32", "bfloat16", "float16" or
+            "int8". The last is used only between hosts.
+        find_non_finite: Finds out who made a result infinite or NaN; see `non_finite`.
+        error_feedback: With "int8", what rounding has lost is added to the next step.
+
+    Attributes:
+        gradients: Each gradient's place in its bucket, by name. After finish() it holds the result,
+            until the next step writes there.
     """
 
     def __init__(
@@ -69,11 +83,20 @@ class Sync:
         )
 
     def mark_ready(self, name: str) -> None:
-        """Its bucket starts when that is full. Until finish(), leave the gradient alone."""
+        """Says that a gradient has been written. A bucket starts once it is full.
+
+        Args:
+            name: The gradient's name. Leave `gradients[name]` alone until finish() has returned.
+        """
         self._native.mark_ready(self._indices[name])
 
     def add(self, name: str, gradient: Any) -> None:
-        """Copies `gradient` to its bucket, and marks it ready."""
+        """Copies a gradient to its bucket, and marks it ready.
+
+        Args:
+            name: The gradient's name.
+            gradient: An array of the shape and dtype that were given for that name.
+        """
         given, place = view_of(gradient), self.gradients[name]
         if (given.shape, given.dtype) != (place.shape, place.dtype):
             raise ValueError(
@@ -85,18 +108,26 @@ class Sync:
         self._native.add(self._indices[name], dense.address)
 
     def finish(self) -> None:
-        """Collective. A gradient that this rank has not marked counts as zero."""
+        """Waits for all results, and ends the step. Collective.
+
+        A gradient that this rank has not marked counts as zero.
+        """
         self._native.finish()
 
     def state_dict(self) -> dict[str, Any]:
-        """Between steps. This rank's share of what int8's error feedback still owes."""
+        """Returns this rank's share of what int8's rounding has lost. Call it between steps."""
         return self._residuals.get()
 
     def load_state_dict(self, state: State | Sequence[State]) -> None:
-        """Takes this rank's own, or for another placement on hosts a list of all ranks'."""
+        """Restores what int8's rounding had lost. Call it between steps.
+
+        Args:
+            state: This rank's own state_dict(). If the ranks are now placed on hosts in another
+                way, a list of all ranks'.
+        """
         self._residuals.set([state] if isinstance(state, Mapping) else state)
 
     @property
     def non_finite(self) -> NonFinite | None:
-        """With find_non_finite: who made the last step's result infinite or NaN, if it is."""
+        """With `find_non_finite`: who made the last result infinite or NaN, or None."""
         return of_last_step(self._native, list(self._indices))

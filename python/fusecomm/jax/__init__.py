@@ -32,12 +32,18 @@ def initialize(
 
     Args:
         coordinator_address: host:port on process 0's host. By default it is chosen for you.
-        num_processes: By default, from the launcher's variables. Without any there is one process.
-        process_id: Likewise.
-        local_device_ids: As in JAX.
+        num_processes: The number of processes. By default it comes from the launcher's variables,
+            and without any there is one process.
+        process_id: This process's number, by default from the launcher's variables too.
+        local_device_ids: The GPUs that this process may use, as in JAX.
         cluster_detection_method: Ignored, since fusecomm reads the launcher's variables itself.
         initialization_timeout: Seconds to wait for the others. By default, FUSECOMM_TIMEOUT.
-        options: The other arguments of jax.distributed.initialize().
+        **options: The other arguments of jax.distributed.initialize().
+
+    Raises:
+        RuntimeError: JAX's distributed system is already initialized.
+        fusecomm.Error: The processes could not meet, one of several has more than one CPU device,
+            or this jaxlib is not supported.
     """
     if jax.distributed.is_initialized():
         raise RuntimeError(

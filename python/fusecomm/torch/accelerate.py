@@ -16,7 +16,17 @@ torch.serialization.register_package(
 
 
 def use_data_parallel(accelerator: Accelerator, **options: Any) -> None:
-    """Its prepare() then wraps models in DataParallel(**options), where it would use DDP."""
+    """Makes an Accelerator's prepare() wrap models in DataParallel, where it would use DDP.
+
+    In a job of one process it does nothing.
+
+    Args:
+        accelerator: The Accelerator, such as a Trainer's `accelerator`.
+        **options: The keyword arguments of DataParallel.
+
+    Raises:
+        ValueError: The Accelerator is set up for something other than DDP, such as FSDP.
+    """
     if accelerator.distributed_type == DistributedType.NO:
         return
     if accelerator.distributed_type not in (DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):

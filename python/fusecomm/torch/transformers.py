@@ -41,7 +41,15 @@ class _Progress:
 
 
 class SurvivalCallback(TrainerCallback):
-    """Inside a restartable function, it makes the Trainer resume from memory after a death."""
+    """Makes the Trainer resume from memory after a rank's death.
+
+    Create the Trainer and the callback inside a restartable function, and pass the callback to the
+    Trainer's add_callback().
+
+    Args:
+        trainer: The Trainer.
+        commit_every: As for steps().
+    """
 
     def __init__(self, trainer: Trainer, *, commit_every: int | None = None) -> None:
         if restart.current is None:

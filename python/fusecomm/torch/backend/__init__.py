@@ -32,7 +32,13 @@ class _Choices:
 
 # Only the choices are frozen: PyTorch writes the group's name and timeout into its options.
 class Options(_Choices, _NativeOptions):  # type: ignore[misc]
-    """The `pg_options` of a group. They concern CUDA tensors."""
+    """The `pg_options` of init_process_group() or new_group(). They concern only CUDA tensors.
+
+    Args:
+        sharp: Whether to reduce in the InfiniBand switch. "auto" asks for that and does without if
+            need be, and "require" fails unless it happens.
+        reproducible: Reductions keep a fixed order, as they always do on CPUs. This excludes SHARP.
+    """
 
     def __init__(self, sharp: Sharp = "off", reproducible: bool = False) -> None:
         _NativeOptions.__init__(self, sharp_mode(sharp), reproducible)

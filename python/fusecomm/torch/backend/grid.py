@@ -12,7 +12,22 @@ _AXES = ("tp", "dp", "pp")
 
 
 class Grid:
-    """This rank's tensor-, data- and pipeline-parallel groups, as in Megatron-LM. Collective."""
+    """This rank's tensor-, data- and pipeline-parallel groups, numbered as in Megatron-LM.
+
+    Creating it is collective. Each group has the attributes `rank` and `size`, and can be passed to
+    DataParallel, Pipeline and inspect().
+
+    Args:
+        group: The ranks to divide. By default, the whole job.
+        tp: The degree of tensor parallelism.
+        pp: The number of pipeline stages. What it and `tp` leave is the degree of data parallelism.
+        order: The axes, beginning with the one whose ranks are adjacent.
+
+    Attributes:
+        tp: The ranks that split each layer's tensors with this one.
+        dp: The ranks that hold the same part of the model, and see other data.
+        pp: The stages of this rank's pipeline.
+    """
 
     def __init__(
         self, group: Group = None, *, tp: int = 1, pp: int = 1, order: str = "tp-dp-pp"
@@ -24,7 +39,13 @@ class Grid:
         self._meshes: dict[str, DeviceMesh] = {}
 
     def device_mesh(self, device_type: str = "cpu") -> DeviceMesh:
-        """Collective for the whole job, the first time. Its dimensions are "tp", "dp" and "pp"."""
+        """Returns the grid as a mesh with the dimensions "tp", "dp" and "pp".
+
+        The first call for a device type is collective for the whole job.
+
+        Args:
+            device_type: The mesh's device type, such as "cpu" or "cuda".
+        """
         if self._group is None:
             raise ValueError("a mesh needs a Grid that was made from a process group")
         if device_type not in self._meshes:
@@ -37,5 +58,9 @@ class Grid:
         return self._meshes[device_type]
 
     def process_group(self, axis: str) -> dist.ProcessGroup:
-        """Collective the first time. This rank's group along "tp", "dp" or "pp"."""
+        """Returns one of this rank's groups as a process group. The first call is collective.
+
+        Args:
+            axis: "tp", "dp" or "pp".
+        """
         return (next(iter(self._meshes.values()), None) or self.device_mesh()).get_group(axis)

@@ -26,11 +26,14 @@ class _OfProcessGroup(Inspectable):
 
 
 def inspect(target: Group | Communicating = None) -> Inspectable:
-    """Its last_calls(), counters() and sharp_status().
+    """Returns an object with the last_calls(), counters() and sharp_status() of a group.
 
     Args:
         target: A process group, a mesh of one dimension, a Grid's group or a DataParallel. By
             default, the default process group.
+
+    Raises:
+        ValueError: The process group's backend is not fusecomm.
     """
     if isinstance(target, Communicating):
         return target.communicator()

@@ -71,16 +71,22 @@ class DataParallel(DistributedDataParallel):
 
     Args:
         module: The model. Its trainable parameters must be on one device.
-        group: A process group of any backend, a mesh of one dimension, or a Grid's group.
-        bucket_size: The most bytes in a bucket, or "auto" to size the buckets by timing.
+        group: The ranks to average over: a process group of any backend, a mesh of one dimension,
+            or a Grid's group. By default, the whole job.
+        bucket_size: The most bytes that one collective averages, or "auto" to choose by timing.
         first_bucket_size: A smaller bound for the first bucket, so that it starts sooner.
-        wire_dtype: What float32 gradients travel as. torch.int8 is used only between hosts.
+        wire_dtype: The type in which float32 gradients travel. torch.bfloat16 and torch.float16
+            halve the traffic. torch.int8 quarters it, and is used only between hosts.
         accumulate_in_float32: 16-bit gradients are summed and averaged in float32, then rounded.
         broadcast_buffers: Whether all ranks follow rank 0's buffers. Otherwise they stay local.
-        sharp: Whether to reduce in the InfiniBand switch. By default, FUSECOMM_SHARP says.
-        find_non_finite: Finds who made an average infinite or NaN; see `non_finite`.
+        sharp: Whether to reduce in the InfiniBand switch: "off", "auto" or "require". By default,
+            the variable FUSECOMM_SHARP says.
+        find_non_finite: Finds out who made an average infinite or NaN; see `non_finite`.
         survive: A loop over steps() goes on when ranks die, and takes in new ones.
-        error_feedback: What torch.int8 loses is added to the next step.
+        error_feedback: With torch.int8, what rounding has lost is added to the next step.
+
+    Attributes:
+        module: The model that was wrapped.
     """
 
     # What `survive` makes of a model. The package sets it, since recovery builds on this class.
@@ -142,7 +148,7 @@ class DataParallel(DistributedDataParallel):
         self.parameters_to_ignore = self.reducer.replicated.ignored
 
     def communicator(self) -> TensorCommunicator:
-        """Its own, with the ranks of its group."""
+        """Returns the wrapper's own communicator, which has the ranks of its group."""
         return self.reducer.comm
 
     @property
@@ -155,28 +161,38 @@ class DataParallel(DistributedDataParallel):
 
     @property
     def collectives(self) -> int:
-        """How many it has started for gradients and parameters."""
+        """How many collectives it has started for gradients and parameters."""
         return self.reducer.buckets.collectives
 
     @property
     def non_finite(self) -> NonFinite | None:
-        """With find_non_finite: who made the last average infinite or NaN, if it is."""
+        """With `find_non_finite`: who made the last average infinite or NaN, or None."""
         if not self._options.get("find_non_finite"):
             raise ValueError("wrap the model with find_non_finite=True")
         return self.reducer.non_finite
 
     def error_feedback_state(self) -> State:
-        """Between steps. This rank's share of what int8 still owes, which an optimizer's state
-        includes too."""
+        """Returns this rank's share of what int8's rounding has lost. Call it between steps.
+
+        An optimizer's state_dict() includes it too.
+        """
         return self.reducer.buckets.residuals()
 
     def load_error_feedback_state(self, state: State | Sequence[State]) -> None:
-        """Takes this rank's own, or for another placement on hosts a list of all ranks'."""
+        """Restores what int8's rounding had lost.
+
+        Args:
+            state: This rank's own error_feedback_state(). If the ranks are now placed on hosts in
+                another way, a list of all ranks'.
+        """
         self.reducer.buckets.load_residuals([state] if isinstance(state, Mapping) else list(state))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Gradients of forward passes in here accumulate, until one outside averages their sum."""
+        """A context in which gradients only accumulate, without communication.
+
+        Put both the forward and the backward pass inside. The next pass outside averages the sum.
+        """
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
@@ -185,18 +201,32 @@ class DataParallel(DistributedDataParallel):
 
     @_compat.not_compiled
     def average_gradients(self) -> None:
-        """Collective. For gradients that were set by hand, or accumulated under no_sync()."""
+        """Averages gradients that were set by hand, or accumulated under no_sync(). Collective."""
         self.reducer.average()
 
     def set_token_count(self, tokens: float) -> None:
-        """The next average divides the ranks' sum by the total of their `tokens`, not by their
-        number. All ranks call it before that backward pass, on a loss that is a sum over tokens."""
+        """Makes the next average one over tokens, for a loss that is a **sum** over its tokens.
+
+        The sum of the ranks' gradients is then divided by the total of their tokens, instead of by
+        the number of ranks. All ranks must call it before that backward pass. The `tokens` of
+        Pipeline.train() have the same purpose, but go with a loss that is a mean.
+
+        Args:
+            tokens: The number of tokens behind this rank's gradients, including those of passes
+                that were accumulated under no_sync().
+        """
         if not 0 <= float(tokens) < float("inf"):
             raise ValueError(f"the token count is {tokens}")
         self.reducer.tokens = float(tokens)
 
     @_WithSignatureOfModule
     def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the model. The backward pass through its result averages the gradients.
+
+        Args:
+            *arguments: Passed to the model.
+            **keywords: Passed to the model.
+        """
         if self.reducer.is_run_by_pipeline or not torch.is_grad_enabled():
             return self.module(*arguments, **keywords)
         self.prepare_for_forward()
@@ -240,10 +270,20 @@ class DataParallel(DistributedDataParallel):
         wait_seconds: float = 0,
         commit_every: int | None = None,
     ) -> Iterator[tuple[int, int, int]]:
-        """Collective. For each step up to `stop`: its number, this rank's, and how many there are.
+        """With `survive=True`, counts the steps of a loop that goes on when ranks die. Collective.
 
-        `state` is what is rolled back beside the model: the optimizers, and anything else with a
-        state_dict(). The other options are those of fusecomm.torch.restartable() and steps().
+        Args:
+            stop: The step to stop before, or a function that says whether to stop.
+            *state: What is rolled back beside the model: the optimizers, and anything else with
+                state_dict() and load_state_dict().
+            start: The number of the first step.
+            min_ranks: With at least so many ranks left, the job goes on without a replacement.
+            wait_seconds: As for restartable().
+            commit_every: The steps between two copies of the state. By default it is chosen so that
+                copying takes about 2% of the time.
+
+        Yields:
+            The step's number, this process's rank, and the number of ranks.
         """
         return self.reducer.recovery.steps(
             stop,

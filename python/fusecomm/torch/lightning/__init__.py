@@ -13,10 +13,16 @@ from fusecomm.torch.recovery import restart
 
 
 class FusecommStrategy(DDPStrategy):
-    """DDPStrategy with the fusecomm backend and DataParallel, which gets the other keywords.
+    """Lightning's DDPStrategy, with the fusecomm backend and DataParallel in DDP's place.
 
-    With `survive`, or inside a restartable function, fit() resumes from memory when a rank dies.
-    `min_ranks`, `wait_seconds` and `commit_every` are then as for restartable() and steps().
+    Args:
+        process_group_backend: The backend of the process group.
+        survive: fit() resumes from memory when a rank dies. Inside a restartable function it does
+            so even without this.
+        min_ranks: As for restartable().
+        wait_seconds: As for restartable().
+        commit_every: As for steps().
+        **keywords: DDPStrategy's own arguments, and the options of DataParallel.
     """
 
     def __init__(

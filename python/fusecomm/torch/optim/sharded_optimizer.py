@@ -43,22 +43,26 @@ os.register_at_fork(before=_before_fork)
 
 
 class ShardedOptimizer(torch.optim.Optimizer, Joinable):
-    """Runs `optimizer_class` on this rank's shard of the parameters, and then gathers them.
+    """Divides an optimizer's state and work among the ranks. Creating it is collective.
 
-    Creating it is collective.
+    Each rank updates only its share of the parameters, its shard, and then gathers the others. The
+    inner optimizer's own methods, such as eval(), can be called here, by all ranks.
 
     Args:
-        model: The wrapped model, or all of this rank's chunks of a pipeline.
-        optimizer_class: It gets the other keywords.
-        params: As for any optimizer. By default, all that are or become trainable.
-        sharding: So many ranks hold one replica of the state between them. By default, all do.
-        whole_tensors: Whether shards are whole tensors or slices. By default, what the class
-            needs; a class from outside torch.optim is sharded only if you say which.
-        overlap: step() returns at once, and the first use of a parameter waits for it.
+        model: A DataParallel, or a list of all of this rank's chunks of a pipeline.
+        optimizer_class: The optimizer to run on the shard, such as torch.optim.AdamW.
+        params: The parameters or parameter groups. By default, all that are or become trainable.
+        sharding: The number of ranks that hold one copy of the state between them. It must divide
+            the number of ranks. By default all ranks share one copy.
+        whole_tensors: True makes shards of whole tensors, and False of slices. By default it is
+            what the class needs; a class from outside torch.optim is sharded only if you say which.
+        overlap: step() returns without waiting for the other ranks' shards, and the first use of a
+            parameter waits for it.
         master_weights: 16-bit parameters are updated in a float32 copy of the shard.
         reduce_scatter: Ranks get only their shard of the averaged gradients, which saves a third of
-            the traffic. `parameter.grad` is then this rank's own, and changing it is an error.
+            the traffic. `parameter.grad` is then not the average, and changing it is an error.
         shard_state_dict: state_dict() gives what local_state_dict() does.
+        **defaults: Passed to `optimizer_class`, such as `lr`.
     """
 
     checks_own_steps = True
@@ -137,13 +141,23 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         return call
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        """Resets the gradients, as any optimizer does.
+
+        Args:
+            *arguments: As for the inner optimizer's zero_grad().
+            **keywords: Likewise, such as `set_to_none`.
+        """
         kind = type(self.partition.inner)
         if kind.zero_grad is torch.optim.Optimizer.zero_grad or self.partition.groups:
             return super().zero_grad(*arguments, **keywords)
         self.partition.call_inner(lambda: self.partition.inner.zero_grad(*arguments, **keywords))
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        """Collective."""
+        """Adds parameters to optimize. Collective.
+
+        Args:
+            param_group: A dict with "params" and their options, as for any optimizer.
+        """
         super().add_param_group(param_group)
         if self.partition.inner is not None:
             try:
@@ -159,15 +173,28 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         self.partition.synchronize()
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """Collective. Clips by the 2-norm of all the model's averaged gradients, over all stages
-        of a pipeline, and returns that norm."""
+        """Clips the model's averaged gradients, over all shards and pipeline stages. Collective.
+
+        Args:
+            max_norm: The largest 2-norm that they may have together.
+
+        Returns:
+            Their norm before clipping.
+        """
         if (stages := stages_of.get(self._models[0])) is not None:
             return stages.clip(max_norm)
         return clipping.clip(self._models, max_norm, self)
 
     @_compat.not_compiled
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        """Collective."""
+        """Updates this rank's shard, and gathers the other ranks' updates. Collective.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss.
+
+        Returns:
+            The closure's loss, or None without one.
+        """
         policy = self.partition.policy
         if policy.granularity is Granularity.NONE:
             arguments = [closure] if closure else []
@@ -205,26 +232,46 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     # ---- Checkpoints. ----
 
     def local_state_dict(self) -> dict[str, Any]:
-        """This rank's shard of the state, without the others. Only error feedback is copied."""
+        """Returns this rank's shard of the state. It needs no other rank.
+
+        Like any optimizer's state_dict(), it refers to the live tensors. Only int8's error feedback
+        is copied.
+        """
         return checkpointing.with_error_feedback(
             self, self.partition.own_state(), of_all_hosts=False
         )
 
     def whole_state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
-        """Collective. The whole state, as the plain optimizer would give it."""
+        """Returns the whole state, in the plain optimizer's format. Collective.
+
+        Args:
+            wait_seconds: How long to wait for the other ranks to call it too, before failing.
+        """
         self.reducer.comm.require_all("state_dict(), unlike local_state_dict(),", wait_seconds)
         return checkpointing.with_error_feedback(
             self, self.partition.whole_state(), of_all_hosts=True
         )
 
     def state_dict(self, *, wait_seconds: float = 60) -> dict[str, Any]:
-        """That of whole_state_dict(), or with `shard_state_dict` that of local_state_dict()."""
+        """Returns whole_state_dict(), so all ranks must call it, even if only one saves it.
+
+        With the option `shard_state_dict`, it returns local_state_dict() instead.
+
+        Args:
+            wait_seconds: How long to wait for the other ranks to call it too, before failing.
+        """
         if self.shard_state_dict:
             return self.local_state_dict()
         return self.whole_state_dict(wait_seconds=wait_seconds)
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
-        """Takes whole state, as from a plain optimizer; this rank's shard; or a list of all."""
+        """Restores the state.
+
+        Args:
+            state_dict: The whole state, from this class or a plain optimizer; or this rank's own
+                local_state_dict(); or, if the ranks or the sharding have changed, a list of all
+                ranks'.
+        """
         files = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
         self.partition.load(list(map(checkpointing.without_error_feedback, files)))
         if checkpointing.load_error_feedback(self, files):

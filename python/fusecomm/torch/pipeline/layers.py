@@ -59,10 +59,16 @@ def _cheapest_cuts(costs: Sequence[float], parts: int) -> list[int]:
 def split_layers(
     layers: Iterable[torch.nn.Module], parts: int, costs: Sequence[float] | None = None
 ) -> list[Layers]:
-    """Consecutive layers for each part, such that the costliest part costs the least.
+    """Cuts a list of layers into parts, such that the costliest part costs the least.
 
-    By default a layer costs as much as it has parameters outside embeddings. Measured `costs` must
-    be the same on all ranks.
+    Args:
+        layers: The model's layers, in order.
+        parts: The number of parts, which is the stages times the chunks on each.
+        costs: The cost of each layer, such as its measured time, which must be the same on all
+            ranks. By default it is the number of the layer's parameters outside embeddings.
+
+    Returns:
+        A module for each part. Its layers keep the keys that they have in a Sequential of all.
     """
     listed = list(layers)
     if not 1 <= parts <= len(listed) <= _MOST_LAYERS:

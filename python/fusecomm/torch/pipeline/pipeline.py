@@ -36,37 +36,56 @@ def _number_of(schedule: str) -> _C.Schedule:
 
 
 def parts_of(stage: int, stages: int, chunks: int = 0, schedule: Schedule = "1f1b") -> list[int]:
-    """Which parts of the model are that stage's chunks. By default it has one, or two in "zb-v"."""
+    """Returns the numbers of the model's parts that a stage holds as its chunks.
+
+    Args:
+        stage: The stage's rank in the pipeline.
+        stages: The number of stages.
+        chunks: The number of parts on each stage. By default it is 1, or 2 in "zb-v".
+        schedule: The Pipeline's schedule.
+    """
     return _C.parts_of(_number_of(schedule), stage, stages, chunks)
 
 
 def relay_loss(
     stages: TensorCommunicator, loss: float, *, evaluation: bool = False
 ) -> float | None:
-    """The last rank's loss: for the first rank in training, and for all in evaluation."""
+    """Passes the last stage's loss on, for programs that run a pipeline without Pipeline.
+
+    Args:
+        stages: The pipeline's ranks, such as a Grid's `pp`.
+        loss: The loss. Only the last stage's value is used.
+        evaluation: If True, the call is collective, and all stages get the loss.
+
+    Returns:
+        The last stage's loss. Without `evaluation`, the stages between the first and the last get
+        None.
+    """
     value = _C.relay_loss(stages.native, loss, evaluation)
     return value if evaluation or stages.rank in (0, stages.size - 1) else None
 
 
 class Pipeline:
-    """Runs a model that is cut into parts, of which parts_of() are this rank's chunks. Collective.
+    """Trains a model whose layers are divided among ranks. Creating it is collective.
 
-    What a part returns is the next one's arguments: a tuple by position, a dict by keyword. So is
-    each input for the first part. Shapes are found by running. Chunks that are DataParallel average
-    their gradients under the rest of the step.
+    The model is cut into parts. Each rank is a stage, and holds the parts that parts_of() names,
+    its chunks. What a part returns becomes the next one's arguments: a tuple by position, and a
+    dict by keyword. An input is passed to the first part in the same way.
 
     Args:
-        chunks: This rank's parts of the model.
-        stages: The group that has one rank for each stage.
-        loss: Takes the last part's output and a target.
+        chunks: This rank's parts of the model. If each is wrapped in DataParallel, its gradients
+            are averaged while the rest of the step runs.
+        stages: The group that has one rank for each stage, or None for the whole job.
+        loss: Takes the last part's output and a target, and returns their mean loss.
         micro_batches: Only the number to prepare for; each step has as many as it has inputs.
         activation_shape: A check that all parts but the last return one tensor of this shape. It
             may be a function of the micro-batch and the part.
         activation_dtype: The dtype that this check expects.
-        schedule: The order of the steps.
+        schedule: The order of the passes: "1f1b" (one forward, one backward), "afab" (all forward,
+            all backward), or the zero-bubble schedules "zb-h1" and "zb-v".
         contiguous: How many micro-batches a chunk takes in a row. By default, the fewest that work.
         overlap: Whether transfers run beside the computation.
-        batch: Transfers that are posted together are one group.
+        batch: Transfers that are posted together are one group, and complete together.
         tied: The first and the last part share a weight. All ranks must say so.
         tied_parameter: That weight, on the ranks of those two parts.
     """
@@ -150,6 +169,7 @@ class Pipeline:
 
     @property
     def chunks(self) -> list[torch.nn.Module]:
+        """This rank's parts of the model."""
         return list(self._chunks)
 
     def _agree(self, **settings: object) -> None:
@@ -171,13 +191,20 @@ class Pipeline:
         tokens: Sequence[float] = (),
         scaler: "torch.amp.GradScaler | None" = None,
     ) -> float | None:
-        """Sets the gradients to those of the mean loss, which the first and the last rank get.
+        """Runs all micro-batches, and sets the gradients to those of the mean loss. Collective.
 
-        The first part's rank gives an input for each micro-batch, and the last part's a target.
-        `keywords` go to all of this rank's chunks. With the number of `tokens` that each loss is
-        the mean of, given beside the targets, the gradients are those of the mean over all
-        replicas' tokens; the result is this replica's mean. With a `scaler` on every rank, the loss
-        is scaled, and all stages see an overflow in any.
+        Args:
+            inputs: An input for each micro-batch. Only the first part's stage needs them.
+            targets: A target for each micro-batch. Only the last part's stage needs them.
+            keywords: A dict for each micro-batch, which is passed to all of this rank's chunks.
+            tokens: Beside the targets, the number of tokens in each micro-batch. The loss function
+                must return the **mean** over them, unlike with DataParallel.set_token_count(). The
+                gradients are then those of the mean over all tokens of all replicas.
+            scaler: A GradScaler, on every stage. The loss is then scaled, and all stages see an
+                overflow in any.
+
+        Returns:
+            This replica's mean loss on the first and the last stage, and None on the others.
         """
         batch, _ = self._begin("train()", inputs, targets, keywords, tokens, needs_targets=True)
         for chunk in self._chunks:
@@ -246,8 +273,19 @@ class Pipeline:
         tokens: Sequence[float] = (),
         return_outputs: bool = False,
     ) -> float | tuple[float | None, list[Any]]:
-        """The mean loss, on every rank. With `return_outputs`, a pair of it and the last part's
-        outputs, which only that part's rank has; without targets, the loss is then None."""
+        """Runs the forward passes alone, without gradients. Collective.
+
+        Args:
+            inputs: As for train().
+            targets: As for train(). With `return_outputs` they may be left out.
+            keywords: As for train().
+            tokens: As for train(): each micro-batch's mean loss is weighted by its number.
+            return_outputs: Also return the last part's outputs, which only its stage has.
+
+        Returns:
+            The mean loss, on every stage. With `return_outputs`, a pair of the loss, which is None
+            without targets, and a list with the output for each micro-batch.
+        """
         batch, has_loss = self._begin(
             "evaluate()", inputs, targets, keywords, tokens, needs_targets=not return_outputs
         )
@@ -259,7 +297,14 @@ class Pipeline:
         return (loss if has_loss else None, passes.outputs) if return_outputs else loss
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """Collective. Clips by the 2-norm of the whole model's gradients, and returns that norm."""
+        """Clips the gradients of the whole model, over all stages. Collective.
+
+        Args:
+            max_norm: The largest 2-norm that they may have together.
+
+        Returns:
+            Their norm before clipping.
+        """
         return self._stages.clip(max_norm)
 
     def _codec(self) -> Codec:

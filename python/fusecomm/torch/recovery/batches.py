@@ -95,10 +95,14 @@ _running: "weakref.WeakKeyDictionary[Batches, tuple[_Cutter, Iterator[Any]]]" = 
 
 
 class Batches:
-    """An iterator over the batches of `loader`, epoch after epoch. Give it to steps() too.
+    """An iterator over a loader's batches, epoch after epoch, whose position can be restored.
 
-    Each sample comes once in an epoch, also if the number of ranks changes. All ranks get as many
-    batches, so instead of repeating samples at an epoch's end, the last two have other sizes.
+    Give it to steps() too. Each sample comes once in an epoch, also if the number of ranks changes.
+    All ranks get equally many batches. To achieve that without repeating samples, an epoch's last
+    two batches may have other sizes.
+
+    Args:
+        loader: A DataLoader with a DistributedSampler and a batch_size.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -144,6 +148,7 @@ class Batches:
         return next(batches)
 
     def state_dict(self) -> dict[str, int]:
+        """Returns the position and the seed, for a checkpoint."""
         return {
             "version": 1,
             "epoch": self._at.epoch,
@@ -152,6 +157,11 @@ class Batches:
         }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Goes on from a saved position.
+
+        Args:
+            state: What state_dict() returned, under any number of ranks.
+        """
         if state["version"] > 1:
             raise ValueError(f"the state has version {state['version']}, from a later fusecomm")
         self._at, self._seed = _Position(state["epoch"], state["sample"]), state["seed"]

@@ -302,10 +302,12 @@ def restartable(
     When a rank dies or a new one comes, the function is called again, in the same process.
 
     Args:
-        min_ranks: With at least so many, the job goes on without waiting for a replacement. By
-            default it waits for one, up to the timeout, unless it knows that none can come.
+        function: The function. Leave it out to give options, as in `@restartable(min_ranks=4)`.
+        min_ranks: With at least so many ranks left, the job goes on without waiting for a
+            replacement. By default it waits for one, up to the timeout, unless it knows that none
+            can come.
         wait_seconds: A rank that is silent, but not known to be dead, is left out this long after
-            the timeout. By default, as long again.
+            the timeout. By default, the others wait for the length of the timeout again.
     """
     if function is None:
         return functools.partial(restartable, min_ranks=min_ranks, wait_seconds=wait_seconds)
@@ -321,16 +323,22 @@ def restartable(
 def steps(
     stop: Stop, *objects: Any, start: int = 0, commit_every: int | None = None
 ) -> Iterator[tuple[int, int, int]]:
-    """Collective. For each step: its number, this rank's, and how many ranks there are.
+    """Counts the steps of a restartable function, and keeps copies of its state. Collective.
 
-    After a restart it puts `objects` back as they were at the last commit, and goes on from there.
-    A call that had ended before gives no steps, and leaves `objects` as they were at its end.
+    Such a copy, in the ranks' memory, is a commit. After a restart, this puts `objects` back as
+    they were at the last commit, and goes on from there. A call that had ended before the restart
+    gives no steps, and leaves `objects` as they were at its end.
 
     Args:
         stop: The step to stop before, or a function that says whether to stop.
-        objects: Models, optimizers, a Pipeline, and anything else with a state_dict().
-        start: The first step. A later call goes on counting.
-        commit_every: In steps. By default, commits take about 2% of the time.
+        *objects: Everything that training changes: models, optimizers, a Pipeline, and anything
+            else with state_dict() and load_state_dict().
+        start: The number of the first step. A later call goes on counting.
+        commit_every: The steps between two commits. By default it is chosen so that commits take
+            about 2% of the time.
+
+    Yields:
+        The step's number, this process's rank, and the number of ranks.
     """
     if current is not None and current.job is None:
         return current.steps_alone(stop, start)

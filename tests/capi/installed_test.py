@@ -93,11 +93,16 @@ def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tre
 def test_bundled_libraries_neither_offer_their_symbols_nor_take_the_hosts(tree):
     library = tree / "lib/libfusecomm.so"
     bundled = re.findall(r"=> (\S*/libfusecomm_\S+)", output("ldd", library))
-    names = [
-        line.split()[-1] for line in output("nm", "-Dj", library, *bundled).splitlines() if line
-    ]
-    theirs = [name for name in names if re.search("absl|Absl|hwy", name) and not name.endswith(":")]
-    assert theirs and [name for name in theirs if not name.startswith("fusecomm_")] == []
+    assert {"stdc++", "crypto", "hwy"} <= {Path(each).name.split(".")[0][12:] for each in bundled}
+    offered = re.findall(r" [^A] (\S+)", output("nm", "-D", "--defined-only", *bundled))
+    assert {name for name in offered if not name.startswith("fusecomm_")} <= {"_init", "_fini"}
+    wanted = output("nm", "-Dju", library, *bundled).split()
+    assert not [name for name in wanted if re.match("_Z(?!GTt)|SSL_|EVP_|__gxx", name)]
+    assert "libstdc++" not in output("ldd", library)
+
+
+def test_the_tree_is_at_most_30_mb(tree):
+    assert sum(path.lstat().st_size for path in tree.rglob("*")) <= 30e6
 
 
 def test_the_bundled_ucx_works_in_a_host_that_has_its_names(tree, tmp_path):
@@ -120,16 +125,24 @@ def test_the_c_example_builds_with_pkg_config(tree, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no CMake")
-def test_the_c_example_builds_with_cmake(tree, tmp_path):
+def test_the_c_example_builds_with_cmake_and_is_installed_with_the_library(tree, tmp_path):
+    source = shutil.copytree(tree, tmp_path / "a source", symlinks=True)
     (tmp_path / "CMakeLists.txt").write_text(f"""
-        cmake_minimum_required(VERSION 3.16)
+        cmake_minimum_required(VERSION 3.21)
         project(example C)
         find_package(fusecomm 0.1 REQUIRED)
         add_executable(example {EXAMPLE})
-        target_link_libraries(example fusecomm::fusecomm)""")
-    output("cmake", f"-DCMAKE_PREFIX_PATH={tree}", ".", cwd=tmp_path)
+        target_link_libraries(example fusecomm::fusecomm)
+        set_target_properties(example PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+        install(TARGETS example)
+        install(IMPORTED_RUNTIME_ARTIFACTS fusecomm::fusecomm DESTINATION lib)""")
+    output("cmake", f"-DCMAKE_PREFIX_PATH={source}", ".", cwd=tmp_path)
     output("cmake", "--build", ".", cwd=tmp_path)
     assert_example_runs(tree, tmp_path / "example")
+    staged = f"DESTDIR={tmp_path}/staged"
+    output("env", staged, "cmake", "--install", ".", "--prefix", "/opt/app", cwd=tmp_path)
+    shutil.rmtree(source)
+    assert_example_runs(tree, tmp_path / "staged/opt/app/bin/example")
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ bool Pipes::Write(int receiver, Outgoing& message) {
     const auto origin = direct_reads_.OriginOf(message.payload, message.envelope.bytes);
     frame.small_payload = std::bit_cast<decltype(frame.small_payload)>(origin);
   } else if (ring_bytes > 0) {
-    copiers_[0].Write(writer.ring.data + offset, message.payload + message.written, bytes, total);
+    copier_.Write(writer.ring.data + offset, message.payload + message.written, bytes, total);
   } else {
     kernels::Copy(frame.small_payload.data(), message.payload + message.written, bytes);
   }
@@ -162,7 +162,7 @@ void Pipes::PublishBody(int receiver, size_t chunk, size_t bytes) {
 }
 
 // The best is one that this rank has read last, since its lines are already here.
-std::optional<size_t> Pipes::ClaimChunk(int receiver) const {
+std::optional<Pipes::Claim> Pipes::ClaimChunk(int receiver) const {
   using enum ChunkState;
   auto& own = segment_.PipeBetween(segment_.rank(), receiver).chunks;
   auto& theirs = segment_.PipeBetween(receiver, segment_.rank()).chunks;
@@ -173,7 +173,8 @@ std::optional<size_t> Pipes::ClaimChunk(int receiver) const {
       std::atomic<ChunkState>& state = (*states)[chunk];
       if (ChunkState seen = state.load(std::memory_order_relaxed);
           seen == wanted && state.compare_exchange_strong(seen, kBusy, std::memory_order_acquire))
-        return states == &own ? chunk : kPipeChunks + chunk;
+        return Claim{.chunk = states == &own ? chunk : kPipeChunks + chunk,
+                     .is_cached = states == &theirs || wanted == kWithOwner};
     }
   }
   return std::nullopt;
@@ -190,13 +191,17 @@ bool Pipes::WriteBody(int receiver) {
       !Map(segment_.ChunksOffset(segment_.rank(), receiver), kPipeChunks * segment_.chunk_bytes(),
            writer.chunks, true))
     return false;
-  const std::optional<size_t> chunk = ClaimChunk(receiver);
-  if (!chunk) return false;
+  const std::optional<Claim> claim = ClaimChunk(receiver);
+  if (!claim) return false;
   const std::span<const std::byte> fragment = NextFragment(receiver);
-  copiers_[*chunk < kPipeChunks ? 0 : 1].Write(ChunkAt(receiver, *chunk < kPipeChunks, *chunk),
-                                               fragment.data(), fragment.size(),
-                                               writer.bodies.front().envelope.bytes);
-  PublishBody(receiver, *chunk, fragment.size());
+  std::byte* const chunk = ChunkAt(receiver, claim->chunk < kPipeChunks, claim->chunk);
+  // The copier has learnt what suits lines that the peer holds, which may be to evict them.
+  if (claim->is_cached) {
+    kernels::Copy(chunk, fragment.data(), fragment.size());
+  } else {
+    copier_.Write(chunk, fragment.data(), fragment.size(), writer.bodies.front().envelope.bytes);
+  }
+  PublishBody(receiver, claim->chunk, fragment.size());
   return true;
 }
 

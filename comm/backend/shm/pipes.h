@@ -59,6 +59,10 @@ class Pipes final : public Link {
     size_t body_read = 0;
     std::vector<std::byte> eager;  // So far, of a message that is longer than a fragment.
   };
+  struct Claim {
+    size_t chunk;    // Numbered as in a frame.
+    bool is_cached;  // This rank has read it last.
+  };
 
   void Enqueue(int receiver, Outgoing message);
   bool ReadDirectly();
@@ -72,8 +76,7 @@ class Pipes final : public Link {
   bool ReadBody(int sender, const Frame& frame);
 
   std::span<const std::byte> NextFragment(int receiver) const;
-  // Numbered as in a frame.
-  std::optional<size_t> ClaimChunk(int receiver) const;
+  std::optional<Claim> ClaimChunk(int receiver) const;
   std::byte* ChunkAt(int peer, bool is_own, size_t chunk) const;
   Frame& NextFrame(int receiver) const;
   // Sends the next frame, for `bytes` more of `message`, which are at `place`.
@@ -90,7 +93,7 @@ class Pipes final : public Link {
   LinkListener& listener_;
   Health& health_;
   DirectReads direct_reads_;
-  std::array<StageWriter, 2> copiers_;  // Into its own memory, and into the peer's chunks.
+  StageWriter copier_;
   std::array<kernels::OutputWriter, 2> outputs_;  // Without a chunk to send back, and with one.
   std::vector<Writer> writers_;
   std::vector<Reader> readers_;

@@ -5,12 +5,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from benchmarks.hosts import Hosts, why_not
+from environments import ROOT, environment
 
-ROOT = Path(__file__).resolve().parents[2]
 MAIN_JOB = "sync --model gpt2-124m --ranks 2 --steps 1 --json"
 CLEAN = {
     name: value
@@ -25,11 +24,6 @@ def shell(command, folder):
     )
     assert done.returncode == 0, done.stdout[-20_000:]
     return done.stdout
-
-
-def environment(name):
-    script = f"source third_party/env/environment.sh; prepare_environment {name}"
-    return shell(f"bash -c '{script}'", ROOT).strip()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

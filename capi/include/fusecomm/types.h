@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 /** The release of these headers. */
-#define FUSECOMM_VERSION "0.1.0"
+#define FUSECOMM_VERSION "0.2.0"
 
 /** What a function that can fail returns. fusecomm_last_error() has the message. */
 typedef int32_t fusecomm_status;

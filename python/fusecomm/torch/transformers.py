@@ -48,7 +48,7 @@ class SurvivalCallback(TrainerCallback):
 
     Args:
         trainer: The Trainer.
-        commit_every: As for steps().
+        commit_every: As for fusecomm.torch.steps().
     """
 
     def __init__(self, trainer: Trainer, *, commit_every: int | None = None) -> None:

@@ -73,7 +73,8 @@ class DataParallel(DistributedDataParallel):
         module: The model. Its trainable parameters must be on one device.
         group: The ranks to average over: a process group of any backend, a mesh of one dimension,
             or a Grid's group. By default, the whole job.
-        bucket_size: The most bytes that one collective averages, or "auto" to choose by timing.
+        bucket_size: The most bytes that one collective averages, which is 32 MiB by default, or
+            "auto" to choose by timing.
         first_bucket_size: A smaller bound for the first bucket, so that it starts sooner.
         wire_dtype: The type in which float32 gradients travel. torch.bfloat16 and torch.float16
             halve the traffic. torch.int8 quarters it, and is used only between hosts.

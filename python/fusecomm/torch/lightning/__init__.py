@@ -19,9 +19,9 @@ class FusecommStrategy(DDPStrategy):
         process_group_backend: The backend of the process group.
         survive: fit() resumes from memory when a rank dies. Inside a restartable function it does
             so even without this.
-        min_ranks: As for restartable().
-        wait_seconds: As for restartable().
-        commit_every: As for steps().
+        min_ranks: As for fusecomm.torch.restartable().
+        wait_seconds: As for fusecomm.torch.restartable().
+        commit_every: As for fusecomm.torch.steps().
         **keywords: DDPStrategy's own arguments, and the options of DataParallel.
     """
 

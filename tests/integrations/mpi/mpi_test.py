@@ -136,7 +136,8 @@ def test_timing_does_not_choose_the_order_of_a_sum(run):
     result = run(OPEN_MPI, 5, "legal repeated_sum")
     assert result.stdout.split() == ["3"]  # ((1e8 + 1) + (-1e8 + 1)) + 3, in float32.
     assert routes(result)["Allreduce"] == [300, 0, 0]
-    assert routes(run(OPEN_MPI, 5, "legal repeated_sum", "--route fastest"))["Allreduce"][0] < 300
+    by_timing = run(OPEN_MPI, 5, "legal repeated_sum", "--route fastest --compare fastest")
+    assert routes(by_timing)["Allreduce"][0] < 300
 
 
 MISTAKES = {

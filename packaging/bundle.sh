@@ -4,24 +4,35 @@
 # The caller sets $libraries, the environment that has them, and $private, the folder for the copies.
 : "${libraries:?}" "${private:?}"
 
-name_of_copy() { echo "libfusecomm_${1#lib}"; }
+name_of_copy() { echo "fc_${1#lib}"; }
 
-# Usage: copy_binary FROM TO RPATH. Also bundles all that it needs, except glibc and the unwinder.
+# Usage: rename_in_place FILE SED_SCRIPT. The names in the dynamic string table must keep their lengths.
+# patchelf cannot rename symbol versions, and on aarch64 it adds 64 KiB for each other change.
+rename_in_place() {
+  local offset size
+  read -r offset size < <(readelf -SW "$1" | sed -n 's/.* \.dynstr  *STRTAB  *[^ ]* \([^ ]*\) \([^ ]*\) .*/0x\1 0x\2/p')
+  dd if="$1" iflag=skip_bytes,count_bytes skip=$((offset)) count=$((size)) bs=1M status=none |
+    LC_ALL=C sed -z "$2" | dd of="$1" oflag=seek_bytes seek=$((offset)) conv=notrunc bs=1M status=none
+}
+
+# Usage: copy_binary FROM TO RPATH [SONAME]. Also bundles all that it needs, except glibc and the unwinder.
 copy_binary() {
-  local file=$2 needed changes=()
+  # auditwheel and rpm would take the symbol versions of our C++ runtime for demands on the system's.
+  local file=$2 name renames='s/^GLIBCXX_/FUSECXX_/; s/^CXXABI_/FUSABI_/'
+  # A process must have one unwinder. Highway throws nothing, but needs a new libgcc's arithmetic.
+  local shared=libgcc_s.so.1
+  [[ ${file##*/} == fc_@(hwy|gcc_s)* ]] && shared='' renames+='; s/^GCC_/FUS_/'
+  [[ -v 4 ]] && renames+="; s/^$4\$/$(name_of_copy "$4")/"
   mkdir -p "${file%/*}"
   rm -f "$file" # A running program may have it mapped.
   strip -o "$file" "$1"
   chmod 755 "$file"
-  rename_versions "$file"
-  for needed in $(patchelf --print-needed "$file"); do
-    [[ -e $libraries/lib/$needed || -e $libraries/lib/ucx/$needed ]] || continue
-    # A process must have one unwinder. Highway throws nothing, but needs a new libgcc's arithmetic.
-    [[ $needed == libgcc_s.* && $file != */libfusecomm_hwy* ]] && continue
-    changes+=(--replace-needed "$needed" "$(name_of_copy "$needed")")
-    bundle "$needed"
+  for name in $(patchelf --print-needed "$file"); do
+    [[ $name != "$shared" && (-e $libraries/lib/$name || -e $libraries/lib/ucx/$name) ]] || continue
+    renames+="; s/^$name\$/$(name_of_copy "$name")/"
+    bundle "$name"
   done
-  ((${#changes[@]} == 0)) || patchelf "${changes[@]}" "$file"
+  rename_in_place "$file" "$renames"
   patchelf --set-rpath "$3" "$file"
 }
 
@@ -29,20 +40,8 @@ copy_binary() {
 bundle() {
   local copy file=${2:-$libraries/lib/$1}
   copy=$private/$(name_of_copy "$1")
-  [[ -e $copy ]] && return
   [[ -e $file ]] || file=$libraries/lib/ucx/$1
-  copy_binary "$file" "$copy" "\$ORIGIN:\$ORIGIN/.."
-  patchelf --set-soname "${copy##*/}" "$copy"
-}
-
-# auditwheel and rpm would take the symbol versions of our C++ runtime for demands on the system's.
-# patchelf cannot rename versions, so they get names of the same length in place.
-rename_versions() {
-  local file=$1 offset size script='s/^GLIBCXX_/FUSECXX_/; s/^CXXABI_/FUSABI_/'
-  [[ $file == */libfusecomm_@(hwy|gcc_s)* ]] && script+='; s/^GCC_/FUS_/'
-  read -r offset size < <(readelf -SW "$file" | sed -n 's/.* \.dynstr  *STRTAB  *[^ ]* \([^ ]*\) \([^ ]*\) .*/0x\1 0x\2/p')
-  dd if="$file" iflag=skip_bytes,count_bytes skip=$((offset)) count=$((size)) bs=1M status=none |
-    LC_ALL=C sed -z "$script" | dd of="$file" oflag=seek_bytes seek=$((offset)) conv=notrunc bs=1M status=none
+  [[ -e $copy ]] || copy_binary "$file" "$copy" "\$ORIGIN" "$1"
 }
 
 # UCX, its modules for RDMA, and rdma-core with its drivers, so that a device works with nothing else
@@ -52,7 +51,10 @@ bundle_ucx() {
   bundle libucp.so.0
   mkdir -p "$private/ucx"
   for module in "${modules[@]}"; do bundle "$module"; done
-  for module in "${modules[@]}"; do mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"; done
+  for module in "${modules[@]}"; do
+    mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"
+    patchelf --set-rpath "\$ORIGIN/.." "$private/ucx/$module"
+  done
   for driver in bnxt_re efa erdma hfi1verbs hns ionic irdma mana mlx4 mlx5 qedr rxe vmw_pvrdma; do
     file=$(realpath "$libraries/lib/libibverbs/lib$driver"-rdmav*.so)
     driver=$(patchelf --print-soname "$file")

@@ -46,13 +46,13 @@ install_module "$binaries/integrations/mpi/collectives.so" "$private/mpi/libfuse
 install -m 755 "$binaries/integrations/mpi/preload.so" "$private/mpi/libfusecomm_mpi_preload.so"
 install -m 755 "$binaries/sharp/profiler_plugin.so" "$target/lib/libnccl-profiler-fusecomm.so"
 
-arithmetic=("$private"/libfusecomm_gcc_s*)
-((${#arithmetic[@]} == 0)) || rename_symbols "${arithmetic[@]}" -- "$private"/libfusecomm_hwy*
-rename_symbols "$private"/libfusecomm_!(gcc_s*) -- "${ours[@]}"
+arithmetic=("$private"/fc_gcc_s*)
+((${#arithmetic[@]} == 0)) || rename_symbols "${arithmetic[@]}" -- "$private"/fc_hwy*
+rename_symbols "$private"/fc_!(gcc_s*) -- "${ours[@]}"
 # For machines without a UCX of their own.
 if [[ -e $libraries/lib/libucp.so.0 ]]; then
   bundle_ucx
-  rename_symbols "$private"/ucx/* "$private"/libfusecomm_!(absl_*|crypto*|gcc_s*|hwy*|ssl*|stdc++*) --
+  rename_symbols "$private"/ucx/* "$private"/fc_!(absl_*|crypto*|gcc_s*|hwy*|ssl*|stdc++*) --
 fi
 
 mkdir -p "$target/include"

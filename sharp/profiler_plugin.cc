@@ -109,7 +109,8 @@ extern "C" {
   if (name == nullptr) {
     watched.names.erase(counts);
   } else {
-    watched.names[counts] = name;
+    // Assigning the characters would need a newer C++ runtime than the oldest systems have.
+    watched.names[counts] = std::string(name);
   }
 }
 }

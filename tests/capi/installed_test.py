@@ -92,8 +92,8 @@ def test_the_library_exports_what_it_declares_and_needs_nothing_of_the_build(tre
 
 def test_bundled_libraries_neither_offer_their_symbols_nor_take_the_hosts(tree):
     library = tree / "lib/libfusecomm.so"
-    bundled = re.findall(r"=> (\S*/libfusecomm_\S+)", output("ldd", library))
-    assert {"stdc++", "crypto", "hwy"} <= {Path(each).name.split(".")[0][12:] for each in bundled}
+    bundled = re.findall(r"=> (\S*/fc_\S+)", output("ldd", library))
+    assert {"stdc++", "crypto", "hwy"} <= {Path(each).name.split(".")[0][3:] for each in bundled}
     offered = re.findall(r" [^A] (\S+)", output("nm", "-D", "--defined-only", *bundled))
     assert {name for name in offered if not name.startswith("fusecomm_")} <= {"_init", "_fini"}
     wanted = output("nm", "-Dju", library, *bundled).split()
@@ -112,7 +112,7 @@ def test_the_bundled_ucx_works_in_a_host_that_has_its_names(tree, tmp_path):
     lib = tree / "lib"
     flags = ["-rdynamic", f"-I{tree}/include", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lfusecomm"]
     output("cc", EXAMPLE, "host.c", *flags, cwd=tmp_path)
-    bundled = f"FUSECOMM_UCX_LIBRARY={lib}/fusecomm/libfusecomm_ucp.so.0"
+    bundled = f"FUSECOMM_UCX_LIBRARY={lib}/fusecomm/fc_ucp.so.0"
     run = [tree / "bin/fusecomm", "run", "-n", "2", "--", tmp_path / "a.out"]
     output("env", "FUSECOMM_BACKEND=ucx", bundled, *run)
 

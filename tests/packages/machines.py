@@ -47,4 +47,6 @@ def on_aarch64(folder, *command, processor="neoverse-n1", **variables):
     """Programs that the command starts are emulated too."""
     qemu = environment("release") / "bin/qemu-execve-aarch64"
     variables |= {"QEMU_LD_PREFIX": sysroot("aarch64"), "QEMU_CPU": processor, "QEMU_EXECVE": qemu}
+    (unwinder,) = environment("release").glob("lib/gcc/aarch64-*/*/libgcc_s.so.1")
+    variables["LD_LIBRARY_PATH"] = unwinder.parent
     return output(qemu, *command, cwd=folder, env={"HOME": folder, **variables})

@@ -36,7 +36,7 @@ def installed(tmp_path_factory):
 @pytest.mark.parametrize("suite", SUITES)
 def test_a_suite_passes(installed, suite, transport):
     program = (ROOT / "bazel-bin/tests" / suite.replace(":", "/")).resolve()
-    library = installed / "lib/fusecomm/libfusecomm_ucp.so.0"
+    library = installed / "lib/fusecomm/fc_ucp.so.0"
     variables = f"TEST_RDMA=1 UCX_TLS={transport} FUSECOMM_UCX_LIBRARY={library}"
     passed, printed = machine.run(f"{variables} {program} -d yes {shlex.join(SUITES[suite])}", 1800)
     print(printed)

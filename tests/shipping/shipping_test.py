@@ -46,7 +46,7 @@ def test_pip_installs_the_command_and_the_package(source, tmp_path):
         pytest.skip(reason)
     script = "import fusecomm, numpy; x = numpy.ones(99999); "
     script += "fusecomm.Communicator().all_reduce(x); "
-    script += "print(x.min(), 'libfusecomm_ucp' in open('/proc/self/maps').read())"
+    script += "print(x.min(), 'fc_ucp' in open('/proc/self/maps').read())"
     unset = ["PYTHONPATH", "FUSECOMM_UCX_LIBRARY", "UCX_NET_DEVICES", "UCX_TLS"]
     command = ["env", *(f"-u{name}" for name in unset), f"HOME={tmp_path}"]
     for backend, is_bundled in [("auto", False), ("ucx", not ctypes.util.find_library("ucp"))]:

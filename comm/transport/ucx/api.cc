@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::pair<unsigned, unsigned> kOldestVersion{1, 12};
 
-constexpr std::string_view kBundledName = "libfusecomm_ucp.so.0";
+constexpr std::string_view kBundledName = "fc_ucp.so.0";
 
 // The machine's own comes first, since it has the drivers for the machine's network.
 absl::StatusOr<SharedLibrary> OpenLibrary() {

@@ -50,7 +50,12 @@ with fusecomm.Communicator() as comm:
                 array = values(random, dtype, count)
                 comm.all_reduce(array, op)
                 lines.append(f"{dtype} {op} {count} {digest(array)}")
-    for options in [{}, {"wire_dtype": "bfloat16"}, {"wire_dtype": "float16"}, {"wire_dtype": "int8"}]:
+    for options in [
+        {},
+        {"wire_dtype": "bfloat16"},
+        {"wire_dtype": "float16"},
+        {"wire_dtype": "int8"},
+    ]:
         gradient = values(random, "float32", 30_001)
         gradient.view(np.uint32)[2::3] &= 0x87FFFFFF  # Finite, and small.
         sync = comm.sync({"weight": gradient}, **options)

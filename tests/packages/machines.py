@@ -7,7 +7,7 @@ from pathlib import Path
 from environments import environment
 
 DIST = Path(os.environ["FUSECOMM_DIST"])
-MAIN_JOB = "sync --model gpt2-124m --ranks 2 --steps 1 --json".split()
+MAIN_JOB = ["sync", "--model", "gpt2-124m", "--ranks", "2", "--steps", "1", "--json"]
 
 
 def package(pattern):
@@ -33,7 +33,17 @@ def on_old_linux(folder, *command, visible=(), path=()):
     files = [*glibc.glob("*.so*"), runtime / "libstdc++.so.6", runtime / "libgcc_s.so.1"]
     libraries = {file.name: file for file in files if file.exists()}
     words = [environment("release") / "bin/bwrap", "--unshare-net", "--die-with-parent"]
-    words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--symlink", "../lib64", "/usr/lib64"]
+    words += [
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+        "--tmpfs",
+        "/tmp",
+        "--symlink",
+        "../lib64",
+        "/usr/lib64",
+    ]
     for name, file in libraries.items():
         words += ["--ro-bind", file.resolve(), f"/lib64/{name}"]
     for each in ["/etc/hosts", "/etc/passwd", "/sys", glibc / "gconv", *visible]:

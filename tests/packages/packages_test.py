@@ -8,8 +8,9 @@ import tarfile
 import zipfile
 
 import pytest
-from environments import ROOT, environment
 from machines import DIST, MAIN_JOB, on_aarch64, on_old_linux, output, package
+
+from environments import ROOT, environment
 
 EXAMPLE = ROOT / "examples/gradient_sync.c"
 BITS = ROOT / "tests/packages/bits.py"
@@ -77,7 +78,16 @@ try:
 except MPI.Exception as error:
     print(total.min(), error)
 """)
-    mpirun = "mpirun --allow-run-as-root --oversubscribe -n 2 fusecomm mpi --".split()
+    mpirun = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        "2",
+        "fusecomm",
+        "mpi",
+        "--",
+    ]
     assert len(re.findall(r"2\.0 .*rank 1", run(*mpirun, "python", "wrong.py"))) == 2
 
 
@@ -85,7 +95,7 @@ def test_the_archive_serves_cmake_and_pkg_config_on_glibc_2_28(tmp_path):
     tree = unpacked_archive("x86_64", tmp_path)
     assert json.loads(on_old_linux(tmp_path, tree / "bin/fusecomm", *MAIN_JOB))["verified"]
     (tmp_path / "tensors.csv").write_bytes("name;shape\ngröße;3\n".encode("cp1252"))
-    plan = "plan --json --tensors tensors.csv".split()
+    plan = ["plan", "--json", "--tensors", "tensors.csv"]
     plan = json.loads(on_old_linux(tmp_path, tree / "bin/fusecomm", *plan))
     assert plan["buckets"][0]["tensors"] == ["größe"]
 

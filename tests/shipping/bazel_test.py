@@ -8,11 +8,11 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from environments import ROOT, environment
+
 PAGE = (ROOT / "docs/c_abi.md").read_text()
 RECIPES = dict(re.findall(r"^```starlark\n# (\S+)\n(.*?)^```", PAGE, re.S | re.M))
 TARGETS = ["//:main", "@fusecomm//tools:fusecomm"]
@@ -21,11 +21,6 @@ OFFLINE = ["--noenable_bzlmod", "--experimental_repository_disable_download"]
 
 def output(*command, folder=ROOT):
     return subprocess.check_output(command, cwd=folder, text=True)
-
-
-def environment(name):
-    script = f"source third_party/env/environment.sh; prepare_environment {name}"
-    return output("bash", "-c", script).strip()
 
 
 class Workspace:

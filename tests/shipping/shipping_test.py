@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from benchmarks.hosts import Hosts, why_not
+
 from environments import ROOT, environment
 
 MAIN_JOB = "sync --model gpt2-124m --ranks 2 --steps 1 --json"

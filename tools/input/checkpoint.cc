@@ -9,9 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "tools/input/encoding.h"
 #include "tools/input/safetensors.h"
 #include "tools/input/tensor_file.h"
-#include "tools/input/encoding.h"
 
 namespace fusecomm::tools {
 namespace {

@@ -5,6 +5,7 @@ Each model takes about SECONDS.
 """
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from fusecomm import Communicator
 from fusecomm.torch import DataParallel
 from time_torch import finish, in_turns
 
@@ -26,6 +28,27 @@ def fsdp2(model: nn.Module) -> nn.Module:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.children(), model):
         fully_shard(module, mesh=mesh)
+    return model
+
+
+communicator = functools.cache(Communicator)
+
+
+def bare_loop(model: nn.Module) -> nn.Module:
+    """The least that a wrapper does: it copies each gradient into bucket memory, and averages."""
+    parameters = list(model.parameters())
+    counts = [each.numel() for each in parameters]
+    bucket, arrivals = communicator().empty(sum(counts)), itertools.count(1)
+
+    def arrive(view: torch.Tensor, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        parameter.grad = view.copy_(parameter.grad)
+        if next(arrivals) % len(parameters) == 0:
+            communicator().all_reduce(bucket, "avg")
+
+    for parameter, part in zip(parameters, torch.from_numpy(bucket).split(counts), strict=True):
+        hook = functools.partial(arrive, part.view_as(parameter))
+        parameter.register_post_accumulate_grad_hook(hook)
     return model
 
 
@@ -60,6 +83,7 @@ WRAPPERS: dict[str, Wrapper] = {
     "ddp": DistributedDataParallel,
     "ddp-views": functools.partial(DistributedDataParallel, gradient_as_bucket_view=True),
     "fsdp2": fsdp2,
+    "bare-loop": bare_loop,
     "fused": DataParallel,
 }
 MODELS: dict[str, Callable[[Wrapper], Step]] = {

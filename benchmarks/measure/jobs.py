@@ -99,7 +99,8 @@ def _steps(backend: str, seconds: float, models: str, wrappers: str, keeps_heap:
 
 def data_parallel(seconds: float) -> Any:
     """The wrappers take turns in one process, since the machine's speed drifts."""
-    return _steps("fusecomm", seconds / 5, "linear,gpt,narrow", "none,ddp-views,fused", True)
+    wrappers = "none,ddp-views,bare-loop,fused"
+    return _steps("fusecomm", seconds / 4, "linear,gpt,narrow", wrappers, True)
 
 
 def unchanged(_: float) -> dict[str, Any]:

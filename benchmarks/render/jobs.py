@@ -70,15 +70,16 @@ def data_parallel(data: dict[str, Any]) -> str:
     rows, shares = [], {}
     for model, steps in data.items():
         title = titles[model]
-        ddp, own = (
+        ddp, loop, own = (
             [wrapped - bare for wrapped, bare in zip(steps[key], steps["none"], strict=True)]
-            for key in ("ddp-views", "fused")
+            for key in ("ddp-views", "bare-loop", "fused")
         )
         if min(median(ddp), median(own)) > 0:
             shares[title] = median(own) / median(ddp)
         share = f"**{shares[title]:.0%}**" if title in shares else "lost in noise"
-        rows.append([title, cell(steps["none"]), cell(ddp), cell(own), share])
-    header = ["ms", "Bare step", "DDP with bucket views adds", "`DataParallel` adds", "Share"]
+        rows.append([title, cell(steps["none"]), cell(ddp), cell(loop), cell(own), share])
+    header = ["ms", "Bare step", "DDP with bucket views adds", "The bare loop adds"]
+    header += ["`DataParallel` adds", "Share"]
     if not shares:
         return table(header, rows)
     worst = max(shares, key=shares.__getitem__)

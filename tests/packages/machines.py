@@ -1,4 +1,4 @@
-"""Machines that are not the builder's: glibc 2.28 with GCC 8's C++ runtime, and an emulated aarch64."""
+"""Other machines: glibc 2.28 with GCC 8's C++ runtime, and an emulated aarch64."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""Each package of ./dev release, used outside the checkout on a machine that is not the builder's."""
+"""Each package of ./dev release, used outside the checkout on another kind of machine."""
 
 import json
 import re

@@ -135,7 +135,7 @@ void InAnUnusualMode(const std::function<void()>& body) {
 
 TEST_CASE("the caller's floating-point mode changes nothing, and is kept") {
   const DType f32 = DType::kFloat32;
-  const Bytes tiny = Filled(f32, 0x1p-140);
+  Bytes tiny = Filled(f32, 0x1p-140);
   const std::vector<Bytes> inexact = {Filled(f32, 1), Filled(f32, 0x1p-30)};
   Bytes sum;
   Bytes rounded;
@@ -152,7 +152,7 @@ TEST_CASE("the caller's floating-point mode changes nothing, and is kept") {
 
 TEST_CASE("a sum of squares has the same bits on every target") {
   for (size_t count = 1000; count < 1020; ++count) {
-    const Bytes values = RandomElements(DType::kFloat32, count, count);
+    Bytes values = RandomElements(DType::kFloat32, count, count);
     std::array<double, 8> sums{};
     for (size_t i = 0; i < count; ++i) {
       const double value = tools::LoadScalar(DType::kFloat32, &values[4 * i]);

@@ -47,13 +47,11 @@ bundle() {
 # UCX, its modules for RDMA, and rdma-core with its drivers, so that a device works with nothing else
 # installed. UCX loads modules from ucx/ beside itself, and a driver registers when it is loaded.
 bundle_ucx() {
-  local module driver file modules=(libuct_ib{,_mlx5,_efa}.so.0) drivers=()
+  local module driver file drivers=()
   bundle libucp.so.0
   mkdir -p "$private/ucx"
-  for module in "${modules[@]}"; do bundle "$module"; done
-  for module in "${modules[@]}"; do
-    mv "$private/$(name_of_copy "$module")" "$private/ucx/$module"
-    patchelf --set-rpath "\$ORIGIN/.." "$private/ucx/$module"
+  for module in libuct_ib_{mlx5,efa}.so.0; do
+    copy_binary "$libraries/lib/ucx/$module" "$private/ucx/$module" "\$ORIGIN/.." "$module"
   done
   for driver in bnxt_re efa erdma hfi1verbs hns ionic irdma mana mlx4 mlx5 qedr rxe vmw_pvrdma; do
     file=$(realpath "$libraries/lib/libibverbs/lib$driver"-rdmav*.so)
@@ -62,7 +60,9 @@ bundle_ucx() {
     bundle "$driver" "$file"
     drivers+=(--add-needed "$(name_of_copy "$driver")")
   done
-  patchelf "${drivers[@]}" "$private/ucx/libuct_ib.so.0"
+  # Those two need the main module under its private name, so under UCX's name is a file that loads it.
+  "${CC:-cc}" -shared -x c /dev/null -Wl,-rpath,"\$ORIGIN/.." -o "$private/ucx/libuct_ib.so.0"
+  patchelf "${drivers[@]}" --add-needed "$(name_of_copy libuct_ib.so.0)" "$private/ucx/libuct_ib.so.0"
 }
 
 # Usage: rename_symbols LIBRARY... -- USER... Puts "fusecomm_" before every symbol that the libraries

@@ -64,6 +64,7 @@ mkdir -p "$dist/conda"
 cp -R "$work"/conda/{linux-64,linux-aarch64,noarch} "$dist/conda"
 cp "$root/CHANGELOG.md" "$dist"
 (cd "$dist" && sha256sum fusecomm-"$version"-* conda/*/fusecomm-"$version"-* >SHA256SUMS)
+chmod -R a+rX "$dist/conda" # rattler-build leaves its packages unreadable for others.
 
 FUSECOMM_DIST=$dist PYTHONPATH=$root/tests/support "$tools/bin/python" -m pytest -q -rs -p no:cacheprovider "$root/tests/packages"
 echo "fusecomm $version is in $dist"

@@ -46,8 +46,9 @@ def on_old_linux(folder, *command, visible=(), path=()):
     ]
     for name, file in libraries.items():
         words += ["--ro-bind", file.resolve(), f"/lib64/{name}"]
-    for each in ["/etc/hosts", "/etc/passwd", "/sys", glibc / "gconv", *visible]:
-        words += ["--ro-bind", each, "/lib64/gconv" if each == glibc / "gconv" else each]
+    words += ["--ro-bind", glibc / "../usr/lib64/gconv", "/lib64/gconv"]
+    for each in ["/etc/hosts", "/etc/passwd", "/sys", *visible]:
+        words += ["--ro-bind", each, each]
     words += ["--bind", folder, folder, "--chdir", folder]
     variables = {"HOME": str(folder), "PATH": ":".join(map(str, path)), "LANG": "C.UTF-8"}
     return output(*words, *command, env=variables)

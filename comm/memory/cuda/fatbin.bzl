@@ -11,7 +11,7 @@ def embedded_fatbin(name, symbol, src, hdrs):
             srcs = [src] + hdrs,
             outs = [name + ".fatbin"],
             # Without fused multiply-adds, the GPU rounds as the host kernels do.
-            cmd = NVCC + " -std=c++20 --fatbin --fmad=false --expt-relaxed-constexpr" +
+            cmd = NVCC + " -std=c++20 --fatbin -Xfatbin=-compress-all --fmad=false --expt-relaxed-constexpr" +
                   " -gencode arch=compute_80,code=sm_80 -gencode 'arch=compute_90,code=[sm_90,compute_90]'" +
                   " -I ./{} $(location {}) -o $@".format(Label("//:layers.bzl").workspace_root, src),
             toolchains = ["@bazel_tools//tools/cpp:current_cc_toolchain"],

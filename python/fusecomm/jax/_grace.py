@@ -9,8 +9,14 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 
-_SECONDS = 2
+# In Python, since a container may have no shell.
+_CHILD = """import signal, sys, time
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.stdin.readline()
+time.sleep(2)
+"""
 
 
 def hold_connections(address: str) -> subprocess.Popen[bytes]:
@@ -18,7 +24,7 @@ def hold_connections(address: str) -> subprocess.Popen[bytes]:
     where = address.rpartition(":")[2]  # A port or a path.
     held = [each for each in map(int, os.listdir("/proc/self/fd")) if _is_accepted(each, where)]
     return subprocess.Popen(
-        ["/bin/sh", "-c", f"trap '' INT; read _; exec sleep {_SECONDS}"],
+        [sys.executable, "-I", "-S", "-c", _CHILD],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

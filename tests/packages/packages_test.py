@@ -78,16 +78,9 @@ try:
 except MPI.Exception as error:
     print(total.min(), error)
 """)
-    mpirun = [
-        "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "-n",
-        "2",
-        "fusecomm",
-        "mpi",
-        "--",
-    ]
+    # mpirun's usual store asks for an address that it cannot get in this sandbox.
+    mpirun = ["--setenv", "PMIX_MCA_gds", "hash", "mpirun", "--allow-run-as-root"]
+    mpirun += ["--oversubscribe", "-n", "2", "fusecomm", "mpi", "--"]
     assert len(re.findall(r"2\.0 .*rank 1", run(*mpirun, "python", "wrong.py"))) == 2
 
 

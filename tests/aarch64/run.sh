@@ -15,6 +15,7 @@ if [[ ! -e $prefix/lib/libCatch2.a ]]; then
   ln -s "$FUSECOMM_TARGET_PREFIX"/include/* "$prefix/debian/usr/include/catch2" "$prefix/include"
   ln -s "$FUSECOMM_TARGET_PREFIX"/lib/* "$prefix/lib"
   "$CC" -fPIC -c tests/aarch64/newer_glibc.c -o "$prefix/newer_glibc.o"
+  objcopy --redefine-sym sysconf=size_of_signal_stack "$prefix/debian/usr/lib/libCatch2.a"
   ar rs "$prefix/debian/usr/lib/libCatch2.a" "$prefix/newer_glibc.o"
   mv "$prefix/debian/usr/lib/libCatch2.a" "$prefix/lib"
 fi
@@ -22,5 +23,5 @@ fi
 tools=$(prepare_environment release)
 qemu=$tools/bin/qemu-execve-aarch64
 FUSECOMM_TARGET_PREFIX=$prefix portable_bazel test --run_under="$qemu" --test_timeout=1800 \
-  --test_env=QEMU_EXECVE="$qemu" --test_env=QEMU_CPU=neoverse-n1 \
+  --test_env=QEMU_EXECVE="$qemu" --test_env=QEMU_CPU=neoverse-n1 --test_env=TEST_WITHOUT_UCX=1 \
   --test_env=QEMU_LD_PREFIX="$tools/aarch64-conda-linux-gnu/sysroot" "$@"

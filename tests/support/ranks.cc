@@ -56,16 +56,16 @@ struct Board {
   _exit(0);
 }
 
+bool Has(const World& world, const char* name, const char* value) {
+  return std::ranges::count(world.variables, std::pair<std::string, std::string>(name, value)) > 0;
+}
+
 // It spans hosts, leaves their transport to the machine, and is small enough to emulate.
 bool SuitsRdma(const World& world) {
-  const auto has = [&](const char* name, const char* value) {
-    return std::ranges::count(world.variables, std::pair<std::string, std::string>(name, value)) >
-           0;
-  };
-  const bool spans_hosts =
-      world.hosts.find_first_not_of('a') != std::string::npos || has("FUSECOMM_BACKEND", "ucx");
-  return spans_hosts && world.size() <= 5 && !has("FUSECOMM_ENCRYPT", "off") &&
-         !has("UCX_TLS", "tcp") && !has("UCX_TLS", "sm,self");
+  const bool spans_hosts = world.hosts.find_first_not_of('a') != std::string::npos ||
+                           Has(world, "FUSECOMM_BACKEND", "ucx");
+  return spans_hosts && world.size() <= 5 && !Has(world, "FUSECOMM_ENCRYPT", "off") &&
+         !Has(world, "UCX_TLS", "tcp") && !Has(world, "UCX_TLS", "sm,self");
 }
 
 }  // namespace
@@ -129,6 +129,8 @@ void Rank::Meet() {
 void RunRanks(const World& world, const std::function<void(Rank&)>& body) {
   if (IsOverRdma() && !SuitsRdma(world)) return;
   if (world.why_skipped != nullptr) SKIP(world.why_skipped);
+  if (std::getenv("TEST_WITHOUT_UCX") != nullptr && Has(world, "FUSECOMM_BACKEND", "ucx"))
+    SKIP("there is no UCX");
   const absl::StatusOr<ReservedPort> rendezvous = ReserveLoopbackPort();
   REQUIRE(rendezvous.ok());
   auto* board = static_cast<Board*>(

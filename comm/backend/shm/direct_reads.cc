@@ -6,12 +6,14 @@ void DirectReads::NoteOffer(int sender, uint32_t id, const Origin& origin, size_
   senders_[sender].messages[id] = {origin, bytes};
 }
 
-bool DirectReads::Begin(int sender, uint32_t id, std::byte* target) {
+bool DirectReads::Begin(int sender, uint32_t id, std::byte* target, bool is_exchange) {
   Sender& from = senders_[sender];
   Message& message = from.messages.at(id);
-  message.begun = Now();
-  const bool direct = arena_.Reach(message.origin.place) != nullptr ||
-                      (from.may_attach && from.attaching.PicksAlternative(message.bytes));
+  // In an exchange, a rank that attaches holds up its own message, which its timing does not show.
+  if (!is_exchange) message.begun = Now();
+  const bool direct =
+      arena_.Reach(message.origin.place) != nullptr ||
+      (from.may_attach && !is_exchange && from.attaching.PicksAlternative(message.bytes));
   if (direct) reading_.push_back({sender, id, target});
   return direct;
 }
@@ -19,7 +21,9 @@ bool DirectReads::Begin(int sender, uint32_t id, std::byte* target) {
 void DirectReads::NoteLanded(int sender, uint32_t id) {
   Sender& from = senders_[sender];
   const Message message = from.messages.extract(id).mapped();
-  from.attaching.Note(message.bytes, /*alternative=*/false, message.bytes, Now() - message.begun);
+  if (message.begun)
+    from.attaching.Note(message.bytes, /*alternative=*/false, message.bytes,
+                        Now() - *message.begun);
 }
 
 std::optional<DirectReads::Outcome> DirectReads::Progress() {
@@ -42,8 +46,8 @@ std::optional<DirectReads::Outcome> DirectReads::Progress() {
 
   const Outcome outcome{read.sender, read.id, has_read};
   if (has_read) from.messages.erase(read.id);
-  if (has_read && mapped == nullptr)
-    from.attaching.Note(message.bytes, /*alternative=*/true, message.bytes, Now() - message.begun);
+  if (has_read && mapped == nullptr && message.begun)
+    from.attaching.Note(message.bytes, /*alternative=*/true, message.bytes, Now() - *message.begun);
   reading_.pop_front();
   return outcome;
 }

@@ -39,7 +39,8 @@ class DirectReads {
   // Whether one has yet to land.
   bool HasOfferFrom(int sender) const { return !senders_[sender].messages.empty(); }
   // Returns whether it will read the message. If not, call NoteLanded() once that has come.
-  bool Begin(int sender, uint32_t id, std::byte* target);
+  // `is_exchange` says that this rank has a long message under way to the sender too.
+  bool Begin(int sender, uint32_t id, std::byte* target, bool is_exchange);
   void NoteLanded(int sender, uint32_t id);
 
   bool busy() const { return !reading_.empty(); }
@@ -50,7 +51,7 @@ class DirectReads {
   struct Message {
     Origin origin;
     size_t bytes;
-    Time begun;
+    std::optional<Time> begun;  // If its time is to count.
   };
   struct Sender {
     std::map<uint32_t, Message> messages;

@@ -22,8 +22,11 @@ Pipes::Pipes(const Segment& segment, Arena& arena, LocalPeers& local_peers, Link
 void Pipes::Post(int peer, const Envelope& envelope, const std::byte* payload, void* token) {
   const std::vector<int>& ranks = local_peers_.ranks();
   const int receiver = static_cast<int>(std::ranges::lower_bound(ranks, peer) - ranks.begin());
+  Writer& writer = writers_[receiver];
+  if (envelope.kind == Envelope::Kind::kOffer) ++writer.open_offers;
   if (envelope.kind != Envelope::Kind::kAccept ||
-      !direct_reads_.Begin(receiver, envelope.id, listener_.BodyTarget(peer, envelope.id))) {
+      !direct_reads_.Begin(receiver, envelope.id, listener_.BodyTarget(peer, envelope.id),
+                           /*is_exchange=*/writer.open_offers > 0 || !writer.bodies.empty())) {
     Enqueue(receiver, {envelope, payload, token});
   }
 }
@@ -233,6 +236,8 @@ bool Pipes::ReadShort(int sender, const Frame& frame) {
                               std::bit_cast<DirectReads::Origin>(frame.small_payload),
                               envelope.bytes);
     }
+    if (envelope.kind == Envelope::Kind::kAccept || envelope.kind == Envelope::Kind::kTaken)
+      --writers_[sender].open_offers;
     listener_.Delivered(peer, envelope, payload);
   } else {
     reader.eager.insert(reader.eager.end(), payload, payload + frame.bytes);

@@ -46,6 +46,7 @@ class Pipes final : public Link {
     std::deque<Outgoing> bodies;  // Apart, so that a long one holds up no short one.
     Ring ring;
     Ring chunks;
+    size_t open_offers = 0;
     uint64_t posted = 0;
     uint64_t known_taken = 0;
     uint64_t ring_head = 0;

@@ -2,7 +2,9 @@
 
 #include <iconv.h>
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_replace.h"
 
@@ -28,8 +30,9 @@ std::optional<std::string> Convert(std::string_view bytes, const char* encoding)
 // names, even in UTF-8, and know no UTF-16 without a byte order mark.
 const char* EncodingOf(std::string_view bytes) {
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return "UTF-16";
-  if (const size_t zero = bytes.find('\0'); zero != std::string_view::npos)
-    return zero % 2 == 1 ? "UTF-16LE" : "UTF-16BE";
+  // In UTF-16, every digit and separator has a zero byte.
+  if (std::cmp_greater(std::ranges::count(bytes, '\0'), bytes.size() / 8))
+    return bytes.find('\0') % 2 == 1 ? "UTF-16LE" : "UTF-16BE";
   return bytes.starts_with("\ufeff") || Convert(bytes, "UTF-8") ? "UTF-8" : "CP1252";
 }
 

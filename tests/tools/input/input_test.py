@@ -69,6 +69,8 @@ def test_files_as_people_save_them_read_alike(tmp_path, content):
         (CLEAN + "x\t99999999999x99999999999\n", "tensors.csv:4"),
         ("name,shape\nw,768,2304\n", "3 cells"),
         ("", "no header"),
+        (CLEAN + "x\0y\t3\n", "not a text file"),
+        (CLEAN + "x\0yz\t3\n", "not a text file"),
         (safetensors('{"w":{"dtype":"F32"}}'), "tensor 'w'"),
         (safetensors('{"w":{"dtype":"F32","shape":[1]}}')[:20], "is the download complete"),
     ],

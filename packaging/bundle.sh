@@ -73,8 +73,9 @@ rename_symbols() {
     [[ $file == -- ]] && break
     defining+=("$file")
   done
-  nm -D --defined-only --without-symbol-versions "${defining[@]}" |
-    awk '$2 ~ /^[TDBRVWui]$/ && $3 !~ /^(_init|_fini|ucs_module_global_init)$/ { print $3, "fusecomm_" $3 }' |
+  # Abseil also has weak references that only a host program's Abseil could satisfy.
+  nm -DP --without-symbol-versions "${defining[@]}" |
+    awk '($2 ~ /^[TDBRVWui]$/ || $2 == "w" && $1 ~ /absl/) && $1 !~ /^(_init|_fini|ucs_module_global_init)$/ { print $1, "fusecomm_" $1 }' |
     sort -u >"$symbols"
   for file; do
     [[ $file == -- ]] || patchelf --rename-dynamic-symbols "$symbols" "$file"

@@ -178,7 +178,7 @@ signal.signal(signal.SIGHUP, print)
 before = handlers()
 import fusecomm
 fusecomm.Communicator().barrier()
-assert "libucs" in open("/proc/self/maps").read().replace("fusecomm_", "")
+assert "libucs" in open("/proc/self/maps").read().replace("/fc_", "/lib")
 assert handlers() == before
 """
     command = ["env", "-uFUSECOMM_UCX_LIBRARY", "FUSECOMM_BACKEND=ucx", shutil.which("fusecomm")]

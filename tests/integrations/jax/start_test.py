@@ -90,9 +90,9 @@ def test_one_process_may_have_several_devices_and_misuse_is_refused():
 
 def test_a_jaxlib_that_is_not_as_expected_is_refused():
     body = """
-    from fusecomm._library import LIBRARY
+    import _ctypes
     from fusecomm.jax._native import _library
-    for other in (LIBRARY, _library._name):
+    for other in (_ctypes.__file__, _library._name):
         print(_library.fusecomm_jax_attach(os.fsencode(other)).decode())
     """
     (done,) = run_each(program(body, start=""), [{}])

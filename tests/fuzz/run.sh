@@ -22,7 +22,7 @@ printf '%s\n' tests/fuzz/*.cc tools/input/{encoding,parameters,safetensors,tenso
   comm/backend/hierarchical/control_messages.cc comm/queue/tag_matcher.cc comm/bootstrap/{bootstrap,hello}.cc \
   comm/membership/{numbering,job_ids,quorum,roster,secret,witness_link}.cc comm/transport/tcp/{address,receiver}.cc \
   comm/security/{acceptor,framed_socket,key,openssl,tls_stream}.cc comm/memory/host/copy.cc comm/backend/operation.cc comm/progress/*.cc \
-  comm/core/{call,task,text}.cc comm/os/{descriptor,interfaces,machine,private_socket,process_handles,socket,status}.cc |
+  comm/core/{call,layout,task,text}.cc comm/os/{descriptor,interfaces,machine,private_socket,process_handles,socket,status}.cc |
   xargs -P "$(nproc)" -I '{}' sh -c '"$@" -o "$0/$(basename {}).o" -c {}' "$work" "${compile[@]}" -include-pch "$work/prelude.pch"
 "${clang[@]}" --driver-mode=g++ "$sanitizers" "$work"/*.o -o "$work/fuzzer" -Wl,-rpath,"$packages/lib" \
   "$packages"/lib/lib{ssl,crypto}.a \

@@ -22,7 +22,7 @@ copy_binary() {
   # A process must have one unwinder. Highway throws nothing, but needs a new libgcc's arithmetic.
   local shared=libgcc_s.so.1
   [[ ${file##*/} == fc_@(hwy|gcc_s)* ]] && shared='' renames+='; s/^GCC_/FUS_/'
-  [[ -v 4 ]] && renames+="; s/^$4\$/$(name_of_copy "$4")/"
+  (($# > 3)) && renames+="; s/^$4\$/$(name_of_copy "$4")/"
   mkdir -p "${file%/*}"
   rm -f "$file" # A running program may have it mapped.
   strip -o "$file" "$1"
@@ -49,7 +49,6 @@ bundle() {
 bundle_ucx() {
   local module driver file drivers=()
   bundle libucp.so.0
-  mkdir -p "$private/ucx"
   for module in libuct_ib_{mlx5,efa}.so.0; do
     copy_binary "$libraries/lib/ucx/$module" "$private/ucx/$module" "\$ORIGIN/.." "$module"
   done

@@ -28,18 +28,21 @@ std::optional<std::string> Convert(std::string_view bytes, const char* encoding)
 
 // The detectors that are small, such as uchardet, misread a file whose only accents are in a few
 // names, even in UTF-8, and know no UTF-16 without a byte order mark.
-const char* EncodingOf(std::string_view bytes) {
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return "UTF-16";
+std::optional<std::string> ToUtf8(std::string_view bytes) {
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
+    return Convert(bytes, "UTF-16");
   // In UTF-16, every digit and separator has a zero byte.
   if (std::cmp_greater(std::ranges::count(bytes, '\0'), bytes.size() / 8))
-    return bytes.find('\0') % 2 == 1 ? "UTF-16LE" : "UTF-16BE";
-  return bytes.starts_with("\ufeff") || Convert(bytes, "UTF-8") ? "UTF-8" : "CP1252";
+    return Convert(bytes, bytes.find('\0') % 2 == 1 ? "UTF-16LE" : "UTF-16BE");
+  std::optional<std::string> text = Convert(bytes, "UTF-8");
+  if (text || bytes.starts_with("\ufeff")) return text;
+  return Convert(bytes, "CP1252");
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  const std::optional<std::string> text = Convert(bytes, EncodingOf(bytes));
+  const std::optional<std::string> text = ToUtf8(bytes);
   if (!text || text->find('\0') != std::string::npos) {
     return Invalid(
         "it is not a text file; give a TSV or CSV file in UTF-8, or a .safetensors file");
